@@ -1,0 +1,26 @@
+"""Shared by the tests and by the examples in docstrings and docs."""
+
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import tdfunc
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
+)
+settings.register_profile("thorough", settings.get_profile("quick"), derandomize=False, max_examples=2000)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _example_names(doctest_namespace):
+    doctest_namespace.update(torch=torch, tdfunc=tdfunc)

@@ -1,0 +1,1 @@
+"""The node, its leaf kinds, and every pure operation on it."""

@@ -1,0 +1,139 @@
+"""Batch sizes, dim names and devices: reading them from a user, and changing them on a tree."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tdfunc.core.coded import Coded
+from tdfunc.core.entry import Constant, Names, Shape
+from tdfunc.core.errors import blame, misfit
+from tdfunc.core.node import N, Node, tidy, walk
+from tdfunc.core.packed import Packed
+from tdfunc.core.ragged import is_jagged
+
+
+def as_sizes(sizes: Sequence[Any]) -> Shape:
+    """Sizes given as `f(2, 3)` or as `f([2, 3])`."""
+    if len(sizes) == 1 and isinstance(sizes[0], (list, tuple)):
+        sizes = sizes[0]
+    return tuple([size if isinstance(size, (int, torch.SymInt)) else operator.index(size) for size in sizes])  # type: ignore[misc]
+
+
+def as_batch(batch_size: Any) -> Shape:
+    """A batch size given as an int or a sequence of ints."""
+    try:
+        many = isinstance(batch_size, (list, tuple)) or getattr(batch_size, "ndim", 0) > 0
+        batch = as_sizes(list(batch_size) if many else [batch_size])
+    except TypeError:
+        raise TypeError(f'a batch size is an int, a sequence of ints or "auto", not {batch_size!r}.') from None
+    for size in batch:
+        if size < 0:
+            raise ValueError(f"the batch size {list(batch)} has a negative entry.")
+    return batch
+
+
+def as_names(names: Sequence[str | None] | None, batch: Shape) -> Names | None:
+    """Dim names, checked against a batch size."""
+    if names is None:
+        return None
+    given = [name for name in names if name is not None]
+    if isinstance(names, str) or len(names) != len(batch) or not all(isinstance(name, str) for name in given):
+        raise ValueError(f"the batch size {list(batch)} needs a list with a name or None for each dim, not {names!r}.")
+    if len(set(given)) != len(given):
+        raise ValueError(f"the dim names {list(names)} are not distinct.")
+    return tidy(names)
+
+
+def as_device(device: Any) -> torch.device | None:
+    """A device as tensors report it: `"cuda"` gains its index."""
+    if device is None:
+        return None
+    device = torch.device(device)
+    return torch.device(device.type) if device.type in ("cpu", "meta") else torch.empty(0, device=device).device
+
+
+def lead_shape(entry: Any) -> Shape | None:
+    """The dims of an entry that may be batch dims, or `None` if it fits any batch size."""
+    if isinstance(entry, Node):
+        return entry._batch
+    if isinstance(entry, Coded):
+        return tuple(entry._codes.shape)
+    if isinstance(entry, Constant) or not hasattr(entry, "shape"):
+        return None
+    return tuple(entry.shape[:1] if is_jagged(entry) else entry.shape)
+
+
+def common_prefix(shapes: Sequence[Shape]) -> Shape:
+    """The longest shape that all `shapes` start with."""
+    prefix = shapes[0] if shapes else ()
+    for shape in shapes:
+        while shape[: len(prefix)] != prefix:
+            prefix = prefix[:-1]
+    return prefix
+
+
+def leaf_shapes(node: Node) -> list[Shape]:
+    """The `lead_shape` of every leaf that has one."""
+    return [shape for _, leaf in walk(node) if (shape := lead_shape(leaf)) is not None]
+
+
+def fit_names(names: Names | None, old: Shape, new: Shape) -> Names | None:
+    """The names that survive a change of batch size: those of the leading dims that stay."""
+    if not names:
+        return None
+    kept = len(common_prefix([old, new]))
+    return tidy(names[:kept] + (None,) * (len(new) - kept))
+
+
+def rebatch(node: N, batch: Shape) -> N:
+    """The same leaves under another batch size. A child keeps its own if that starts with the new one."""
+    data = node._data.copy()
+    for key, value in data.items():
+        try:
+            shape = lead_shape(value)
+            if shape is not None and shape[: len(batch)] != batch:
+                if not isinstance(value, Node):
+                    raise misfit(shape, batch)
+                data[key] = rebatch(value, batch)
+        except Exception as error:
+            blame(error, key)
+            raise
+    return node._like(data, batch, fit_names(node._names, node._batch, batch))
+
+
+def lead_names(node: Node, names: Names) -> Names | None:
+    """The names of `node`, with `names` in place of its leading ones."""
+    return tidy(names + (node._names or (None,) * len(node._batch))[len(names) :])
+
+
+def relabel(node: N, names: Names | None, device: torch.device | None) -> N:
+    """A copy of the nesting with these leading `names` (`None` keeps them) and this declared device. No leaf moves."""
+    packed = type(node._data) is Packed
+    entries = node._data.parts if packed else node._data
+    data = {key: relabel(v, names, device) if isinstance(v, Node) else v for key, v in entries.items()}
+    own = node._names if names is None else lead_names(node, names)
+    copy = node._like(Packed(node._data.layout, data, node._batch, own, device) if packed else data, node._batch, own)
+    copy._device = device
+    return copy
+
+
+def relabel_(node: Node, names: Names | None, device: torch.device | None) -> None:
+    """`relabel` in place, for a mutable node whose children others may hold."""
+    node._names, node._device = node._names if names is None else lead_names(node, names), device
+    for key, value in node._data.items():
+        if isinstance(value, Node):
+            if value._frozen:
+                node._data[key] = relabel(value, names, device)
+            else:
+                relabel_(value, names, device)
+
+
+def surviving_device(device: torch.device | None, data: dict[str, Any]) -> torch.device | None:
+    """The declared `device`, if the entries that a user's function made are still on it."""
+    if device is not None:
+        for value in data.values():
+            if getattr(value, "device", device) != device:
+                return None
+    return device

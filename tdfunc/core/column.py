@@ -1,0 +1,135 @@
+"""Columns: one Python value for each row."""
+
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tdfunc.core.coded import Coded
+from tdfunc.core.entry import Constant, LeafFn, Shape, same_value
+from tdfunc.core.errors import MismatchError
+from tdfunc.core.table import Table
+
+
+class Column(Coded):
+    """One Python value for each row. It is exported under tensordict's name, `NonTensorStack`.
+
+    `tdfunc.column` builds one. It indexes and iterates like a list of its plain values, and compares equal to one.
+    """
+
+    def __init__(self, *values: Any) -> None:
+        built = self.from_list(values, nested=False)
+        self._bind(built._codes, built._table)
+
+    @classmethod
+    def from_list(cls, values: Sequence[Any], *, nested: bool = True) -> Self:
+        """A column of `values`. Lists of one length become further dims, unless wrapped in `NonTensorData`."""
+        shape, values = [len(values)], list(values)
+        inner = (list, Column) if nested else Column
+        while values and all(isinstance(v, inner) and len(v) == len(values[0]) > 0 for v in values):
+            shape.append(len(values[0]))
+            values = [value for row in values for value in row]
+        return cls._from_flat(values, tuple(shape))
+
+    @classmethod
+    def _from_flat(cls, values: Sequence[Any], shape: Shape) -> Self:
+        plain = [value.data if isinstance(value, Constant) else value for value in values]
+        return cls._of(torch.arange(len(plain), device="cpu").reshape(shape), Table.of(plain))
+
+    @classmethod
+    def _filled(cls, value: Any, shape: Shape) -> Self:
+        return cls._of(torch.zeros(shape, dtype=torch.int64, device="cpu"), Table.of([value]))
+
+    @property
+    def shape(self) -> torch.Size:
+        """The same as `batch_size`."""
+        return self._codes.shape
+
+    def _map(self, fn: LeafFn) -> Self:
+        return self._with(self._codes.clone())  # so that a write into the result leaves the source alone
+
+    def _flat(self) -> list[Any]:
+        return self._table.get(self._readable().flatten().tolist())
+
+    def tolist(self) -> Any:
+        """The values, in lists nested as deep as the column has dims."""
+        return nest(self._flat(), tuple(self.shape))
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.tolist())
+
+    def __getitem__(self, index: Any) -> Any:
+        part = self._with(self._codes[index])
+        return part if part.shape else part.tolist()
+
+    def __eq__(self, other: object) -> bool:
+        return same_value(self.tolist(), other.tolist() if isinstance(other, Column) else other)
+
+    def __bool__(self) -> bool:
+        return bool(len(self) if self.shape else self.tolist())
+
+    def _matches(self, other: "Column") -> Tensor:
+        """Which rows hold the same value in both columns."""
+        flags = list(map(same_value, self._flat(), other._flat()))
+        return torch.tensor(flags, dtype=torch.bool).reshape(self.shape)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        values, codes = self._used()
+        return restore_column, (values, codes)
+
+    def __repr__(self) -> str:
+        return f"NonTensorStack(batch_size={list(self.shape)})"
+
+
+def restore_column(values: list[Any], codes: Tensor) -> Column:
+    """Pickles name this function, so its place and arguments are fixed."""
+    return Column._of(codes.cpu(), Table.of(values))
+
+
+def nest(values: list[Any], shape: Shape) -> Any:
+    """Cut a flat list into nested lists of this shape."""
+    if len(shape) < 2:
+        return values if shape else values[0]
+    step = len(values) // max(shape[0], 1)
+    return [nest(values[i * step : (i + 1) * step], shape[1:]) for i in range(shape[0])]
+
+
+def unnest(values: Any, shape: Shape) -> list[Any] | None:
+    """The inverse of `nest`, or `None` if the lists do not have this shape."""
+    flat = [values]
+    for size in shape:
+        if not all(isinstance(row, (list, tuple)) and len(row) == size for row in flat):
+            return None
+        flat = [value for row in flat for value in row]
+    return flat
+
+
+def column(values: Iterable[Any], batch_size: Sequence[int] | None = None) -> Column:
+    """A leaf with one Python value for each row, which follows its rows through every batch operation.
+
+    >>> t = tdfunc.freeze({"word": tdfunc.column(["a", "b", "c"])}, [3])
+    >>> t[1]["word"], t.flip(0)["word"].tolist()
+    ('b', ['c', 'b', 'a'])
+
+    Args:
+        values: The rows' values. A NumPy array gives its own shape.
+        batch_size: For several batch dims, the shape of the nested lists in `values`.
+    """
+    if isinstance(values, (str, bytes)):
+        raise TypeError("column takes one value for each row. To give all rows one string, store the string itself.")
+    if isinstance(values, np.ndarray) and batch_size is None:
+        return Column._from_flat(values.ravel().tolist(), values.shape)
+    rows = values.tolist() if isinstance(values, np.ndarray) else list(values)
+    shape = (len(rows),) if batch_size is None else tuple(map(operator.index, batch_size))
+    flat = unnest(rows, shape)
+    if flat is None:
+        raise MismatchError(f"column: the values are not lists nested in the shape {list(shape)}.")
+    return Column._from_flat(flat, shape)
+
+
+def as_column(leaf: "Column | Constant", shape: Shape) -> Column:
+    """A column as it is, or a constant spread over `shape`."""
+    return leaf if isinstance(leaf, Column) else Column._filled(leaf.data, shape)

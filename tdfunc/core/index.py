@@ -1,0 +1,145 @@
+"""Indices: from any form that torch takes to an operation on batch dims alone."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tdfunc.core.dims import is_dim, refuse_coded
+from tdfunc.core.entry import Names, Shape, beside
+from tdfunc.core.node import N
+
+
+def probe(batch: Shape, device: torch.device | str = "cpu") -> Tensor:
+    """A tensor shaped like the batch, with no memory. An operation on it checks arguments and gives the new size."""
+    return torch.empty((), dtype=torch.bool, device=device).expand(batch)
+
+
+def _item(item: Any) -> Any:
+    """One position of an index, with sequences made tensors."""
+    if item is None or item is Ellipsis or isinstance(item, (int, slice, torch.SymInt)) or is_dim(item):
+        return item
+    if isinstance(item, np.generic):
+        return item.item()
+    if isinstance(item, (list, tuple, range, np.ndarray)):
+        item = torch.as_tensor(item.copy() if isinstance(item, np.ndarray) else item)
+        item = item if item.numel() or item.dtype == torch.bool else item.long()
+    if isinstance(item, Tensor):
+        if item.is_floating_point():
+            raise IndexError(f"an index tensor holds integers or booleans, not {item.dtype}. Convert it with long().")
+        return item.bool() if item.dtype == torch.uint8 else item
+    if not hasattr(item, "__index__"):
+        raise IndexError(f"{item!r} is neither a key (a string, or a tuple of strings) nor an index that torch takes.")
+    return operator.index(item)
+
+
+def _width(item: Any) -> int:
+    """How many dims one position of an index consumes."""
+    if item is None or item is Ellipsis or isinstance(item, bool):
+        return 0
+    return item.ndim if isinstance(item, Tensor) and item.dtype == torch.bool else 1
+
+
+def _is_tuple_in_disguise(index: list[Any]) -> bool:
+    """torch reads a short list of sequences, tensors or slices as a tuple."""
+    kinds = (list, tuple, range, slice, Tensor, np.ndarray, type(None), type(Ellipsis))
+    return len(index) < 32 and any([isinstance(item, kinds) for item in index])
+
+
+def normalize(index: Any, batch: Shape) -> tuple[Any, ...]:
+    """An index with no ellipsis, which touches batch dims only when it is applied to a leaf."""
+    many = isinstance(index, tuple) or (isinstance(index, list) and _is_tuple_in_disguise(index))
+    items = [_item(item) for item in index] if many else [_item(index)]
+    spare = len(batch) - sum([_width(item) for item in items])
+    if spare < 0:
+        raise IndexError(
+            f"too many indices for the batch size {list(batch)}. An index acts on batch dims only; "
+            "for feature dims, index a leaf or use tdfunc.map."
+        )
+    dots = [i for i, item in enumerate(items) if item is Ellipsis]
+    if len(dots) > 1:
+        raise IndexError("an index can have only one ellipsis.")
+    if dots:
+        items[dots[0] : dots[0] + 1] = [slice(None)] * spare
+    return tuple(items)
+
+
+def on_device(items: tuple[Any, ...], x: Tensor) -> tuple[Any, ...]:
+    """An index whose tensors are where `x` can use them."""
+    return tuple([beside(item, x) if isinstance(item, Tensor) and not item.is_cpu else item for item in items])
+
+
+def index_device(items: tuple[Any, ...]) -> torch.device | None:
+    """The accelerator that holds part of an index, if any."""
+    for item in items:
+        if isinstance(item, Tensor) and not item.is_cpu:
+            return item.device
+    return None
+
+
+def indexed_batch(items: tuple[Any, ...], batch: Shape) -> Shape:
+    """The batch size after a normalized index."""
+    try:
+        return tuple(probe(batch, index_device(items) or "cpu")[items].shape)
+    except IndexError as error:
+        raise IndexError(f"bad index for the batch size {list(batch)}: {error}") from None
+
+
+def _indexed_names(names: Names, items: Sequence[Any], ndim: int) -> Names:
+    """Names follow slices, and a lone one-dimensional index. The dims that other tensor indices make have none."""
+    out: list[str | None] = []
+    advanced = []
+    position = 0
+    for item in items:
+        if item is None or isinstance(item, slice):
+            out.append(None if item is None else names[position])
+        elif isinstance(item, bool) or (isinstance(item, Tensor) and (item.ndim or item.dtype == torch.bool)):
+            lone = isinstance(item, Tensor) and item.ndim == 1
+            advanced.append((len(out), names[position] if lone else None))
+        position += _width(item)
+    out += names[position:]
+    if advanced:
+        at = advanced[0][0] if advanced[0][0] == advanced[-1][0] else 0
+        out[at:at] = [advanced[0][1] if len(advanced) == 1 else None] * (ndim - len(out))
+    return tuple(out)
+
+
+def _gather(node: N, rows: Tensor) -> N | None:
+    """Rows by `index_select`, many times faster than indexing. `None` if it refuses, as for a negative index."""
+    batch = node._batch
+    try:
+        if rows.dtype == torch.bool:
+            if len(rows) != batch[0]:
+                return None
+            rows = rows.nonzero().squeeze(1)
+        else:
+            probe(batch[:1]).index_select(0, rows)
+    except (IndexError, RuntimeError):
+        return None
+    new = (rows.shape[0], *batch[1:])
+    return node._move(lambda x: x.index_select(0, rows) if x.is_cpu else x[rows], batch, new)
+
+
+def index_node(node: N, index: Any) -> N:
+    """`node[index]`."""
+    batch = node._batch
+    if batch and type(index) is int:
+        if not -batch[0] <= index < batch[0]:
+            raise IndexError(f"index {index} is out of range for the batch size {list(batch)}.")
+        return node._move(lambda x: x[index], batch, batch[1:], lambda names: names[1:])
+    if batch and type(index) is slice:
+        return node._move(lambda x: x[index], batch, tuple(probe(batch)[index].shape))
+    items = normalize(index, batch)
+    if len(items) == 1 and type(items[0]) is Tensor and items[0].ndim == 1 and items[0].is_cpu:
+        gathered = None if torch.compiler.is_compiling() else _gather(node, items[0])
+        if gathered is not None:
+            return gathered
+    if any([is_dim(item) for item in items]):
+        refuse_coded(node)
+        node = node._copy()
+    new = indexed_batch(items, batch)
+    fn = (lambda x: x[items]) if index_device(items) is None else (lambda x: x[on_device(items, x)])
+    return node._move(fn, batch, new, lambda names: _indexed_names(names, items, len(new)))

@@ -1,0 +1,196 @@
+"""Joins: operations that make each leaf from the matching leaves of several trees."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tdfunc.core.batch import lead_shape
+from tdfunc.core.column import Column, as_column
+from tdfunc.core.entry import Constant, Entry, Names, Rename, Shape, inserted
+from tdfunc.core.errors import MismatchError, blame
+from tdfunc.core.node import N, Node, packed_alike, unequal_keys
+from tdfunc.core.ragged import Ragged, as_ragged, is_jagged
+
+_REMEDY = "tdfunc.lazy_stack keeps rows that differ, and tdfunc.pad_sequence pads them"
+
+
+class Join:
+    """One join: `fn` takes a tensor from each tree, led by `n` batch dims, and gives one led by `new`.
+
+    Args:
+        fn: The operation on tensors.
+        n: How many batch dims each tree has.
+        new: The batch size of the result.
+        rename: What becomes of the dim names.
+        lazy: Make ragged rows of entries that differ, rather than raise.
+    """
+
+    def __init__(
+        self,
+        fn: Callable[[Sequence[Tensor]], Tensor],
+        n: int,
+        new: Shape,
+        rename: Rename = None,
+        lazy: bool = False,
+    ) -> None:
+        self.fn, self.n, self.new, self.rename, self.lazy = fn, n, new, rename, lazy
+
+    def nodes(self, nodes: Sequence[N]) -> N:
+        """Join nodes that have the same batch dims after the joined ones."""
+        first, packed = nodes[0], packed_alike(nodes)
+        datas = [node._data.parts if packed else node._data for node in nodes]
+        keys, leads = datas[0].keys(), [node._batch for node in nodes]
+        if all([data.keys() == keys for data in datas]):
+            groups = [(key, [data[key] for data in datas]) for key in keys]
+        else:
+            groups = self._uneven(datas)
+        data = {}
+        for key, entries in groups:
+            try:
+                data[key] = self.entries(entries, leads)
+            except Exception as error:
+                blame(error, key)
+                raise
+        names = shared_names(nodes)
+        if names and self.rename:
+            names = self.rename(names[: self.n]) + names[self.n :]
+        joined = (first._repacked if packed else first._like)(data, self.new + first._batch[self.n :], names)
+        if first._device is not None and any(node._device not in (None, first._device) for node in nodes):
+            joined._device = None
+        return joined
+
+    def _uneven(self, datas: Sequence[Any]) -> list[tuple[str, list[Any]]]:
+        """Entries by key, with `None` where a tree lacks one. Only ragged rows may be absent."""
+        groups = [(key, [data.get(key) for data in datas]) for key in {key: None for data in datas for key in data}]
+        for key, entries in groups:
+            if not self.lazy and not any(isinstance(entry, Ragged) for entry in entries):
+                for i, data in enumerate(datas):
+                    if (key in data) != (key in datas[0]):
+                        raise unequal_keys(datas[0], data, i, f"; {_REMEDY}")
+        return groups
+
+    def entries(self, entries: Sequence[Any], leads: Sequence[Shape]) -> Any:
+        """Join the entries under one key, from nodes whose batch sizes are `leads`."""
+        kinds = {type(entry) for entry in entries}
+        if kinds == {Tensor} and not self.lazy:
+            return self._tensors(entries)
+        if len(kinds) == 1 and isinstance(entries[0], Node):
+            extra = entries[0]._batch[self.n :]
+            if all(entry._batch[self.n :] == extra for entry in entries):
+                return self.nodes(entries)
+        if any(isinstance(entry, Ragged) or (leads[0] and is_jagged(entry)) for entry in entries):
+            return self._ragged(entries, leads)
+        if all(isinstance(entry, (Constant, Column)) for entry in entries):
+            return self._values(entries, leads)
+        if self.lazy:
+            if len({self._describe(entry) for entry in entries}) > 1:
+                return self._ragged(entries, leads)
+        elif any(isinstance(entry, Entry) for entry in entries):
+            self._compare(entries)
+        return self.nodes(entries) if isinstance(entries[0], Node) else self._tensors(entries)
+
+    def _tensors(self, tensors: Sequence[Tensor]) -> Tensor:
+        try:
+            return self.fn(tensors)
+        except RuntimeError:
+            self._compare(tensors)
+            raise
+
+    def _describe(self, entry: Any) -> str:
+        """All that must agree for entries to be joined."""
+        if isinstance(entry, Node):
+            kind = (
+                "a tree" if isinstance(entry, entry._plain()) else f"a {type(entry).__qualname__} ({id(type(entry)):x})"
+            )
+            return f"{kind} with further batch dims {list(entry._batch[self.n :])}"
+        if entry is None or isinstance(entry, Entry):
+            return "nothing" if entry is None else "a Python value"
+        return f"feature shape {list(entry.shape[self.n :])}" + (f" of {entry.dtype}" if self.lazy else "")
+
+    def _compare(self, entries: Sequence[Any]) -> None:
+        want = self._describe(entries[0])
+        for i, entry in enumerate(entries):
+            if (got := self._describe(entry)) != want:
+                raise MismatchError(f"tree {i} has {got}, but tree 0 has {want}. {_REMEDY}.") from None
+
+    def _values(self, entries: Sequence[Any], leads: Sequence[Shape]) -> Any:
+        if all(isinstance(entry, Constant) and entry == entries[0] for entry in entries):
+            return Constant(entries[0])
+        finer = max(((lead_shape(e) or ())[len(lead) :] for e, lead in zip(entries, leads, strict=True)), key=len)
+        columns = [as_column(entry, lead + finer) for entry, lead in zip(entries, leads, strict=True)]
+        return columns[0]._join(columns, self._tensors)
+
+    def _ragged(self, entries: Sequence[Any], leads: Sequence[Shape]) -> Any:
+        parts = [as_ragged(entry, lead) for entry, lead in zip(entries, leads, strict=True)]
+        joined = parts[0]._join(parts, self._tensors)
+        joined._inner = max(0, min(joined._codes.ndim - 1, *[part._inner for part in parts]))
+        tensors = all(isinstance(entry, (Tensor, Ragged)) for entry in entries)
+        dims = {part._jagged for part, entry in zip(parts, entries, strict=True) if part._jagged or part is entry}
+        joined._jagged = dims.pop() if tensors and len(dims) == 1 else 0
+        return joined._settle(joined._codes)
+
+
+def check_trees(trees: Sequence[Any], verb: str) -> None:
+    """Refuse an empty list, things that are not trees, and records of different classes."""
+    if not trees:
+        raise ValueError(f"{verb} needs at least one tree.")
+    first = trees[0]
+    for i, tree in enumerate(trees):
+        if not isinstance(tree, Node):
+            raise TypeError(f"{verb}: item {i} is a {type(tree).__name__}, not a tree. Convert it with tdfunc.freeze.")
+        if type(tree) is not type(first) and not all(isinstance(t, t._plain()) for t in (tree, first)):
+            raise TypeError(
+                f"{verb}: tree {i} is a {type(tree)} and tree 0 a {type(first)}, which are different classes even if "
+                "their names agree. Convert them with tdfunc.freeze."
+            )
+
+
+def check_classes(trees: Sequence[Node]) -> None:
+    """Refuse records of different classes. A record may be paired with a plain tree."""
+    for tree in trees:
+        if type(tree) is not type(trees[0]):
+            records = [tree for tree in trees if not isinstance(tree, tree._plain())]
+            check_trees(records or trees, "pairing by key")
+            return
+
+
+def shared_names(trees: Sequence[Node]) -> Names | None:
+    """The dim names of trees that have equally many batch dims. A dim may be unnamed in some, but not named twice."""
+    names = None
+    for tree in trees:
+        if tree._names and tree._names != names:
+            pairs = list(zip(names or tree._names, tree._names, strict=True))
+            if any(a is not None and b is not None and a != b for a, b in pairs):
+                raise MismatchError(f"the dim names {list(tree._names)} and {list(names or ())} differ. Use rename.")
+            names = tuple([b if a is None else a for a, b in pairs])
+    return names
+
+
+def stack_nodes(trees: Sequence[N], dim: int = 0, lazy: bool = False) -> N:
+    """Join trees of one batch size along a new batch dim."""
+    check_trees(trees, "stack")
+    batch, dim = trees[0]._batch, trees[0]._dim(dim, 1)
+    for i, tree in enumerate(trees):
+        if tree._batch != batch:
+            raise MismatchError(
+                f"stack: tree {i} has the batch size {list(tree._batch)}, but tree 0 has {list(batch)}. Use "
+                "tdfunc.cat or tdfunc.pad_sequence, or give them equal batch sizes for tdfunc.lazy_stack."
+            )
+    new = (*batch[:dim], len(trees), *batch[dim:])
+    return Join(lambda xs: torch.stack(xs, dim), len(batch), new, inserted(dim), lazy).nodes(trees)  # type: ignore[arg-type]
+
+
+def cat_nodes(trees: Sequence[N], dim: int | str = 0) -> N:
+    """Join trees along a batch dim that they have."""
+    check_trees(trees, "cat")
+    batch, at = trees[0]._batch, trees[0]._dim(dim)
+    for i, tree in enumerate(trees):
+        if len(tree._batch) != len(batch) or tree._batch[:at] + tree._batch[at + 1 :] != batch[:at] + batch[at + 1 :]:
+            raise MismatchError(
+                f"cat: tree {i} has the batch size {list(tree._batch)}, but tree 0 has {list(batch)}. They may "
+                f"differ in dim {at} only; reshape or pad them."
+            )
+    new = (*batch[:at], sum([tree._batch[at] for tree in trees]), *batch[at + 1 :])
+    return Join(lambda xs: torch.cat(xs, at), len(batch), new).nodes(trees)  # type: ignore[arg-type]

@@ -1,0 +1,187 @@
+"""The node: its four fields, the unchecked builders, and the walks that every operation is written with."""
+
+from collections.abc import Sequence
+from typing import Any, Self, TypeVar
+
+import torch
+from torch import Tensor
+
+from tdfunc.core.entry import Entry, LeafFn, Names, Rename, Shape, SplitFn
+from tdfunc.core.errors import KeyMismatchError, MismatchError, blame
+from tdfunc.core.keys import Path
+from tdfunc.core.packed import Packed
+from tdfunc.core.ragged import lift
+
+N = TypeVar("N", bound="Node")
+
+
+class Node(Entry):
+    """A mapping from keys to entries, whose shapes all start with `_batch`.
+
+    Nothing here validates. Whatever comes from a user passes through `tdfunc.core.admit` first.
+    """
+
+    #: A dict, or a `Packed` that reads like one.
+    _data: Any
+    _batch: Shape
+    #: One name or `None` for each batch dim; `None` as a whole if no dim is named.
+    _names: Names | None
+    #: The device that the user asked for, to which new entries move.
+    _device: torch.device | None
+    _frozen = True
+
+    @classmethod
+    def _make(cls, data: Any, batch: Shape, names: Names | None = None, device: torch.device | None = None) -> Self:
+        node = object.__new__(cls)
+        node._data, node._batch, node._names, node._device = data, batch, names, device
+        return node
+
+    def _like(self, data: Any, batch: Shape, names: Names | None) -> Self:
+        """A node of the same type and device. This is `_make` once more, since it is the hottest line we have."""
+        node = object.__new__(type(self))
+        node._data = data
+        node._batch = batch
+        node._names = names
+        node._device = self._device
+        return node
+
+    def _repacked(self, parts: dict[str, Any], batch: Shape, names: Names | None) -> Self:
+        """`_like` for a packed node, given new buffers."""
+        return self._like(Packed(self._data.layout, parts, batch, names, self._device), batch, names)
+
+    def _plain(self) -> type["Node"]:
+        """The type that a nested mapping takes inside this node."""
+        raise NotImplementedError
+
+    def _recast(self, plain: type["Node"]) -> "Node":
+        """A copy of the nesting, for use inside a tree of type `plain`. The leaves are shared."""
+        data = {key: v._recast(plain) if isinstance(v, Node) else v for key, v in self._data.items()}
+        return plain._make(data, self._batch, self._names, self._device)
+
+    def _accept(self, key: str, value: Any) -> Any:
+        """See a user's value before it is admitted. Typed records check and wrap their fields here."""
+        return value
+
+    def _check_unlocked(self) -> None:
+        """Raise unless this node's keys may be changed in place."""
+        raise self._frozen_error()
+
+    def _frozen_error(self) -> TypeError:
+        return TypeError(
+            f"this {type(self).__name__} is frozen. Use tree.set(key, value) or tree.at[index].set(value), which "
+            "return a new tree, or tree.thaw() for a mutable one."
+        )
+
+    def _led_by(self, old: Shape, new: Shape, rename: Rename) -> tuple[Shape, Names | None]:
+        """This node's batch size and names, once the leading dims `old` have become `new`."""
+        n = len(old)
+        if self._batch[:n] != old:
+            raise MismatchError(
+                f"this child's batch size was changed to {list(self._batch)}, which does not start with its "
+                f"parent's {list(old)}. Change the parent's batch size instead."
+            )
+        names = self._names
+        if names and rename:
+            names = tidy(rename(names[:n]) + names[n:])
+        return new + self._batch[n:], names
+
+    def _move(self, fn: LeafFn, old: Shape, new: Shape, rename: Rename = None) -> Self:
+        batch, names = (new, None) if self._batch == old and not self._names else self._led_by(old, new, rename)
+        packed = type(self._data) is Packed
+        data = {}
+        for key, value in (self._data.parts if packed else self._data).items():
+            try:
+                if type(value) is Tensor:
+                    data[key] = fn(value)
+                    continue
+                if not isinstance(value, Entry):
+                    value = lift(value, self._batch)
+                value = value._move(fn, old, new, rename) if isinstance(value, Entry) else fn(value)
+                if value is not None:
+                    data[key] = value
+            except Exception as error:
+                blame(error, key)
+                raise
+        return self._repacked(data, batch, names) if packed else self._like(data, batch, names)
+
+    def _split(self, fn: SplitFn, old: Shape, news: Sequence[Shape], rename: Rename = None) -> list[Self]:
+        extra, names = self._led_by(old, (), rename)
+        packed = type(self._data) is Packed
+        datas: list[dict[str, Any]] = [{} for _ in news]
+        for key, value in (self._data.parts if packed else self._data).items():
+            if type(value) is not Tensor:
+                value = lift(value, self._batch)
+            pieces = value._split(fn, old, news, rename) if isinstance(value, Entry) else fn(value)
+            for data, piece in zip(datas, pieces, strict=True):
+                if piece is not None:
+                    data[key] = piece
+        build = self._repacked if packed else self._like
+        return [build(data, new + extra, names) for data, new in zip(datas, news, strict=True)]
+
+    def _map(self, fn: LeafFn) -> Self:
+        packed = type(self._data) is Packed
+        data = {}
+        for key, value in (self._data.parts if packed else self._data).items():
+            try:
+                data[key] = value._map(fn) if isinstance(value, Entry) else fn(value)
+            except Exception as error:
+                blame(error, key)
+                raise
+        return (self._repacked if packed else self._like)(data, self._batch, self._names)
+
+    def _copy(self) -> Self:
+        """A copy of the nesting, unpacked. The leaves are shared."""
+        data = {key: value._copy() if isinstance(value, Node) else value for key, value in self._data.items()}
+        return self._like(data, self._batch, self._names)
+
+    def _dim(self, dim: int | str, extra: int = 0) -> int:
+        """The position of a batch dim, given from either end or by name. `extra` counts dims about to be added."""
+        if isinstance(dim, str):
+            if not self._names or dim not in self._names:
+                raise ValueError(f"no batch dim is named {dim!r}; the names are {list(self._names or ())}.")
+            return self._names.index(dim)
+        n = len(self._batch) + extra
+        if not -n <= dim < n:
+            raise IndexError(
+                f"dim {dim} is out of range for the batch size {list(self._batch)}. Dims count batch dims only; "
+                "for feature dims, use tdfunc.map."
+            )
+        return dim + n if dim < 0 else dim
+
+
+def tidy(names: Sequence[str | None]) -> Names | None:
+    """Names as a node stores them."""
+    return tuple(names) if any(name is not None for name in names) else None
+
+
+def walk(node: Node, prefix: Path = (), branches: bool = False) -> list[tuple[Path, Any]]:
+    """Every leaf with its path, in insertion order. With `branches`, each child too, before its own entries."""
+    found = []
+    for key, value in node._data.items():
+        nested = isinstance(value, Node)
+        if branches or not nested:
+            found.append(((*prefix, key), value))
+        if nested:
+            found += walk(value, (*prefix, key), branches)
+    return found
+
+
+def packed_alike(nodes: Sequence[Node]) -> bool:
+    """Whether all `nodes` are packed in one layout, so that their buffers pair up."""
+    first = nodes[0]._data
+    if type(first) is not Packed:
+        return False
+    for node in nodes:
+        if type(node._data) is not Packed or node._data.layout.signature != first.layout.signature:
+            return False
+    return True
+
+
+def unequal_keys(first: Any, other: Any, position: int, remedy: str = "") -> KeyMismatchError:
+    """The error for the entries of tree `position`, whose keys differ from those of tree 0."""
+    sides = [(first, other, "lacks"), (other, first, "also has")]
+    found = [f"{verb} {keys[:10]}" for a, b, verb in sides if (keys := [key for key in a if key not in b])]
+    return KeyMismatchError(
+        f"keys differ: compared with tree 0, tree {position} {' and '.join(found)}. "
+        f"Use select or exclude to make them equal{remedy}."
+    )

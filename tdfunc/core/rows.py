@@ -1,0 +1,284 @@
+"""Writing rows: matching a value with the leaves that it goes into, and the pure writes of `tree.at[index]`."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tdfunc.core.admit import admit, fields_of, is_record
+from tdfunc.core.batch import lead_shape
+from tdfunc.core.column import Column
+from tdfunc.core.edit import Edit
+from tdfunc.core.entry import Constant, Entry, Shape, beside, inserted, move, padded
+from tdfunc.core.errors import MismatchError, blame, misfit, missing
+from tdfunc.core.index import index_device, indexed_batch, normalize
+from tdfunc.core.join import Join, check_classes
+from tdfunc.core.keys import Path, as_path, check_depth
+from tdfunc.core.node import N, Node, walk
+from tdfunc.core.ragged import Ragged, is_jagged
+
+
+def expand_to(entry: Any, old: Shape, new: Shape) -> Any:
+    """Broadcast the leading dims `old` of an entry to `new`."""
+    n = len(old)
+    if old == new:
+        return entry
+    if isinstance(entry, Node):
+        return entry._move(lambda x: x.expand(new + x.shape[n:]), old, new, inserted(0, len(new) - n))
+    return move(entry, lambda x: x.expand(new + x.shape[n:]), old, new)
+
+
+def broadcasts(shape: Shape, target: Shape) -> bool:
+    """Whether `shape` can be expanded to `target`."""
+    return len(shape) <= len(target) and all([a in (1, b) for a, b in zip(shape[::-1], target[::-1], strict=False)])
+
+
+def filler(entry: Any, old: Shape, new: Shape, value: Any = 0, **options: Any) -> Any:
+    """An entry like this one with the leading dims `new`: tensors hold `value`, columns `None`, ragged rows nothing."""
+    n = len(old)
+    if isinstance(entry, Node):
+        data = {key: filler(v, old, new, value, **options) for key, v in entry._data.items()}
+        return entry._like(data, *entry._led_by(old, new, None if len(new) == n else lambda _: (None,) * len(new)))
+    if isinstance(entry, Constant):
+        return Constant(entry)
+    shape = new + (lead_shape(entry) or ())[n:]
+    if isinstance(entry, Column):
+        return Column._filled(None, shape)
+    if isinstance(entry, Ragged) or is_jagged(entry):
+        return Ragged._from_rows([None], ())._move(lambda x: x.expand(shape).clone(), (), shape) if shape else None
+    return entry.new_full(shape, value, **options)
+
+
+def is_dense(entry: Any) -> bool:
+    """Whether an entry is an ordinary tensor."""
+    return not isinstance(entry, Entry) and not is_jagged(entry)
+
+
+class Write(NamedTuple):
+    """Rows for one leaf. A dense `source` has just the shape of the rows that it replaces."""
+
+    path: Path
+    holder: Node
+    target: Any
+    source: Any
+    #: The batch size of the indexed holder.
+    lead: Shape
+
+
+class Plan:
+    """The checked `writes` of `tree[index] = value`, and the `new` entries that must exist first. It changes nothing.
+
+    The batch size of a tree or tensor `value` broadcasts to the indexed one. The leaves of a mapping, or of a tree with
+    no batch dims, broadcast as in `leaf[index] = value`.
+    """
+
+    def __init__(self, tree: Node, lead: Shape, value: Any, allocate: bool) -> None:
+        self.old, self.lead, self.allocate = tree._batch, lead, allocate
+        self.writes: list[Write] = []
+        self.new: list[tuple[Path, Any]] = []
+        if isinstance(value, Node) and value._batch and value._batch[: len(lead)] != lead:
+            if broadcasts(value._batch, lead):
+                value = expand_to(value, value._batch, lead)
+            elif lead[: len(value._batch)] != value._batch:
+                raise self._unfit("a tree with the batch size", value._batch, lead)
+        if isinstance(value, (Node, Mapping)) or is_record(value):
+            self._pair(tree, value, (), min(len(lead), len(value._batch)) if isinstance(value, Node) else 0)
+        else:
+            self._spread(tree, value)
+
+    @staticmethod
+    def _unfit(what: str, shape: Any, target: Any) -> MismatchError:
+        return MismatchError(f"cannot write {what} {list(shape)} into rows of shape {list(target)}. Reshape the value.")
+
+    def _lead(self, holder: Node) -> Shape:
+        return self.lead + holder._batch[len(self.old) :]
+
+    def _spread(self, tree: Node, value: Any) -> None:
+        """One number or tensor for every tensor leaf."""
+        if not isinstance(value, (int, float, complex)):
+            value = admit(tree._plain()._make({}, ()), value, 0)
+            if not isinstance(value, Tensor):
+                raise TypeError("rows are set from a tree, a mapping, a tensor or a number. Give this value a key.")
+            if not broadcasts(tuple(value.shape), self.lead):
+                raise self._unfit("a tensor of shape", value.shape, self.lead)
+            value = value.expand(self.lead)
+        for path, leaf in walk(tree):
+            if is_dense(leaf):
+                shape = self.lead + leaf.shape[len(self.old) :]
+                exact = torch.result_type(leaf, value)
+                source = (
+                    padded(value, len(shape)) if isinstance(value, Tensor) else leaf.new_full((), value, dtype=exact)
+                )
+                self.writes.append(Write(path, tree, leaf, source.expand(shape), self.lead))
+            elif not isinstance(leaf, (Constant, Column)):
+                raise TypeError(f"the ragged rows at {path} are set from a tree or a mapping, not from one value.")
+
+    def _pair(self, holder: Node, value: Any, prefix: Path, known: int) -> None:
+        """`known` counts the leading dims of the value's leaves that are known to be batch dims."""
+        check_depth(len(prefix))
+        if isinstance(value, Node):
+            check_classes([holder, value])
+        lead = self._lead(holder)
+        for key, source in fields_of(value).items():
+            if type(key) is not str:
+                key, *rest = as_path(key)
+                for part in reversed(rest):
+                    source = {part: source}
+            target, path = holder._data.get(key), (*prefix, key)
+            if target is None and not self.allocate:
+                raise missing(path, list(holder._data))
+            try:
+                if not (isinstance(target, Node) and isinstance(source, (Node, Mapping))):
+                    unset = isinstance(target, Constant) and target.data is None
+                    if isinstance(target, (Constant, Column)) and not unset and isinstance(source, (int, float)):
+                        source = Constant(source)
+                    elif not isinstance(value, Node):
+                        source = self._admit(holder, holder._accept(key, source), lead)
+                    if target is None or (unset and not isinstance(source, (Constant, Column))):
+                        target, source = self._allocate(holder, path, source, lead)
+                if isinstance(target, Node) and isinstance(source, (Node, Mapping)):
+                    inner = known if isinstance(source, Node) else 0
+                    self._pair(target, source, path, inner)
+                else:
+                    self.writes.append(Write(path, holder, target, self._fit(target, source, lead, known), lead))
+            except Exception as error:
+                blame(error, key)
+                raise
+
+    @staticmethod
+    def _admit(holder: Node, value: Any, lead: Shape) -> Any:
+        entry = admit(holder._plain()._make({}, ()), value, 0)
+        if isinstance(value, list) and isinstance(entry, Constant):
+            return admit(holder._plain()._make({}, lead), value, 0)
+        return entry
+
+    def _allocate(self, holder: Node, path: Path, source: Any, lead: Shape) -> tuple[Any, Any]:
+        holder._accept(path[-1], source)
+        source = admit(
+            holder._plain()._make({}, lead), source._copy() if isinstance(source, Node) else source, len(path)
+        )
+        options = {} if holder._device is None else {"device": holder._device}
+        target = admit(holder, filler(source, lead, holder._batch, **options), len(path))
+        self.new.append((path, target))
+        return target, source
+
+    def _fit(self, target: Any, source: Any, lead: Shape, known: int) -> Any:
+        if is_dense(target) and isinstance(source, Ragged):
+            source = source._dense()
+        if is_dense(target) and is_dense(source):
+            shape = self.lead + target.shape[len(self.old) :]
+            if source.shape == shape:
+                return source
+            given = source.shape
+            while source.ndim > len(shape) and source.shape[0] == 1:
+                source = source[0]
+            source = padded(source, len(shape), known)
+            if not broadcasts(tuple(source.shape), shape):
+                raise self._unfit("a tensor of shape", given, shape)
+            return source.expand(shape)
+        values = (Constant, Column)
+        if isinstance(target, values) and isinstance(source, values):
+            return expand_to(source, (), lead) if lead_shape(source) == () else self._led(source, lead)
+        if isinstance(target, Ragged) or is_jagged(target):
+            return self._led(source, lead)
+        kinds = ["a Python value" if isinstance(e, values) else f"a {type(e).__name__}" for e in (source, target)]
+        raise TypeError(f"cannot write {kinds[0]} into the rows of {kinds[1]}. Replace the whole entry with set.")
+
+    @staticmethod
+    def _led(source: Any, lead: Shape) -> Any:
+        shape = lead_shape(source)
+        if shape is not None and shape[: len(lead)] != lead:
+            raise misfit(shape, lead)
+        return source
+
+
+Put = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+def _set(flat: Tensor, positions: Tensor, source: Tensor) -> Tensor:
+    return flat.index_put((positions,), source)
+
+
+def _add(flat: Tensor, positions: Tensor, source: Tensor) -> Tensor:
+    return flat.index_put((positions,), source, accumulate=True)
+
+
+def _mul(flat: Tensor, positions: Tensor, source: Tensor) -> Tensor:
+    return flat.scatter_reduce(0, padded(positions, source.ndim).expand(source.shape), source, "prod")
+
+
+class Rows(Generic[N]):
+    """Some rows of a tree, as `tree.at[index]` gives them. Each method returns an updated copy of the whole tree.
+
+    The value is a tree or mapping with some of the keys, a number, or a tensor that broadcasts to the rows' batch size.
+    """
+
+    def __init__(self, tree: N, index: Any) -> None:
+        self._tree = tree
+        self._items = normalize(index, tree._batch)
+        self._lead = indexed_batch(self._items, tree._batch)
+
+    def set(self, value: Any) -> N:
+        """Replace the rows."""
+        return self._apply(_set, value)
+
+    def add(self, value: Any) -> N:
+        """Add to the rows. A row that is indexed twice is added to twice."""
+        return self._apply(_add, value)
+
+    def mul(self, value: Any) -> N:
+        """Multiply the rows. A row that is indexed twice is multiplied twice."""
+        return self._apply(_mul, value)
+
+    def _kernel(self, put: Put) -> Callable[[Any], Tensor]:
+        """Out of place and through flat positions, so that it works under vmap whichever side is mapped."""
+        old, n, count = self._tree._batch, len(self._tree._batch), math.prod(self._lead)
+        positions = torch.arange(math.prod(old), device=index_device(self._items)).view(old)[self._items].flatten()
+
+        def kernel(pair: Any) -> Tensor:
+            target, source = pair
+            if put is not _set and not torch.can_cast(source.dtype, target.dtype):
+                raise TypeError(f"a {source.dtype} value would be cut to {target.dtype}. Convert the leaf first.")
+            features = target.shape[n:]
+            flat, source = target.reshape((math.prod(old), *features)), source.to(target).reshape((count, *features))
+            return put(flat, beside(positions, target), source).view(target.shape)
+
+        return kernel
+
+    def _written(self, write: Write, put: Put = _set) -> Any:
+        """A copy of one leaf, with the rows written."""
+        join = Join(self._kernel(put), len(self._tree._batch), self._tree._batch)
+        return join.entries([write.target, write.source], [write.holder._batch, write.lead])
+
+    def _apply(self, put: Put, value: Any) -> N:
+        plan, kernel = Plan(self._tree, self._lead, value, allocate=False), self._kernel(put)
+        with Edit(self._tree._copy() if not self._tree._frozen else self._tree) as edit:
+            for path, entry in plan.new:
+                edit.put(path, entry)
+            for write in plan.writes:
+                try:
+                    if is_dense(write.target):
+                        leaf = kernel((write.target, write.source))
+                    elif put is _set:
+                        leaf = self._written(write)
+                    elif isinstance(write.target, (Constant, Column)):
+                        continue
+                    else:
+                        raise TypeError("ragged rows can be set, but not added to or multiplied. Compute, then set.")
+                except Exception as error:
+                    blame(error, *write.path)
+                    raise
+                edit.put(write.path, leaf)
+        return edit.tree
+
+
+class At(Generic[N]):
+    """What `tree.at` gives, waiting for an index."""
+
+    def __init__(self, tree: N) -> None:
+        self._tree = tree
+
+    def __getitem__(self, index: Any) -> Rows[N]:
+        return Rows(self._tree, index)

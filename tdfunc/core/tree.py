@@ -1,0 +1,84 @@
+"""The base classes of all trees, put together from one mixin for each group of methods."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch
+
+from tdfunc.core import dispatch, pickling, printing, registry
+from tdfunc.core.admit import construct
+from tdfunc.core.arithmetic import Arithmetic
+from tdfunc.core.convert import Converting
+from tdfunc.core.editing import Editing
+from tdfunc.core.indexing import Indexing
+from tdfunc.core.node import Node
+from tdfunc.core.private import default_collate_fn_map
+from tdfunc.core.read import Reading
+from tdfunc.core.reductions import Reductions
+from tdfunc.core.shape import Shaping
+
+
+class Tree(Reading, Editing, Indexing, Shaping, Arithmetic, Reductions, Converting):
+    """What frozen trees, `TensorDict` and tensorclasses have in common: every pure method.
+
+    Use it in annotations and with `isinstance`. Every subclass is a pytree node.
+    """
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        module = "tdfunc" if cls.__module__.startswith("tdfunc.") else cls.__module__
+        registry.register(cls, f"{module}.{cls.__qualname__}")
+        torch.serialization.add_safe_globals([cls])
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        return dispatch.torch_function(func, args, kwargs or {})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickling.reduce_tree(self)
+
+    def __repr__(self) -> str:
+        return printing.to_text(self)
+
+    def thaw(self, copy: bool = False) -> Any:
+        """A mutable `TensorDict` with a copy of the nesting. It shares the tensors, unless `copy`."""
+        from tdfunc.facade.tensordict import TensorDict
+
+        return as_plain(self, TensorDict, copy)
+
+
+def as_plain(tree: Tree, plain: type[Node], copy: bool = False) -> Any:
+    """A copy of the nesting whose root, even if it was a record, has the type `plain`."""
+    return Node._recast(tree.clone() if copy else tree, plain)
+
+
+_ARGUMENTS: Any = dataclasses.make_dataclass(
+    "Arguments", ["source", "batch_size", "device", "names"], init=False, eq=False, repr=False
+)
+
+
+class TensorDictBase(Tree):
+    """A tree with free keys: a `FrozenTensorDict` or a `TensorDict`.
+
+    It is a `Mapping`, except that `len` and iteration go over the first batch dim. It is also a dataclass whose fields
+    are the constructor's arguments, because DDP and FSDP look for tensors only in dicts and dataclasses.
+    """
+
+    if not TYPE_CHECKING:
+        __dataclass_fields__: ClassVar[Any] = _ARGUMENTS.__dataclass_fields__
+        __dataclass_params__: ClassVar[Any] = _ARGUMENTS.__dataclass_params__
+
+    def __init__(
+        self, source: Any = None, batch_size: Any = None, device: Any = None, names: Sequence[str | None] | None = None
+    ) -> None:
+        construct(self, source, batch_size, names, device)
+
+    @property
+    def source(self) -> dict[str, Any]:
+        """The top-level entries in a new dict, as the constructor takes them."""
+        return self._data.copy()
+
+
+Mapping.register(TensorDictBase)
+default_collate_fn_map[Tree] = dispatch.collate
