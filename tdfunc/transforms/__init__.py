@@ -1,0 +1,1 @@
+"""Pure functions of trees: map, vmap, autodiff, scan, partition, ravel and pack."""

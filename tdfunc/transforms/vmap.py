@@ -1,0 +1,147 @@
+"""Vectorization over a batch dim.
+
+Entering and leaving a `vmap` are batch operations like any other, so empty trees, dim names, columns and packed trees
+need nothing of their own here.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from tdfunc.core import private
+from tdfunc.core.coded import Coded
+from tdfunc.core.entry import Shape, inserted, removed
+from tdfunc.core.errors import MismatchError
+from tdfunc.core.join import cat_nodes
+from tdfunc.core.node import Node
+from tdfunc.transforms.structure import over, protected
+
+R = TypeVar("R")
+
+
+def mapped_dim(value: Any, dim: Any, extra: int = 0) -> tuple[Shape, int]:
+    """The batch size of a tree, or the shape of a leaf, and the position of `dim` in it."""
+    if not isinstance(dim, (int, str)):
+        raise ValueError(f"a tree or tensor takes one dim, an int or None, not {dim!r}. Split the tree to mix them.")
+    if isinstance(value, Node):
+        return value._batch, value._dim(dim, extra)
+    if not isinstance(value, (Tensor, Coded)):
+        raise ValueError(f"only trees and tensors can be mapped, not a {type(value).__name__}. Give it the dim None.")
+    shape = tuple(value.shape if isinstance(value, Tensor) else value.batch_size)
+    n = len(shape) + extra
+    if isinstance(dim, str) or not -n <= dim < n:
+        raise IndexError(f"dim {dim!r} is out of range for a tensor of shape {list(shape)}.")
+    return shape, dim + n if dim < 0 else dim
+
+
+def mapped_size(values: Any, dims: Any) -> int:
+    """The size that all mapped dims share."""
+    sizes = []
+
+    def note(value: Any, dim: Any) -> None:
+        if dim is not None and value is not None:
+            shape, at = mapped_dim(value, dim)
+            sizes.append(shape[at])
+
+    over(note, values, dims)
+    if not sizes:
+        raise ValueError("there is no tree or tensor to map over. Give at least one a dim other than None.")
+    if any([size != sizes[0] for size in sizes]):
+        raise MismatchError(f"the mapped dims have different sizes, {sizes}. Give shared arguments the dim None.")
+    return sizes[0]
+
+
+def _run(
+    fn: Callable[..., Any], args: Any, kwargs: Any, in_dims: Any, out_dims: Any, size: int, randomness: str
+) -> Any:
+    def enter(value: Any, dim: Any) -> Any:
+        if dim is None or value is None:
+            return protected(value)
+        old, at = mapped_dim(value, dim)
+        if isinstance(value, Tensor):
+            return private.add_batch_dim(value, at, level)
+        return value._move(lambda x: private.add_batch_dim(x, at, level), old, old[:at] + old[at + 1 :], removed(at))
+
+    def leave(value: Any, dim: Any) -> Any:
+        if value is None:
+            return None
+        if dim is None:
+            return value._move(unmapped, (), ()) if isinstance(value, (Node, Coded)) else unmapped(value)
+        old, at = mapped_dim(value, dim, 1)
+        if isinstance(value, Tensor):
+            return private.remove_batch_dim(value, level, size, at)
+        new = (*old[:at], size, *old[at:])
+        return value._move(lambda x: private.remove_batch_dim(x, level, size, at), old, new, inserted(at))
+
+    def unmapped(x: Any) -> Any:
+        if isinstance(x, Tensor) and private.is_mapped_at(x, level):
+            raise ValueError("an output whose out_dims is None depends on a mapped input. Give it a dim.")
+        return x
+
+    private.load_vmap_rules()
+    with private.vmap_level(size, randomness) as level:
+        out = fn(*over(enter, args, in_dims), **(protected(kwargs) if kwargs else kwargs))
+        single = isinstance(out, (Tensor, Node)) and isinstance(out_dims, tuple) and len(out_dims) == 1
+        return over(leave, out, out_dims[0] if single else out_dims)
+
+
+def _chunk(value: Any, dim: Any, start: int, length: int) -> Any:
+    if dim is None or value is None:
+        return value
+    return value[(slice(None),) * mapped_dim(value, dim)[1] + (slice(start, start + length),)]
+
+
+def _rejoin(first: Any, dim: Any, *rest: Any) -> Any:
+    dim = dim[0] if isinstance(dim, tuple) else dim
+    if dim is None or first is None:
+        return first
+    if isinstance(first, Coded):
+        return first._join([first, *rest], lambda codes: torch.cat(list(codes), dim))
+    return cat_nodes([first, *rest], dim) if isinstance(first, Node) else torch.cat([first, *rest], dim)
+
+
+def vmap(
+    fn: Callable[..., R],
+    in_dims: Any = 0,
+    out_dims: Any = 0,
+    randomness: str = "error",
+    chunk_size: int | None = None,
+) -> Callable[..., R]:
+    """Vectorize `fn` over a batch dim: `vmap(fn)(tree)` is `stack([fn(row) for row in unbind(tree)])`.
+
+    >>> t = tdfunc.freeze({"x": torch.ones(4, 3)}, [4])
+    >>> tdfunc.vmap(lambda row: row.set("total", row["x"].sum()))(t)["total"]
+    tensor([3., 3., 3., 3.])
+
+    Args:
+        fn: Takes and returns trees and tensors, alone or in tuples, lists and dicts. Keywords are not mapped.
+        in_dims: The dim to map over, for all arguments or for each. `None` shares an argument. For a tree, it counts
+            batch dims, from either end, or is a dim's name.
+        out_dims: Where the mapped dim goes in the outputs. As after `stack`, it has no name.
+        randomness: `"error"`, `"different"` or `"same"`, as for `torch.vmap`.
+        chunk_size: Map over this many rows at a time, to bound memory.
+    """
+    if randomness not in ("error", "different", "same"):
+        raise ValueError(f'randomness is "error", "different" or "same", not {randomness!r}.')
+    if chunk_size is not None and chunk_size < 1:
+        raise ValueError(f"chunk_size is None or at least 1, not {chunk_size}.")
+
+    def mapped(*args: Any, **kwargs: Any) -> Any:
+        size = mapped_size(args, in_dims)
+        if chunk_size is None or size <= chunk_size:
+            return _run(fn, args, kwargs, in_dims, out_dims, size, randomness)
+        outs = []
+        for start in range(0, size, chunk_size):
+            length = min(chunk_size, size - start)
+            part = over(functools.partial(_chunk, start=start, length=length), args, in_dims)
+            if randomness == "same" and start + length < size:
+                with torch.random.fork_rng():  # the next chunk draws the same numbers
+                    outs.append(_run(fn, part, kwargs, in_dims, out_dims, length, randomness))
+            else:
+                outs.append(_run(fn, part, kwargs, in_dims, out_dims, length, randomness))
+        return over(_rejoin, outs[0], out_dims, *outs[1:])
+
+    return mapped
