@@ -1,0 +1,1 @@
+"""Mutation: `TensorDict` and tensorclasses. Every pure method comes from the core."""

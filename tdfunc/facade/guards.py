@@ -1,0 +1,45 @@
+"""Checks that come before a write into tensors, so that a refused write changes nothing."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def check_writable(target: Tensor) -> None:
+    """Raise now if torch would refuse to write into `target`, or would write several rows at once."""
+    if target.requires_grad and torch.is_grad_enabled() and target.is_leaf:
+        raise RuntimeError("this leaf requires grad, so it cannot be written in place. Use torch.no_grad(), or .data.")
+    if torch.compiler.is_compiling() or not isinstance(target, Tensor) or target.layout != torch.strided:
+        return
+    if 0 in target.stride() and any(n > 1 and not step for n, step in zip(target.shape, target.stride(), strict=True)):
+        if target.numel():
+            raise RuntimeError("this leaf was expanded, so its rows share memory. Call clone() on the tree first.")
+    if target.is_inference() and not torch.is_inference_mode_enabled():
+        raise RuntimeError("this leaf was made in inference mode, and can be written only there. Clone it first.")
+
+
+def memory_of(tensor: Any) -> int:
+    """A number that is equal for tensors that share their storage, or 0 if that cannot be told."""
+    if torch.compiler.is_compiling() or not isinstance(tensor, Tensor):
+        return 0
+    try:
+        return tensor.untyped_storage().data_ptr()
+    except RuntimeError:  # wrappers, as under vmap, have no storage
+        return 0
+
+
+def memories_of(tensors: Iterable[Any]) -> set[int]:
+    """The known `memory_of` each tensor."""
+    return {memory_of(tensor) for tensor in tensors} - {0}
+
+
+def same_view(a: Tensor, b: Tensor) -> bool:
+    """Whether two tensors of one storage are the same elements."""
+    return a is b or (a.storage_offset(), a.shape, a.stride(), a.dtype) == (
+        b.storage_offset(),
+        b.shape,
+        b.stride(),
+        b.dtype,
+    )

@@ -1,0 +1,87 @@
+"""Writes into the rows of a tree's leaves."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tdfunc.core.coded import Coded
+from tdfunc.core.column import Column, as_column
+from tdfunc.core.edit import Edit
+from tdfunc.core.entry import Constant, Entry
+from tdfunc.core.errors import blame
+from tdfunc.core.index import on_device
+from tdfunc.core.node import Node, walk
+from tdfunc.core.ragged import as_ragged
+from tdfunc.core.rows import Plan, Rows, Write, is_dense
+from tdfunc.facade.guards import check_writable, memories_of, memory_of
+
+
+def put(target: Tensor, items: tuple[Any, ...], source: Tensor) -> None:
+    """`target[items] = source`, where `source` has just the shape, dtype and device of those rows."""
+    if items:
+        target[on_device(items, target)] = source
+    else:
+        target.copy_(source)
+
+
+def _is_part_of_another(tree: Node) -> bool:
+    leaves = [leaf for _, leaf in walk(tree) if is_dense(leaf) and memory_of(leaf)]
+    return any(0 < leaf.nbytes < leaf.untyped_storage().nbytes() for leaf in leaves)
+
+
+def _replacement(tree: Node, rows: Rows[Any], write: Write) -> Any:
+    """What takes the place of a constant or a jagged tensor, neither of which can be written into."""
+    if isinstance(write.target, Constant) and write.target._moved and _is_part_of_another(tree):
+        raise RuntimeError(
+            "the new value differs from this constant, and these rows are a view, whose source would keep the old "
+            "one. Write through the source, as in td[index] = value, or clone() the view."
+        )
+    return rows._written(write) if rows._items else write.source
+
+
+def _coded_source(write: Write) -> Coded:
+    """A private copy of the rows that go into a column or into ragged rows."""
+    if write.target._read_only:
+        raise RuntimeError(f"this leaf is read-only, since {write.target._read_only}. Exclude it from the value.")
+    if isinstance(write.target, Column):
+        shape = write.lead + write.target.shape[len(write.holder._batch) :]
+        source = as_column(write.source, shape)
+        return source._with(source._codes.expand(shape).clone())
+    return as_ragged(
+        write.source._map(torch.clone) if isinstance(write.source, Entry) else write.source.clone(), write.lead
+    )
+
+
+def write_rows(tree: Node, index: Any, value: Any, allocate: bool) -> None:
+    """`tree[index] = value`, all or nothing. With `allocate`, keys that the tree lacks are first filled with zeros."""
+    rows = Rows(tree, index)
+    plan = Plan(tree, rows._lead, value, allocate)
+    written = memories_of([write.target for write in plan.writes])
+    ready: list[tuple[Any, Any]] = []
+    with Edit(tree, in_place=True) as edit:
+        for path, entry in plan.new:
+            edit.put(path, entry)
+        for write in plan.writes:
+            target, source, replacement = write.target, write.source, None
+            try:
+                if write.holder._frozen:
+                    raise write.holder._frozen_error()
+                if is_dense(target):
+                    check_writable(target)
+                    ready.append((target, source.to(target.device, target.dtype, copy=memory_of(source) in written)))
+                elif isinstance(target, Coded):
+                    check_writable(target._codes)
+                    ready.append((target, _coded_source(write)))
+                elif not (isinstance(source, Constant) and source == target):
+                    replacement = _replacement(tree, rows, write)
+            except Exception as error:
+                blame(error, *write.path)
+                raise
+            if replacement is not None:
+                edit.put(write.path, replacement)
+        for target, source in ready:
+            if isinstance(target, Coded):
+                put(target._codes, rows._items, target._import(source))
+            else:
+                put(target, rows._items, source)
