@@ -1,6 +1,7 @@
-"""Every private name of torch and optree that tdfunc uses. `tests/test_private.py` has a test for each."""
+"""Every private name of torch and optree that tdfunc uses. The tests have a check of each."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import optree.registry
 import torch
@@ -8,6 +9,7 @@ import torch.utils._pytree as torch_pytree
 from torch import Tensor
 from torch._C import _functorch
 from torch._functorch import vmap as _vmap
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 __all__ = [
@@ -21,6 +23,8 @@ __all__ = [
     "transform_level",
     "vmap_level",
 ]
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 OPTREE_GLOBAL_NAMESPACE: Any = vars(optree.registry)["__GLOBAL_NAMESPACE"]
 
@@ -50,6 +54,38 @@ def is_mapped_at(tensor: Tensor, level: int) -> bool:
     return _functorch._unwrap_batched(tensor, level)[1] is not None
 
 
+is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
+
+
 def shares_memory(a: Tensor, b: Tensor) -> bool:
     """Whether two tensors are views of one storage. Unlike comparing addresses, this works under transforms."""
-    return not torch.compiler.is_compiling() and torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
+    return not torch.compiler.is_compiling() and is_alias(a, b)
+
+
+# Where a `torch.nn.Module` keeps things in its `__dict__`.
+PARAMETERS, BUFFERS, MODULES = "_parameters", "_buffers", "_modules"
+FORWARD_HOOKS, FORWARD_PRE_HOOKS = "_forward_hooks", "_forward_pre_hooks"
+BACKWARD_HOOKS, BACKWARD_PRE_HOOKS = "_backward_hooks", "_backward_pre_hooks"
+TRANSIENT_BUFFERS = "_non_persistent_buffers_set"
+#: What `module.compile()` adds, and the child in which `torch.compile(module)` keeps the module.
+COMPILED_CALL, COMPILED_CHILD = "_compiled_call_impl", "_orig_mod"
+#: The name under which attention layers have their `reset_parameters`.
+RESET_PARAMETERS = "_reset_parameters"
+
+BatchNorm = _BatchNorm
+
+
+def check_batch_norm_input(layer: _BatchNorm, x: Tensor) -> None:
+    """Raise if `x` has the wrong number of dims for `layer`."""
+    layer._check_input_dim(x)
+
+
+def uncompiled(fn: Any) -> Any:
+    """The function from which `torch.compile` made `fn`, or else `fn`."""
+    return fn._torchdynamo_orig_callable if getattr(fn, "_torchdynamo_wrapper_id", None) == id(fn) else fn
+
+
+def untraced(fn: F) -> F:
+    """`torch.compiler.assume_constant_result`, without loading the compiler."""
+    fn._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return fn

@@ -1,0 +1,1 @@
+def adapt(twins): pass

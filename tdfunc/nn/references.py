@@ -1,0 +1,197 @@
+"""Pointing what a copied module holds (methods, closures, lists, helper objects) at the copy."""
+
+import dis
+import functools
+import gc
+import logging
+import weakref
+from collections import OrderedDict
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from tdfunc.core import private
+
+#: Types whose values hold nothing.
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size})
+_ENDS = (Tensor, type, ModuleType, CodeType, logging.Logger)
+
+
+class Refused:
+    """Takes the place of an attribute that would lead to the old weights. Any use raises."""
+
+    def __init__(self, message: str) -> None:
+        self._message = message
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(self._message)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        self._refuse()
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
+        next(x for x in private.torch_pytree.tree_leaves((args, kwargs)) if isinstance(x, cls))._refuse()
+
+    __call__ = __getitem__ = __iter__ = __len__ = __bool__ = __float__ = __neg__ = __pow__ = _refuse
+    __add__ = __sub__ = __mul__ = __truediv__ = __matmul__ = _refuse
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rmatmul__ = _refuse
+
+
+@functools.lru_cache(maxsize=1024)
+def _globals_of(code: CodeType, opname: str = "LOAD_GLOBAL") -> frozenset[str]:
+    names = frozenset(op.argval for op in dis.get_instructions(code) if op.opname == opname)
+    return names.union(*[_globals_of(inner, opname) for inner in code.co_consts if isinstance(inner, CodeType)])
+
+
+def _named_globals(fn: FunctionType) -> dict[str, Any]:
+    """The modules and tensors that a function reads from its globals."""
+    scope = fn.__globals__
+    return {name: scope[name] for name in _globals_of(fn.__code__) if isinstance(scope.get(name), (Module, Tensor))}
+
+
+def _parts(value: Any) -> list[Any]:
+    if isinstance(value, FunctionType):
+        if (inner := private.uncompiled(value)) is not value:
+            return [inner]
+        return [value.__closure__, value.__defaults__, value.__kwdefaults__, *_named_globals(value).values()]
+    if type(value) in weakref.ProxyTypes:
+        return [getattr(value.__repr__, "__self__", None)]
+    if isinstance(value, weakref.ref):
+        return [value()]
+    return [] if isinstance(value, _ENDS) else gc.get_referents(value)
+
+
+@private.untraced
+def _reaches(value: Any, targets: tuple[int, ...], clean: set[int] | None = None) -> bool:
+    """Whether `value` leads to an object whose id is in `targets`. `clean` gathers the ids of those that do not."""
+    wanted, seen, stack = set(targets), set(), [value]
+    while stack:
+        value = stack.pop()
+        if type(value) in ATOMS or id(value) in seen or id(value) in (clean or ()):
+            continue
+        if id(value) in wanted:
+            return True
+        seen.add(id(value))
+        stack += _parts(value)
+    if clean is not None:
+        clean |= seen
+    return False
+
+
+@private.untraced
+def is_derived(tensor: Tensor, *sources: Tensor) -> bool:
+    """Whether `tensor` shares memory with one of `sources`, or autograd knows that it was computed from one."""
+    ids, seen, stack = {id(x) for x in sources}, set(), [tensor.grad_fn]
+    while stack:
+        node = stack.pop()
+        if node is not None and node not in seen:
+            if id(getattr(node, "variable", None)) in ids:
+                return True
+            seen.add(node)
+            stack += [parent for parent, _ in node.next_functions]
+    return any(private.is_alias(tensor, x) for x in sources)
+
+
+class Rebinder:
+    """Copies just those values that lead to a replaced module or tensor. All others stay shared."""
+
+    def __init__(self, replaced: dict[int, Any]) -> None:
+        self.replaced = replaced
+        self.copies: dict[int, Any] = {}
+        self.clean: set[int] = set()
+
+    def leads_back(self, value: Any) -> bool:
+        """Whether `value` leads to something replaced. The compiler can follow all but the last line."""
+        kind = type(value)
+        if kind in ATOMS:
+            return False
+        if isinstance(value, (Tensor, Module)) and id(value) in self.replaced:
+            return True
+        if isinstance(value, Tensor):
+            return False
+        if not torch.compiler.is_compiling():
+            return _reaches(value, tuple(self.replaced), self.clean)
+        if kind in (tuple, list, dict, OrderedDict):
+            return any([self.leads_back(x) for x in (value.values() if isinstance(value, dict) else value)])
+        if isinstance(value, MethodType):
+            return self.leads_back(value.__self__) or self.leads_back(value.__func__)
+        if isinstance(value, functools.partial):
+            return self.leads_back([value.func, value.args, value.keywords])
+        return _reaches(value, tuple(self.replaced))
+
+    def rebind(self, value: Any, name: str) -> Any:
+        """`value`, or a copy that leads to the replacements. `name` says where the module holds it."""
+        if not self.leads_back(value):
+            return value
+        if isinstance(value, (Tensor, Module)) and id(value) in self.replaced:
+            return self.replaced[id(value)]
+        if torch.compiler.is_compiling():
+            return self._copy(value, name)
+        if id(value) not in self.copies:
+            self.copies[id(value)] = self._copy(value, name)
+        return self.copies[id(value)]
+
+    def _blank(self, value: Any, blank: Any) -> Any:
+        """Note a copy before it is filled, since its parts may lead back to it."""
+        if not torch.compiler.is_compiling():
+            self.copies[id(value)] = blank
+        return blank
+
+    def _copy(self, value: Any, name: str) -> Any:
+        kind = type(value)
+        if kind in (tuple, set, frozenset):
+            return kind([self.rebind(x, name) for x in value])
+        if kind is list:
+            copy = self._blank(value, [])
+            copy.extend([self.rebind(x, name) for x in value])
+            return copy
+        if kind in (dict, OrderedDict):
+            copy = self._blank(value, kind())
+            copy.update({self.rebind(key, name): self.rebind(x, name) for key, x in value.items()})
+            return copy
+        if isinstance(value, MethodType):
+            return self.rebind(value.__func__, name).__get__(self.rebind(value.__self__, name))
+        if kind is functools.partial:
+            fn, args, keywords = [self.rebind(part, name) for part in (value.func, value.args, value.keywords)]
+            return functools.partial(fn, *args, **keywords)
+        if kind is FunctionType and not torch.compiler.is_compiling():
+            return self._copy_function(value, name)
+        if kind is weakref.ref and id(value()) in self.replaced:
+            return weakref.ref(self.replaced[id(value())])
+        if isinstance(value, tuple) and hasattr(kind, "_make"):
+            return kind._make([self.rebind(x, name) for x in value])
+        if kind.__new__ is object.__new__ and hasattr(value, "__dict__") and not hasattr(kind, "__slots__"):
+            copy = self._blank(value, object.__new__(kind))
+            copy.__dict__.update({key: self.rebind(x, name) for key, x in value.__dict__.items()})
+            return copy
+        return _refusal(value, name)
+
+    def _copy_function(self, fn: FunctionType, name: str) -> Any:
+        if (inner := private.uncompiled(fn)) is not fn:
+            return self.rebind(inner, name)
+        scope = {key: self.rebind(x, name) for key, x in _named_globals(fn).items() if self.leads_back(x)}
+        if scope and _globals_of(fn.__code__, "STORE_GLOBAL"):
+            return _refusal(fn, name)
+        old = fn.__closure__ or ()
+        new = [self.copies.setdefault(id(cell), CellType()) if self.leads_back(cell) else cell for cell in old]
+        scope = fn.__globals__ | scope if scope else fn.__globals__
+        copy = self._blank(fn, FunctionType(fn.__code__, scope, fn.__name__, None, tuple(new)))
+        for cell, twin in zip(old, new, strict=True):
+            if twin is not cell:
+                twin.cell_contents = self.rebind(cell.cell_contents, name)
+        copy.__defaults__, copy.__kwdefaults__ = self.rebind(fn.__defaults__, name), self.rebind(fn.__kwdefaults__, name)
+        copy.__dict__.update({key: self.rebind(x, name) for key, x in fn.__dict__.items()})
+        return copy
+
+
+def _refusal(value: Any, name: str) -> Refused:
+    return Refused(
+        f"{name} holds a {type(value).__name__} that refers to the module or its tensors, and cannot be pointed at "
+        "other tensors here. Use a method, or a hook's `module` argument, instead."
+    )
