@@ -13,27 +13,29 @@ from tdfunc.transforms.partition import divide
 from tdfunc.transforms.structure import map_tensors, over, protected
 
 
-def _has_gradient(leaf: Any) -> bool:
+def has_gradient(leaf: Any) -> bool:
+    """Whether a leaf holds floating-point or complex numbers."""
     if isinstance(leaf, Ragged):
-        return any([_has_gradient(entry) for entry, _ in leaf._samples()])
+        return any([has_gradient(entry) for entry, _ in leaf._samples()])
     return isinstance(leaf, Tensor) and (leaf.is_floating_point() or leaf.is_complex())
 
 
 def _prepared(value: Any) -> Any:
     """A packed tree stays packed only if its gradient will have the same layout."""
     if isinstance(value, Node) and type(value._data) is Packed:
-        return value if all([_has_gradient(part) for part in value._data.parts.values()]) else value._copy()
+        return value if all([has_gradient(part) for part in value._data.parts.values()]) else value._copy()
     return value
 
 
-def _differentiable(value: Any) -> Any:
+def differentiable(value: Any) -> Any:
     """The part of a tree that has gradients. Anything else without one becomes `None`."""
-    if isinstance(value, Node):
-        return value if type(value._data) is Packed else divide(value, lambda _, leaf: _has_gradient(leaf))[0]
-    return value if _has_gradient(value) else None
+    if isinstance(value := _prepared(value), Node):
+        return value if type(value._data) is Packed else divide(value, lambda _, leaf: has_gradient(leaf))[0]
+    return value if has_gradient(value) else None
 
 
-def _collect(value: Any, wanted: Callable[[Tensor], bool]) -> list[Tensor]:
+def collect(value: Any, wanted: Callable[[Tensor], bool]) -> list[Tensor]:
+    """The `wanted` tensors, or buffers, in `value`."""
     found = []
 
     def note(x: Tensor) -> Tensor:
@@ -46,7 +48,7 @@ def _collect(value: Any, wanted: Callable[[Tensor], bool]) -> list[Tensor]:
 
 
 def _replace(value: Any, wanted: Callable[[Tensor], bool], tensors: list[Tensor]) -> Any:
-    """The inverse of `_collect`."""
+    """The inverse of `collect`."""
     remaining = iter(tensors)
     return map_tensors(lambda x: next(remaining) if wanted(x) else x, value)
 
@@ -76,7 +78,7 @@ def value_and_grad(
                 f"argnums={argnums} must name distinct positional arguments, of which there are {len(args)}."
             )
         chosen = over(_prepared, tuple([args[i] for i in positions]))
-        inputs = _collect(chosen, _has_gradient)
+        inputs = collect(chosen, has_gradient)
         if not inputs:
             raise ValueError(
                 f"argument {argnums} holds no floating-point tensor to differentiate. Convert it with float()."
@@ -84,7 +86,7 @@ def value_and_grad(
         auxes = []
 
         def flat(tensors: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-            replaced = dict(zip(positions, _replace(chosen, _has_gradient, tensors), strict=True))
+            replaced = dict(zip(positions, _replace(chosen, has_gradient, tensors), strict=True))
             out = fn(
                 *[replaced[i] if i in replaced else protected(arg) for i, arg in enumerate(args)],
                 **(protected(kwargs) if kwargs else kwargs),
@@ -94,10 +96,10 @@ def value_and_grad(
             if not isinstance(out, tuple) or len(out) != 2:
                 raise TypeError(f"with has_aux=True the function returns (value, aux), not a {type(out).__name__}.")
             auxes.append(out[1])
-            return out[0], _collect(out[1], lambda _: True)
+            return out[0], collect(out[1], lambda _: True)
 
         gradients, (value, extras) = torch.func.grad_and_value(flat, has_aux=True)(inputs)
-        grads = _replace(over(_differentiable, chosen), _has_gradient, gradients)
+        grads = _replace(over(differentiable, chosen), has_gradient, gradients)
         if has_aux:
             value = value, _replace(auxes[0], lambda _: True, extras)
         return value, grads[0] if isinstance(argnums, int) else grads

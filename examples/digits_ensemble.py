@@ -1,0 +1,111 @@
+"""Train an ensemble of MLPs on handwritten digits, all members at once, with one pure step.
+
+Each member has its own seed, learning rate and minibatches. The data is scikit-learn's copy of the UCI optical digits
+(E. Alpaydin and C. Kaynak).
+"""
+
+import argparse
+import time
+
+import torch
+from matplotlib import colormaps, colors, figure
+from sklearn.datasets import load_digits
+from torch.nn.functional import cross_entropy
+from tqdm import trange
+
+import tdfunc
+from tdfunc import nn, optim
+
+MEMBERS, ROWS, HELD_OUT = 32, 64, 360
+
+
+def load_data():
+    digits = load_digits()
+    data = tdfunc.freeze({"x": torch.tensor(digits.data / 16).float(), "y": digits.target}, "auto")
+    data = data[torch.randperm(len(data), generator=torch.Generator().manual_seed(0))]
+    return data.split([len(data) - HELD_OUT, HELD_OUT])
+
+
+def make_model(seed):
+    torch.manual_seed(seed)
+    return torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.ReLU(), torch.nn.Linear(64, 10))
+
+
+def train_together(models, rates, train, rows, compiled):
+    """Returns the stacked parameters, the losses `[steps, members]`, and the seconds for each step after the first."""
+    params = tdfunc.stack([nn.parameters(model) for model in models])
+    opt = optim.adam(lr=rates)
+    state = opt.init(params)
+
+    def loss(p, batch):
+        return cross_entropy(nn.call(models[0], p, batch["x"]), batch["y"])
+
+    def step(params, state, batch):
+        losses, grads = tdfunc.vmap(tdfunc.value_and_grad(loss))(params, batch)
+        return *opt.step(params, grads, state), losses
+
+    if compiled:
+        step = torch.compile(step, fullgraph=True)
+    history, seconds = [], []
+    for i in trange(len(rows), desc=f"{len(models)} members"):
+        start = time.perf_counter()
+        params, state, losses = step(params, state, train[rows[i]])  # a batch of size [members, ROWS]
+        seconds.append(time.perf_counter() - start)
+        history.append(losses)
+    return params, torch.stack(history), seconds[1:]
+
+
+def train_in_a_loop(models, rates, train, rows):
+    """The same training with `torch.optim`, model by model. Returns the seconds for each step after the first."""
+    optimizers = [torch.optim.Adam(m.parameters(), float(lr), fused=True) for m, lr in zip(models, rates, strict=True)]
+    x, y, seconds = train["x"], train["y"], []
+    for step_rows in rows:
+        start = time.perf_counter()
+        for model, optimizer, own in zip(models, optimizers, step_rows, strict=True):
+            optimizer.zero_grad()
+            cross_entropy(model(x[own]), y[own]).backward()
+            optimizer.step()
+        seconds.append(time.perf_counter() - start)
+    return seconds[1:]
+
+
+def plot(losses, rates, path):
+    chart = figure.Figure(figsize=(7, 4), layout="constrained")
+    axes, scale = chart.subplots(), colors.LogNorm(rates.min(), rates.max())
+    smooth = losses.T.unfold(1, min(10, len(losses)), 1).mean(-1)
+    for curve, rate in zip(smooth, rates.tolist(), strict=True):
+        axes.plot(curve, color=colormaps["viridis"](scale(rate)), linewidth=0.8)
+    axes.set(
+        xlabel="step", ylabel="training loss (mean of 10 steps)", yscale="log", title=f"{len(rates)} MLPs on digits"
+    )
+    chart.colorbar(axes.scatter([], [], c=[], norm=scale), label="learning rate")
+    chart.savefig(path, dpi=120)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--plot", default="digits_ensemble.png", metavar="PATH", help="where to save the loss curves")
+    parser.add_argument("--compile", action="store_true", help="run the step through torch.compile")
+    parser.add_argument("--steps", type=int, default=300, help="training steps, at least 2")
+    args = parser.parse_args()
+    if args.steps < 2:
+        parser.error("--steps must be at least 2, since the first step is not timed")
+
+    train, test = load_data()
+    models, rates = [make_model(seed) for seed in range(MEMBERS)], torch.logspace(-3, -1.5, MEMBERS)
+    rows = torch.randint(len(train), (args.steps, MEMBERS, ROWS))
+    params, losses, together = train_together(models, rates, train, rows, args.compile)
+    looped = train_in_a_loop(models, rates, train, rows[:30])
+    plot(losses, rates, args.plot)
+
+    votes = tdfunc.vmap(lambda p: nn.call(models[0], p, test["x"]).softmax(-1))(params)
+    each = (votes.argmax(-1) == test["y"]).float().mean(1)
+    fast, slow = (1e3 * torch.tensor(seconds).median() for seconds in (together, looped))
+    print(f"loss curves: {args.plot}")
+    print(f"speed-up over a Python loop: {slow / fast:.1f}x (median step {fast:.2f} ms against {slow:.2f} ms)")
+    print(f"single members: {each.min():.3f} to {each.max():.3f}")
+    print(f"ensemble accuracy: {(votes.mean(0).argmax(-1) == test['y']).float().mean():.3f}")
+
+
+if __name__ == "__main__":
+    main()

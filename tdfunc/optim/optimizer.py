@@ -1,0 +1,173 @@
+"""What all optimizers share: their state, and the walk that applies a rule to each leaf or buffer."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from tdfunc.core.entry import Constant, Entry, padded
+from tdfunc.core.errors import KeyMismatchError, MismatchError, blame
+from tdfunc.core.frozen import FrozenTensorDict
+from tdfunc.core.node import Node, packed_alike, walk
+from tdfunc.core.pack import pack_node
+from tdfunc.core.packed import Packed
+from tdfunc.core.tree import Tree, as_plain
+from tdfunc.optim.hyper import Hyper, Value, at_step, precise
+from tdfunc.transforms.autodiff import differentiable, has_gradient
+from tdfunc.transforms.mapping import require_tree
+
+T = TypeVar("T", bound=Tree)
+Terms = dict[str, Value]
+
+
+class Optimizer:
+    """What `sgd`, `adam`, `adamw` and `rmsprop` return. It holds hyperparameters only, and never changes.
+
+    The state is a frozen tree with the batch size of the parameters, so `state[best]` selects members. It has `"step"`,
+    the number of steps taken, and a child shaped like the parameters for each running average, named as in
+    `torch.optim`. Once a parameter has gone without a gradient, `"missed"` counts how often.
+    """
+
+    def __init__(self, hyper: dict[str, Hyper], slots: Sequence[str]) -> None:
+        self._hyper, self._slots = hyper, tuple(slots)
+
+    def _terms(self, hyper: Terms, count: Tensor) -> Terms:
+        """The coefficients of `_rule` for a parameter's `count`-th update, counted from 1."""
+        raise NotImplementedError
+
+    def _rule(self, param: Tensor, grad: Tensor, slots: list[Tensor], terms: Terms) -> list[Tensor]:
+        """The new parameter, followed by its new slots."""
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__.lower()}({', '.join(f'{name}={value}' for name, value in self._hyper.items())})"
+
+    def init(self, params: Tree) -> FrozenTensorDict:
+        """The state before the first step. Packed parameters get packed averages."""
+        require_tree(params, "init")
+        trained = differentiable(params)
+        if type(trained._data) is Packed:
+            trained = FrozenTensorDict._make(trained._data, params._batch, params._names, params._device)
+        else:
+            trained = as_plain(trained, FrozenTensorDict)
+        devices = [leaf.device for _, leaf in walk(trained) if isinstance(leaf, Tensor)]
+        data = {"step": torch.zeros(params._batch, dtype=torch.int64, device=devices[0] if devices else None)}
+        for slot in self._slots:
+            data[slot] = trained._map(lambda x: torch.zeros_like(x, memory_format=torch.contiguous_format))
+        return FrozenTensorDict._make(data, params._batch, params._names, params._device)
+
+    def step(self, params: T, grads: Tree, state: Tree) -> tuple[T, FrozenTensorDict]:
+        """The new parameters and state. A parameter that `grads` lacks stays as it is.
+
+        Gradients flow through the step if its inputs require them. Otherwise detach the parameters first, or each step
+        keeps all earlier ones alive.
+        """
+        for tree in (params, grads, state):
+            require_tree(tree, "step")
+        known = [key for key in state._data.keys() if key != "missed"]
+        if sorted(known) != sorted(["step", *self._slots]):
+            raise KeyMismatchError(
+                f"the state has {known}, so it is not one of {self!r}. Call step(params, grads, state)."
+            )
+        if state._batch != params._batch:
+            raise MismatchError(
+                f"the state has the batch size {list(state._batch)}, and the parameters {list(params._batch)}. "
+                "Index or stack both alike."
+            )
+        state = state if state._frozen else as_plain(state, FrozenTensorDict)
+        taken = state._data["step"]
+        update = _Update(self, {name: at_step(name, value, taken) for name, value in self._hyper.items()}, taken + 1)
+        nodes, missed = update.nodes(
+            [params, *[state._data[slot] for slot in self._slots]], grads, state._data.get("missed")
+        )
+        if type(params._data) is Packed:
+            nodes = [node if type(node._data) is Packed else pack_node(node) for node in nodes]
+        data = {"step": update.count} | dict(zip(self._slots, nodes[1:], strict=True))
+        if missed is not None:
+            data["missed"] = missed
+        return nodes[0], FrozenTensorDict._make(data, params._batch, params._names, state._device)
+
+
+class _Update:
+    """One step of one optimizer."""
+
+    def __init__(self, optimizer: Optimizer, hyper: Terms, count: Tensor) -> None:
+        self.optimizer, self.hyper, self.count = optimizer, hyper, count
+        self.terms = optimizer._terms(hyper, precise(count))
+        self.fitted: dict[tuple[Any, ...], Terms] = {}
+
+    def nodes(self, nodes: list[Any], grads: Node | None, missed: Node | None) -> tuple[list[Any], Node | None]:
+        """Step `nodes`, which are the parameters and then each slot, and count the leaves that have no gradient."""
+        packed = grads is not None and missed is None and packed_alike([*nodes, grads])
+        packed = packed and all([has_gradient(part) for part in nodes[0]._data.parts.values()])
+        datas = [(node._data.parts if packed else node._data).copy() for node in nodes]
+        given = {} if grads is None else grads._data.parts if packed else grads._data
+        counts = {} if missed is None else missed._data.copy()
+        strangers = [key for key in given.keys() if key not in datas[0]]
+        if strangers:
+            raise KeyMismatchError(f"there are gradients for {strangers}, but no such parameters. Exclude them.")
+        for key in list(datas[0]):
+            try:
+                self._entry(key, datas, given.get(key), counts)
+            except Exception as error:
+                blame(error, key)
+                raise
+        built = [(n._repacked if packed else n._like)(d, n._batch, n._names) for n, d in zip(nodes, datas, strict=True)]
+        return built, FrozenTensorDict._make(counts, tuple(self.count.shape)) if counts else None
+
+    def _entry(self, key: str, datas: list[dict[str, Any]], grad: Any, counts: dict[str, Any]) -> None:
+        """Replace the entries under `key` in `datas` and `counts`, which are copies."""
+        entries: list[Any] = [data.get(key) for data in datas]
+        if isinstance(grad, Constant) and grad.data is None:
+            grad = None
+        if any([entry is None for entry in entries]):
+            if grad is not None and not (isinstance(grad, Node) and not walk(grad)):
+                raise KeyMismatchError("this parameter has a gradient but no state. Call init with all parameters.")
+            results = [entries[0]._copy()] if isinstance(entries[0], Node) else entries[:1]
+        elif all([isinstance(entry, Node) for entry in entries]) and (grad is None or isinstance(grad, Node)):
+            results, below = self.nodes(entries, grad, counts.get(key))
+            if below is not None:
+                counts[key] = below
+        elif grad is None:
+            results = entries
+            if len(datas) > 1:
+                counts[key] = counts[key] + 1 if key in counts else torch.ones_like(self.count)
+        else:
+            results = self._leaf(entries, grad, counts.get(key))
+        for data, result in zip(datas, results, strict=False):
+            data[key] = result
+
+    def _leaf(self, entries: list[Any], grad: Any, missed: Tensor | None) -> list[Tensor]:
+        param = entries[0]
+        for other in (*entries, grad):
+            if isinstance(other, Entry) or not has_gradient(other) or other.shape != param.shape:
+                got = [(x.dtype, list(x.shape)) if isinstance(x, Tensor) else type(x).__name__ for x in (param, other)]
+                raise MismatchError(
+                    f"a parameter, its gradient and state are float tensors of one shape, not {got[0]} and {got[1]}."
+                )
+        if param.is_complex():
+            results = self._leaf(
+                [torch.view_as_real(x) for x in entries], torch.view_as_real(grad.resolve_conj()), missed
+            )
+            return [torch.view_as_complex(x.contiguous()) for x in results]
+        dtype = torch.float64 if param.dtype == torch.float64 else torch.float32
+        if dtype != param.dtype or dtype != grad.dtype:
+            results = self._leaf([x.to(dtype) for x in entries], grad.to(dtype), missed)
+            return [x.to(param.dtype) for x in results]
+        kind = (dtype, param.device, param.ndim)
+        if missed is not None:
+            terms = _fit(self.optimizer._terms(self.hyper, precise(self.count - missed)), param)
+        elif kind in self.fitted:
+            terms = self.fitted[kind]
+        else:
+            terms = self.fitted[kind] = _fit(self.terms, param)
+        return self.optimizer._rule(param, grad, entries[1:], terms)
+
+
+def _fit(terms: Terms, param: Tensor) -> Terms:
+    """Terms that broadcast against `param`."""
+    return {
+        name: padded(term.to(param.device, param.dtype), param.ndim) if isinstance(term, Tensor) and term.ndim else term
+        for name, term in terms.items()
+    }
