@@ -1,0 +1,73 @@
+"""Train an ensemble whose members are divided among the ranks, each member with its own learning rate.
+
+    torchrun --nproc-per-node 2 --master-addr 127.0.0.1 examples/sharded_ensemble.py --checkpoint ensemble
+
+Members do not depend on each other, so the ranks talk only before and after training. The result is the same for any
+number of ranks.
+"""
+
+import argparse
+
+import torch
+import torch.distributed as dist
+
+import tdfunc
+from tdfunc import nn, optim
+from tdfunc.distributed import all_gather, save_checkpoint, scatter
+
+
+def make_model():
+    return torch.nn.Sequential(torch.nn.Linear(1, 32), torch.nn.Tanh(), torch.nn.Linear(32, 1))
+
+
+def make_members(count):
+    """One row for each member: its parameters, and its learning rate."""
+    torch.manual_seed(0)
+    params = tdfunc.stack([nn.parameters(make_model()) for _ in range(count)])
+    return tdfunc.freeze({"params": params, "lr": torch.logspace(-3, -1.5, count)}, [count])
+
+
+def train(members, steps, device="cpu"):
+    """Fit a sine wave. Nothing here knows about ranks."""
+    model, opt = make_model().to(device), optim.adam(lr=members["lr"])
+    x = torch.linspace(-3, 3, 64, device=device)[:, None]
+
+    def loss(params):
+        return torch.nn.functional.mse_loss(nn.call(model, params, x), x.sin())
+
+    params = members["params"]
+    state = opt.init(params)
+    for _ in range(steps):
+        params, state = opt.step(params, tdfunc.vmap(tdfunc.grad(loss))(params), state)
+    return members.update({"params": params, "state": state, "loss": tdfunc.vmap(loss)(params)})
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--members", type=int, default=7, help="at least as many as there are ranks")
+    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--checkpoint", help="a folder for the trained members and their optimizer state")
+    args = parser.parse_args()
+
+    if args.device == "cuda":
+        torch.cuda.set_device(dist.get_node_local_rank())
+    dist.init_process_group(dist.get_default_backend_for_device(args.device))
+    if args.members < dist.get_world_size():
+        parser.error("there are fewer members than ranks")
+    first = dist.get_rank() == 0
+
+    mine = scatter(make_members(args.members).to(args.device) if first else None)
+    mine = train(mine, args.steps, args.device)
+    if args.checkpoint:
+        save_checkpoint({"members": mine}, args.checkpoint, sharded=["members"])
+
+    scores = all_gather(mine.select("lr", "loss").set("rank", f"rank {dist.get_rank()}"))
+    if first:
+        for i, row in enumerate(scores):
+            print(f"member {i} on {row['rank']}: lr {row['lr']:.4f}, loss {row['loss']:.5f}")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

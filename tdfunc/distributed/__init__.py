@@ -1,0 +1,11 @@
+"""Collectives and checkpoints for trees, on `torch.distributed`.
+
+Every rank of the group makes the same call. Arguments are left as they were, results are outside autograd's graph, and
+what one rank refuses is raised on all of them.
+"""
+
+from tdfunc.distributed.checkpoint import load_checkpoint, save_checkpoint
+from tdfunc.distributed.reduce import all_reduce
+from tdfunc.distributed.transfer import all_gather, broadcast, recv, scatter, send
+
+__all__ = ["all_gather", "all_reduce", "broadcast", "load_checkpoint", "recv", "save_checkpoint", "scatter", "send"]

@@ -1,0 +1,199 @@
+"""Saving and restoring trees with `torch.distributed.checkpoint`.
+
+The tensor at `("a", "b")` of the tree `"name"` is stored as `"name.a.b"`. A tree's other leaves are stored together,
+with the rows of all ranks, as `"name:values"`.
+"""
+
+import functools
+import os
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import checkpoint as dcp
+from torch.distributed.tensor import DTensor
+
+from tdfunc.core.errors import KeyMismatchError, MismatchError, show
+from tdfunc.core.frozen import FrozenTensorDict
+from tdfunc.core.keys import Path
+from tdfunc.core.node import Node, walk
+from tdfunc.core.ragged import is_jagged
+from tdfunc.core.tree import Tree
+from tdfunc.distributed.outline import outline, refill
+from tdfunc.distributed.shards import RowLoader, Rows, RowSaver
+from tdfunc.distributed.team import Alone, Team
+from tdfunc.distributed.transfer import all_gather
+from tdfunc.distributed.wire import check_dense, fingerprint
+from tdfunc.transforms.mapping import require_tree
+
+
+def _is_tensor(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor) and not is_jagged(leaf)
+
+
+def _values(node: Node) -> FrozenTensorDict:
+    """The tree without its tensors."""
+    data = {k: _values(v) if isinstance(v, Node) else v for k, v in node._data.items() if not _is_tensor(v)}
+    return FrozenTensorDict._make(data, node._batch)
+
+
+def _describe(leaf: Any, sharded: bool, by_value: bool) -> str:
+    if isinstance(leaf, DTensor):
+        if sharded:
+            raise TypeError("a DTensor knows how it is divided. Leave its tree out of `sharded`.")
+        return f"a DTensor of {leaf.dtype}{list(leaf.shape)}"
+    text = "Python values or ragged rows"
+    if _is_tensor(leaf):
+        check_dense(leaf)
+        text = f"{leaf.dtype}{' rows of shape ' if sharded else ''}{list(leaf.shape[sharded:])}"
+    return f"{text} with the digest {fingerprint(leaf)}" if by_value and not sharded else text
+
+
+class _Survey:
+    """The trees of one call, checked against those of the other ranks.
+
+    Attributes:
+        tensors: The path, from the tree's name on, and the tensor for each key of the checkpoint.
+        shares: This rank's rows of each sharded tree.
+        rows: The same, for each key of the checkpoint.
+    """
+
+    def __init__(self, verb: str, trees: Mapping[str, Tree], path: Any, sharded: Collection[str], group: Any) -> None:
+        call, saving = f"{verb}({str(path)!r}, sharded={sorted(sharded)})", verb == "save_checkpoint"
+        self.team = team = Team(call, group) if dist.is_initialized() else Alone(call)
+        self.tensors: dict[str, tuple[Path, Tensor]] = {}
+        with team.together() as notes:
+            if isinstance(trees, Node) or not isinstance(trees, Mapping):
+                raise TypeError(f'{verb} takes a dict of trees by name, such as {{"params": params}}.')
+            if isinstance(sharded, str) or not set(sharded) <= set(trees):
+                raise ValueError(f"{verb}: `sharded` is a list of names among {list(trees)}, not {sharded!r}.")
+            places: dict[str, str] = {}
+            for name, tree in trees.items():
+                self._add(verb, name, tree)
+                cut, by_value = name in sharded, saving and len(team.ranks) > 1
+                places |= outline(tree, lambda leaf: _describe(leaf, cut, by_value), cut, (name,))  # noqa: B023
+            notes.mine = [places, {name: trees[name].size(0) for name in sharded}]
+        remedy = "If each rank has rows of its own, name the tree in `sharded`; if not, make the trees alike."
+        team.compare([places for places, _ in notes.all], remedy)
+        counts = {name: [own[name] for _, own in notes.all] for name in sorted(sharded)}
+        self.shares = {name: Rows(sum(ns[: team.ranks.index(team.rank)]), sum(ns)) for name, ns in counts.items()}
+        self.rows = {key: self.shares[at[0]] for key, (at, _) in self.tensors.items() if at[0] in self.shares}
+
+    def _add(self, verb: str, name: str, tree: Tree) -> None:
+        require_tree(tree, verb)
+        if not isinstance(name, str) or "." in name or ":" in name:
+            raise ValueError(f"{verb}: a tree's name is a string without '.' or ':', not {name!r}.")
+        for path, leaf in walk(tree, (name,)):
+            if _is_tensor(leaf) and self.tensors.setdefault(".".join(path), (path, leaf))[0] != path:
+                raise KeyMismatchError(f"{verb}: {show(path)} and another key join to one name. Rename one of them.")
+
+    def expect(self, like: Mapping[str, Tree], saved: dcp.Metadata) -> None:
+        """Add the tensors that only the checkpoint has, and refuse those that differ. torch would cast them."""
+        stored = {k: v for k, v in saved.state_dict_metadata.items() if isinstance(v, dcp.TensorStorageMetadata)}
+        for key, item in stored.items():
+            path = (saved.planner_data or {}).get(key, (key,))
+            if path[0] in like and key not in self.tensors:
+                tree, shape = like[path[0]], item.size
+                if path[0] in self.shares:
+                    self.rows[key], shape = self.shares[path[0]], torch.Size([len(tree), *shape[1:]])
+                device = next((x.device for _, x in walk(tree) if _is_tensor(x)), tree.device)
+                self.tensors[key] = path, torch.empty(shape, dtype=item.properties.dtype, device=device)
+        for key, (path, x) in self.tensors.items():
+            have = f"{stored[key].properties.dtype}{list(stored[key].size)}" if key in stored else None
+            _check(path, have, f"{x.dtype}{list(self.rows[key].whole(x) if key in self.rows else x.shape)}")
+
+
+def _check(path: Path, stored: str | None, wanted: str) -> None:
+    if stored != wanted:
+        raise (MismatchError if stored else KeyMismatchError)(
+            f"load_checkpoint: at {show(path)} the checkpoint has {stored or 'nothing of the kind'}, but `like` asks "
+            f"for {wanted}. Pass trees like the saved ones, and name in `sharded` those of which each rank takes some "
+            "rows."
+        )
+
+
+def _restore(name: str, like: Tree, leaves: dict[Path, Any], values: Tree, share: Rows | None) -> Tree:
+    """A tree like `like`, of this rank's tensors `leaves` and its part of `values`."""
+    stored, text = dict(walk(values, (name,))), "Python values or ragged rows for the batch size {}"
+    batch = [share.total, *like._batch[1:]] if share else list(like._batch)
+    for path in [*dict(walk(_values(like), (name,))), *stored]:
+        _check(path, text.format(list(values._batch)) if path in stored else None, text.format(batch))
+    leaves.update(walk(values.narrow(0, share.start, len(like)) if share and stored else values))
+    own = dict(walk(like))
+    extra = {path: leaf for path, leaf in leaves.items() if path not in own}
+    return refill(like, leaves).update(extra) if extra else refill(like, leaves)
+
+
+def save_checkpoint(
+    trees: Mapping[str, Tree],
+    path: str | os.PathLike[str],
+    *,
+    sharded: Collection[str] = (),
+    group: dist.ProcessGroup | None = None,
+) -> None:
+    """Write trees to a folder in the format of `torch.distributed.checkpoint`. It works without a process group too.
+
+    A tree that is not named in `sharded` is written once, so it must be equal on all ranks, DTensor leaves aside. If
+    it is not, every rank raises and nothing is written.
+
+    >>> import tempfile
+    >>> params = tdfunc.freeze({"weight": [1.0, 2.0]}, [2])
+    >>> with tempfile.TemporaryDirectory() as path:
+    ...     save_checkpoint({"params": params}, path)
+    ...     load_checkpoint(path, {"params": params * 0})["params"]["weight"]
+    tensor([1., 2.])
+
+    Args:
+        trees: The trees by name, such as `{"params": params, "state": state}`.
+        path: A folder that all ranks see. Overwriting is not atomic, so use a new one each time.
+        sharded: The names of the trees of which each rank has some rows of the first batch dim, as `scatter` leaves
+            them. They are stored as `all_gather` would join them, though each rank writes only its own tensors.
+        group: The process group, if not the default one.
+    """
+    survey = _Survey("save_checkpoint", trees, path, sharded, group)
+    state: dict[str, Any] = {}
+    for (*branch, last), x in survey.tensors.values():  # nested, so that the checkpoint records the paths
+        functools.reduce(lambda level, key: level.setdefault(key, {}), branch, state)[last] = x.detach()
+    for name in sorted(trees):
+        if walk(values := _values(trees[name])):
+            gathers = name in sharded and len(survey.team.ranks) > 1
+            state[f"{name}:values"] = (all_gather(values, group=group) if gathers else values,)  # a tuple stays whole
+    dcp.save(state, checkpoint_id=path, planner=RowSaver(survey.rows), process_group=group)
+
+
+def load_checkpoint(
+    path: str | os.PathLike[str],
+    like: Mapping[str, Tree],
+    *,
+    sharded: Collection[str] = (),
+    group: dist.ProcessGroup | None = None,
+) -> dict[str, Any]:
+    """New trees with the contents that `save_checkpoint` wrote, on any number of ranks or without a process group.
+
+    Load only checkpoints that you trust: torch's format has pickles in it.
+
+    Args:
+        path: The folder.
+        like: For each name to load, a tree with the saved keys, shapes and dtypes. It gives the result its type,
+            batch sizes, devices and DTensor placements, and is not written. Keys that only the checkpoint has are
+            restored too, since an optimizer's state can gain some.
+        sharded: The names of the trees of which each rank takes as many rows as it has in `like`, in the order of the
+            ranks. It does not matter how they were divided when they were saved.
+        group: The process group, if not the default one.
+    """
+    survey = _Survey("load_checkpoint", like, path, sharded, group)
+    with survey.team.together():
+        saved = dcp.FileSystemReader(path).read_metadata()
+        survey.expect(like, saved)
+        state: dict[str, Any] = {key: torch.empty_like(x) for key, (_, x) in survey.tensors.items()}
+        state |= {key: None for name in like if (key := f"{name}:values") in saved.state_dict_metadata}
+    dcp.load(state, checkpoint_id=path, planner=RowLoader(survey.rows), process_group=group)
+    with survey.team.together():
+        trees = {}
+        for name, tree in like.items():
+            leaves = {at[1:]: state[key] for key, (at, _) in survey.tensors.items() if at[0] == name}
+            (values,) = state.get(f"{name}:values", [FrozenTensorDict()])
+            trees[name] = _restore(name, tree, leaves, values, survey.shares.get(name))
+        return trees

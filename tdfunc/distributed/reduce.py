@@ -1,0 +1,119 @@
+"""Reducing a tree across ranks."""
+
+import functools
+from typing import Any, Literal, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from tdfunc.core.column import Column
+from tdfunc.core.entry import Constant
+from tdfunc.core.keys import Path
+from tdfunc.core.node import Node, walk
+from tdfunc.core.packed import Packed
+from tdfunc.core.ragged import Ragged, is_jagged
+from tdfunc.core.tree import Tree
+from tdfunc.distributed.outline import outline, refill
+from tdfunc.distributed.team import Team
+from tdfunc.distributed.wire import check_dense, cut, fingerprint
+from tdfunc.transforms.mapping import require_tree
+
+T = TypeVar("T", bound=Tree)
+
+_OPS = {"sum": "SUM", "mean": "SUM", "prod": "PRODUCT", "min": "MIN", "max": "MAX"}
+_REAL, _WHOLE = tuple(_OPS), ("sum", "prod", "min", "max")
+_FLOAT8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz, torch.float8_e8m0fnu)
+#: For each dtype, one that gloo and NCCL both reduce, and the operations whose results fit back into the first.
+_RULES: dict[torch.dtype, tuple[torch.dtype, tuple[str, ...]]] = {
+    **{dtype: (dtype, _REAL) for dtype in (torch.float64, torch.float32, torch.float16, torch.bfloat16)},
+    **{dtype: (dtype, _WHOLE) for dtype in (torch.int64, torch.int32, torch.int8, torch.uint8)},
+    **{dtype: (dtype, ("sum", "mean")) for dtype in (torch.complex128, torch.complex64)},
+    **dict.fromkeys(_FLOAT8, (torch.float32, _REAL)),
+    **dict.fromkeys((torch.int16, torch.uint16, torch.uint32), (torch.int64, _WHOLE)),
+    torch.uint64: (torch.int64, ("sum", "prod")),
+    torch.complex32: (torch.complex64, ("sum", "mean")),
+    torch.bool: (torch.uint8, ("min", "max")),
+}
+
+
+def _describe(op: str, leaf: Any) -> str:
+    if type(leaf) is not Tensor:
+        if isinstance(leaf, (Constant, Column)):
+            return f"Python values with the digest {fingerprint(leaf)}"
+        if isinstance(leaf, Ragged) or is_jagged(leaf):
+            raise TypeError("ragged rows cannot be reduced across ranks. Use to_padded_tensor(), or exclude this key.")
+    check_dense(leaf)
+    if leaf.dtype not in _RULES or op not in _RULES[leaf.dtype][1]:
+        raise TypeError(f"a {leaf.dtype} leaf cannot hold its {op} over ranks. Convert it first, or exclude this key.")
+    return f"{leaf.dtype}{list(leaf.shape)} on {leaf.device.type}"
+
+
+def _packing(tree: Node, op: str) -> str | None:
+    """A text that is equal on ranks whose packed buffers pair up, or `None` if the leaves must be read one by one."""
+    packed = tree._data
+    if type(packed) is not Packed or packed.parts.keys() != packed.layout.shapes.keys():
+        return None
+    if not all(x.dtype in _RULES and op in _RULES[x.dtype][1] and not x.is_meta for x in packed.parts.values()):
+        return None
+    # The layout's own signature will not do: it has device indices and the addresses of classes.
+    parts = {part: f"{x.dtype} on {x.device.type} ({i})" for i, (part, x) in enumerate(packed.parts.items())}
+
+    def places(node: Node, plan: dict[str, Any]) -> list[Any]:
+        return [type(node).__qualname__, node._batch, node._names] + [
+            (key, parts[at], packed.layout.shapes[at][slot]) if isinstance(at, str) else (key, places(at, slot))
+            for key, (at, slot) in plan.items()
+        ]
+
+    return repr(places(tree, packed.layout.plan))
+
+
+def _reduce(team: Team, xs: list[Tensor], op: str) -> list[Tensor]:
+    """Reduce tensors of one dtype and kind of device, in one message."""
+    dtype, kind = xs[0].dtype, xs[0].device.type
+    wide = torch.float32 if (dtype, op) == (torch.float16, "mean") else _RULES[dtype][0]  # the sum may overflow
+    carrier = team.carrier(kind)
+    with torch.no_grad():
+        flat = torch.cat([x.to(carrier).flatten() for x in xs]).to(wide)
+    dist.all_reduce(flat, getattr(dist.ReduceOp, _OPS[op]), team.group)
+    flat = (flat.div_(len(team.ranks)) if op == "mean" else flat).to(kind, dtype)
+    pieces = cut(flat, [x.numel() for x in xs]) if len(xs) > 1 else [flat]
+    return [piece.view_as(x).to(x.device) for x, piece in zip(xs, pieces, strict=True)]
+
+
+def all_reduce(
+    tree: T, op: Literal["sum", "mean", "prod", "min", "max"] = "sum", *, group: dist.ProcessGroup | None = None
+) -> T:
+    """Combine the ranks' trees element by element, and give every rank the result.
+
+    Leaves pair by key and keep their dtypes. Constants and columns must be equal on all ranks, and pass through.
+
+    Args:
+        tree: This rank's part. Keys, batch sizes, shapes and dtypes must agree between ranks.
+        op: How to combine. Integers have no `"mean"`. Booleans have only `"min"` (all) and `"max"` (any), and complex
+            numbers only `"sum"` and `"mean"`.
+        group: The process group, if not the default one.
+    """
+    team, describe = Team(f"all_reduce(op={op!r})", group), functools.partial(_describe, op)
+    with team.together() as notes:
+        require_tree(tree, "all_reduce")
+        if not isinstance(op, str) or op not in _OPS:
+            raise ValueError(f"all_reduce: op is one of {list(_OPS)}, not {op!r}.")
+        notes.mine = _packing(tree, op) or outline(tree, describe)
+    if any(isinstance(note, str) for note in notes.all):
+        if all(note == notes.mine for note in notes.all):
+            return tree._map(lambda buffer: _reduce(team, [buffer], op)[0])
+        with team.together() as notes:  # they are packed differently, and may still pair up by key
+            notes.mine = outline(tree, describe)
+    team.compare(notes.all, "Make the trees alike on all ranks, or exclude this key.")
+
+    leaves: dict[Path, Any] = dict(walk(tree))
+    groups: dict[tuple[torch.dtype, str], list[Path]] = {}
+    for path in sorted(leaves):
+        if isinstance(leaf := leaves[path], Tensor):
+            groups.setdefault((leaf.dtype, leaf.device.type), []).append(path)
+        else:
+            leaves[path] = leaf._map(lambda x: x)
+    for paths in groups.values():
+        leaves.update(zip(paths, _reduce(team, [leaves[path] for path in paths], op), strict=True))
+    return refill(tree, leaves)

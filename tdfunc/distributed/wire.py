@@ -1,0 +1,197 @@
+"""A tree as a JSON header and one flat buffer for each dtype and kind of device."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tdfunc.core.batch import as_device
+from tdfunc.core.column import Column
+from tdfunc.core.entry import Constant, Entry
+from tdfunc.core.errors import blame
+from tdfunc.core.node import Node
+from tdfunc.core.pack import _packable, pack_node
+from tdfunc.core.packed import Packed
+from tdfunc.core.ragged import Ragged, is_jagged, jagged_dim, restore_ragged
+from tdfunc.core.tree import Tree
+from tdfunc.distributed.values import decode_value, dumps, encode_value
+
+DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
+
+
+class Parcel(NamedTuple):
+    """`header` has the entry, and the sizes of the pieces in each buffer. A buffer's name is `"dtype device"`."""
+
+    header: dict[str, Any]
+    buffers: dict[str, Tensor]
+
+
+def layout(header: dict[str, Any]) -> Iterator[tuple[str, str, int]]:
+    """The name, kind of device and length in bytes of each buffer, in the order in which they travel."""
+    for name, sizes in header["sizes"].items():
+        dtype, device = name.split()
+        yield name, device, sum(sizes) * DTYPES[dtype].itemsize
+
+
+def as_tensor(data: bytes) -> Tensor:
+    """Bytes, of which there are some, as a tensor."""
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+def as_bytes(tensor: Tensor) -> bytes:
+    """The inverse of `as_tensor`."""
+    return tensor.numpy(force=True).tobytes()
+
+
+def cut(flat: Tensor, sizes: Sequence[int]) -> list[Tensor]:
+    """Copies of the pieces of a buffer. A view would keep the whole buffer alive, and take it along into a pickle."""
+    return torch.split_with_sizes_copy(flat, sizes)  # type: ignore[func-returns-value,return-value]
+
+
+def check_dense(leaf: Any) -> None:
+    """Refuse a tensor that is not simply its elements."""
+    if not _packable(leaf) or leaf.is_meta:
+        raise TypeError(
+            "only dense tensors that hold their own data can go to another rank. Use to_local() or full_tensor() on a "
+            "DTensor, to_dense() on a sparse tensor and dequantize() on a quantized one, or exclude this key."
+        )
+
+
+def _class_name(cls: type) -> list[Any]:
+    module = cls.__module__.replace("__mp_main__", "__main__")  # one script, as spawned workers name it
+    return [module, cls.__qualname__, list(getattr(cls, "_fields", ()))]
+
+
+def _subclasses(cls: type) -> set[type]:
+    return {cls}.union(*map(_subclasses, cls.__subclasses__()))
+
+
+class _Encoder:
+    def __init__(self) -> None:
+        self.pieces: dict[str, list[Tensor]] = {}
+
+    def entry(self, entry: Any) -> Any:
+        if isinstance(entry, Node):
+            return self.node(entry)
+        if isinstance(entry, Constant):
+            return ["constant", self.values([entry.data])]
+        if isinstance(entry, Column):
+            return ["column", self.values(entry._flat()), entry.shape]
+        if isinstance(entry, Ragged):
+            used = entry._map(lambda x: x)  # only the rows in use
+            blocks = [[None if b.entry is None else self.entry(b.entry), b.lead] for b in used._table.objects]
+            return ["ragged", blocks, self.tensor(used._codes), entry._inner, entry._jagged]
+        if is_jagged(entry):
+            rows, dim = entry.unbind(), jagged_dim(entry)
+            values = torch.cat([entry.values().narrow(dim - 1, 0, 0), *rows], dim - 1)
+            offsets = torch.tensor([0] + [row.shape[dim - 1] for row in rows], device=entry.device).cumsum(0)
+            return ["jagged", self.tensor(values), self.tensor(offsets), dim]
+        return self.tensor(entry)
+
+    def node(self, node: Node) -> Any:
+        entries = {}
+        for key, value in node._data.items():
+            try:
+                entries[key] = self.entry(value)
+            except Exception as error:
+                blame(error, key)
+                raise
+        cls, device = type(node._like({}, (), None)), node._device and node._device.type  # a row view is a plain tree
+        packed = type(node._data) is Packed
+        return ["tree", _class_name(cls), node._frozen, packed, node._batch, node._names, device, entries]
+
+    def values(self, values: Sequence[Any]) -> Any:
+        return self.tensor(as_tensor(dumps([encode_value(value) for value in values])))
+
+    def tensor(self, x: Tensor) -> Any:
+        check_dense(x)
+        flat = (x.resolve_neg().view(torch.uint8) if x.itemsize == 1 else x).reshape(-1)  # torch cannot copy uint4
+        name = f"{flat.dtype} {x.device.type}"
+        self.pieces.setdefault(name, []).append(flat)
+        return ["tensor", name, len(self.pieces[name]) - 1, str(x.dtype), x.shape]
+
+
+@torch.no_grad()
+def encode(entry: Any, carrier: Callable[[str], torch.device]) -> Parcel:
+    """Copy an entry into buffers of bytes. `carrier` says where to put those of each kind of device."""
+    encoder = _Encoder()
+    header = {"entry": encoder.entry(entry), "sizes": {k: [len(x) for x in xs] for k, xs in encoder.pieces.items()}}
+    buffers = {}
+    for name, kind, _ in layout(header):
+        device = carrier(kind)
+        buffers[name] = torch.cat([x.to(device) for x in encoder.pieces[name]]).view(torch.uint8)
+    return Parcel(header, buffers)
+
+
+def fingerprint(leaf: Entry | Tensor) -> str:
+    """A digest of all that a leaf is."""
+    header, buffers = encode(leaf, lambda _: torch.device("cpu"))
+    digest = hashlib.sha256(dumps(header))
+    for buffer in buffers.values():
+        digest.update(buffer.numpy().data)
+    return digest.hexdigest()[:16]
+
+
+class _Decoder:
+    def __init__(self, parcel: Parcel, preferred: Sequence[type]) -> None:
+        self.preferred = preferred
+        self.pieces: dict[str, list[Tensor]] = {}
+        self.classes: dict[str, Any] = {}
+        for name, device, length in layout(parcel.header):
+            dtype = DTYPES[name.split()[0]]
+            flat = parcel.buffers[name].view(dtype) if length else torch.empty(0, dtype=dtype)
+            self.pieces[name] = cut(flat.to(device), parcel.header["sizes"][name])
+
+    def entry(self, encoded: Any) -> Any:
+        match encoded:
+            case ["tensor", name, slot, dtype, shape]:
+                return self.pieces[name][slot].view(DTYPES[dtype]).view(shape)
+            case ["tree", *parts]:
+                return self.node(*parts)
+            case ["constant", values]:
+                return Constant(self.values(values)[0])
+            case ["column", values, shape]:
+                return Column._from_flat(self.values(values), tuple(shape))
+            case ["ragged", blocks, codes, inner, jagged]:
+                blocks = [(rows and self.entry(rows), tuple(lead)) for rows, lead in blocks]
+                return restore_ragged(blocks, self.entry(codes), inner, jagged)
+            case ["jagged", values, offsets, dim]:
+                cuts = self.entry(offsets)
+                longest = max(cuts.diff().tolist(), default=0)
+                return torch.nested.nested_tensor_from_jagged(self.entry(values), cuts, None, dim, max_seqlen=longest)
+        raise ValueError("the message is not a tree. Run one version of tdfunc on all ranks.")
+
+    def values(self, encoded: Any) -> list[Any]:
+        return [decode_value(value) for value in json.loads(as_bytes(self.entry(encoded)))]
+
+    def node(self, name: Any, frozen: bool, packed: bool, batch: Any, names: Any, device: Any, entries: Any) -> Node:
+        node = self.find(name)._make({}, tuple(batch), names and tuple(names), as_device(device))
+        if node._frozen != frozen:
+            node._frozen = frozen
+        for key, value in entries.items():
+            try:
+                node._data[key] = self.entry(value)
+            except Exception as error:
+                blame(error, key)
+                raise
+        return pack_node(node) if packed else node
+
+    def find(self, name: list[Any]) -> Any:
+        if repr(name) not in self.classes:
+            found = [cls for cls in _subclasses(Tree) if _class_name(cls) == name]
+            found = [cls for cls in found if cls in self.preferred] or found
+            if len(found) != 1:
+                raise TypeError(
+                    f"this process has {len(found)} classes named {name[0]}.{name[1]} with the fields {name[2]}. "
+                    "Define or import it exactly once on every rank, or send tdfunc.freeze(record)."
+                )
+            self.classes[repr(name)] = found[0]
+        return self.classes[repr(name)]
+
+
+def decode(parcel: Parcel, preferred: Sequence[type] = ()) -> Any:
+    """The inverse of `encode`. Of several tensorclasses with one name, it takes the one in `preferred`."""
+    return _Decoder(parcel, preferred).entry(parcel.header["entry"])
