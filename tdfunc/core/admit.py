@@ -143,6 +143,8 @@ def admit(parent: Node, value: Any, depth: int) -> Any:
         return fill(child, group(value.pairs), depth + 1)
     if isinstance(value, Constant):
         return Column._filled(value.data, batch) if value._cell else Constant(value)
+    if isinstance(value, Column) and value._wraps:
+        value = value._with(value._codes)
     if isinstance(value, Tensor) and value.is_nested and value.layout != torch.jagged:
         value = Ragged._from_rows(value.unbind(), (value.size(0),))
     shape = lead_shape(value)
@@ -186,11 +188,18 @@ def _convert(parent: Node, value: Any) -> Any:
         return _from_numpy(np.asarray(value), parent)
     if is_record(value):
         fields = dict(fields_of(value))
-        tensors = any(isinstance(field, (Tensor, np.ndarray, Node)) or is_record(field) for field in fields.values())
-        return fields if tensors or (parent._frozen and not parent._batch) else Constant(value)
+        rows = any([_may_have_rows(field, parent) for field in fields.values()])
+        return fields if rows or (parent._frozen and not parent._batch) else Constant(value)
     if isinstance(value, (list, tuple, range)):
         return _from_list(value, parent)
     return value if is_dim_tensor(value) else Constant(value)
+
+
+def _may_have_rows(field: Any, parent: Node) -> bool:
+    """Tells a record of data, which becomes a child, from one of settings, which stays a constant."""
+    if isinstance(field, (list, range)):
+        return (len(field),) == parent._batch[:1]
+    return isinstance(field, (Tensor, np.ndarray, Entry)) or is_record(field)
 
 
 def _from_numpy(array: np.ndarray, parent: Node) -> Any:

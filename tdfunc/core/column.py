@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from tdfunc.core.coded import Coded
-from tdfunc.core.entry import Constant, LeafFn, Shape, same_value
+from tdfunc.core.entry import Constant, LeafFn, Shape, kept_for_spawn, same_value
 from tdfunc.core.errors import MismatchError
+from tdfunc.core.private import is_vmapped
 from tdfunc.core.table import Table
 
 
@@ -19,6 +20,8 @@ class Column(Coded):
 
     `tdfunc.column` builds one. It indexes and iterates like a list of its plain values, and compares equal to one.
     """
+
+    _wraps = False
 
     def __init__(self, *values: Any) -> None:
         built = self.from_list(values, nested=False)
@@ -59,11 +62,23 @@ class Column(Coded):
         return nest(self._flat(), tuple(self.shape))
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.tolist())
+        return iter([self[i] for i in range(len(self))] if self._wraps else self.tolist())
 
     def __getitem__(self, index: Any) -> Any:
         part = self._with(self._codes[index])
+        if self._wraps:
+            return part._wrapped()
         return part if part.shape else part.tolist()
+
+    def _wrapped(self) -> Any:
+        """This leaf as tensordict's `get` gives it: its rows, or its only row, are `NonTensorData`."""
+        if not self.shape and not is_vmapped(self._codes):
+            cell = Constant(self.tolist())
+            cell._cell = True
+            return cell
+        wrapper = self._with(self._codes)
+        wrapper._wraps = True
+        return wrapper
 
     def __eq__(self, other: object) -> bool:
         return same_value(self.tolist(), other.tolist() if isinstance(other, Column) else other)
@@ -77,8 +92,10 @@ class Column(Coded):
         return torch.tensor(flags, dtype=torch.bool).reshape(self.shape)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        values, codes = self._used()
-        return restore_column, (values, codes)
+        return restore_column, kept_for_spawn(self._used())
+
+    def __str__(self) -> str:
+        return repr(self) if self.shape else str(self.tolist())
 
     def __repr__(self) -> str:
         return f"NonTensorStack(batch_size={list(self.shape)})"

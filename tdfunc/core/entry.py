@@ -1,6 +1,7 @@
 """What a tree holds: tensors, and `Entry` objects that know how to follow a batch operation."""
 
 import math
+import multiprocessing.context
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -64,6 +65,14 @@ def take(entry: Any, lead: Shape, rows: Tensor) -> Any:
     """Gather `rows` of an entry, numbered as if its leading dims `lead` were flattened."""
     total, n = math.prod(lead), len(lead)
     return move(entry, lambda x: x.reshape((total, *x.shape[n:]))[rows], lead, tuple(rows.shape))
+
+
+def kept_for_spawn(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Keep tensors that were made for pickling alive until a process that is being spawned has opened their memory."""
+    starting = multiprocessing.context.get_spawning_popen()
+    if starting is not None:
+        vars(starting).setdefault("tdfunc_arguments", []).append(arguments)
+    return arguments
 
 
 def same_value(a: Any, b: Any) -> bool:

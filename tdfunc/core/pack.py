@@ -37,7 +37,7 @@ class _Packer:
                 self.signature.append((key, type(value).__qualname__, id(type(value)), blank._batch, blank._names))
                 plan[key] = blank, self.plan(value)
             elif _packable(value):
-                part = f"{value.dtype} on {value.device}"
+                part = f"<packed {value.dtype} leaves on {value.device}>"
                 group = self.groups.setdefault(part, [])
                 plan[key] = part, len(group)
                 group.append(value)

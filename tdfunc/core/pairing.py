@@ -14,7 +14,7 @@ from tdfunc.core.errors import MismatchError, blame
 from tdfunc.core.join import check_classes, shared_names
 from tdfunc.core.keys import Path
 from tdfunc.core.node import N, Node, packed_alike, unequal_keys
-from tdfunc.core.ragged import Ragged, lift
+from tdfunc.core.ragged import Ragged, is_jagged, lift
 from tdfunc.core.rows import expand_to
 
 #: Makes the result for operands among which are constants, columns or ragged rows, or returns `NotImplemented`.
@@ -36,7 +36,7 @@ def _passed(entries: Sequence[Any]) -> Any:
     return entries[0]._map(lambda x: x)
 
 
-def by_block(fn: Callable[[list[Any]], Node], holder: Node, key: str, operands: Sequence[Any]) -> Ragged:
+def by_block(fn: Callable[[list[Any]], Node], holder: Node, key: str, operands: Sequence[Any]) -> Any:
     """Apply an operation on trees to ragged rows, once for each group of rows that are alike.
 
     Args:
@@ -58,7 +58,8 @@ def by_block(fn: Callable[[list[Any]], Node], holder: Node, key: str, operands: 
                 operand = take(padded(operand, len(lead)).expand(lead), lead, positions)
             parts.append(operand)
         results.append(fn(parts)._data.get(key))
-    return first._regrouped(groups, results)
+    regrouped = first._regrouped(groups, results)
+    return regrouped._settle(regrouped._codes)
 
 
 def map_nodes(fn: Callable[..., Any], nodes: Sequence[N], path: Path | None = None, prune: bool = False) -> N:
@@ -185,6 +186,15 @@ def _aligned(args: list[Any], paired: Sequence[int], rowwise: Sequence[int], n: 
     return args
 
 
+def _needs_rows(entries: Sequence[Any], rowwise: bool, batch: Shape) -> bool:
+    """Whether to go row by row. torch pairs jagged tensors only if they share their very offsets."""
+    if any([isinstance(entry, Ragged) for entry in entries]):
+        return True
+    if not batch or not any([is_jagged(entry) for entry in entries]):
+        return False
+    return rowwise or any([entry.shape != entries[0].shape for entry in entries])
+
+
 def pointwise(op: Callable[..., Any], operands: Sequence[Any], special: Special | None = None) -> Any:
     """Apply `op` leaf by leaf. Batch dims broadcast with batch dims, and features with features.
 
@@ -219,7 +229,7 @@ def pointwise(op: Callable[..., Any], operands: Sequence[Any], special: Special 
                 data[key] = pointwise(op, args if alike else _children(args, len(batch)), special)
             elif special and (out := special(args, batch)) is not NotImplemented:
                 data[key] = out
-            elif any([isinstance(entry, Ragged) for entry in entries]):
+            elif _needs_rows(entries, bool(rowwise), batch):
                 holders = [first._like({key: a}, batch, None) if i in paired else a for i, a in enumerate(args)]
                 data[key] = by_block(lambda parts: pointwise(op, parts, special), first, key, holders)
             elif any([isinstance(entry, Entry) for entry in entries]):

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from tdfunc.core.column import restore_column
-from tdfunc.core.entry import Constant, Names, Shape
+from tdfunc.core.entry import Constant, Names, Shape, kept_for_spawn
 from tdfunc.core.node import Node
 from tdfunc.core.pack import pack_node
 from tdfunc.core.packed import Packed
@@ -20,7 +20,7 @@ def reduce_tree(node: Node) -> tuple[Any, ...]:
     if packed:  # a pickled view would bring its whole buffer along
         node = node._copy()._map(lambda x: x.detach().clone().requires_grad_(x.requires_grad))
     state = {name: value for name, value in vars(node).items() if name not in _NOT_STATE}
-    return restore_tree, (type(node), node._data, node._batch, node._names, node._device, packed, state)
+    return restore_tree, kept_for_spawn((type(node), node._data, node._batch, node._names, node._device, packed, state))
 
 
 def restore_tree(

@@ -33,6 +33,10 @@ vmap_level = _vmap.vmap_increment_nesting
 add_batch_dim = _vmap._add_batch_dim
 remove_batch_dim = _vmap._remove_batch_dim
 load_vmap_rules = _vmap.lazy_load_decompositions
+#: Whether a vmap is the innermost transform that a tensor has passed through.
+is_batched = _functorch.is_batchedtensor
+#: `(tensor, level)` gives the tensor as it is outside that vmap, and its mapped dim or `None`.
+unwrap_batched = _functorch._unwrap_batched
 
 
 def transform_level() -> int | None:
@@ -89,3 +93,8 @@ def untraced(fn: F) -> F:
     """`torch.compiler.assume_constant_result`, without loading the compiler."""
     fn._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return fn
+
+
+def was_written(tensor: Tensor) -> bool:
+    """Whether an in-place operation has ever touched `tensor`, or a view of the same base."""
+    return tensor._version > 0

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tdfunc.core.coded import Coded
 from tdfunc.core.column import nest
-from tdfunc.core.entry import Constant, Entry, LeafFn, Shape, move, take
+from tdfunc.core.entry import Constant, Entry, LeafFn, Shape, kept_for_spawn, move, take
 from tdfunc.core.errors import MismatchError
 from tdfunc.core.private import is_vmapped
 from tdfunc.core.table import Table
@@ -44,6 +44,8 @@ class Ragged(Coded):
     _inner = 0
     #: If not 0, a result with one batch dim is a jagged tensor, which is ragged in this dim.
     _jagged = 0
+    #: A jagged row of length 0, which tells the other dims when no row is left.
+    _blank: Tensor | None = None
 
     @classmethod
     def _from_blocks(cls, blocks: Sequence[Block], codes: Tensor, inner: int = 0, jagged: int = 0) -> Self:
@@ -59,7 +61,7 @@ class Ragged(Coded):
 
     def _with(self, codes: Tensor, table: Table | None = None) -> Self:
         leaf = super()._with(codes, table)
-        leaf._inner, leaf._jagged = self._inner, self._jagged
+        leaf._inner, leaf._jagged, leaf._blank = self._inner, self._jagged, self._blank
         return leaf
 
     def _settle(self, codes: Tensor) -> Any:
@@ -75,11 +77,11 @@ class Ragged(Coded):
             leaf._inner = codes.ndim - 1
         return leaf
 
-    def _as_jagged(self) -> Tensor:
+    def _as_jagged(self) -> Any:
         rows, dim = self._rows(), self._jagged - 1
-        if not rows and not len(self._table):
-            return self  # type: ignore[return-value]  # no row says what the other dims are
-        pieces = rows or [self._table.get([0])[0].rows(torch.tensor(0)).narrow(dim, 0, 0)]
+        pieces = rows or [self._blank]
+        if not all([isinstance(piece, Tensor) for piece in pieces]):  # some rows are absent
+            return self
         offsets = torch.tensor([0] + [row.shape[dim] for row in rows], device=pieces[0].device).cumsum(0)
         longest = max(piece.shape[dim] for piece in pieces)
         return torch.nested.nested_tensor_from_jagged(
@@ -152,7 +154,7 @@ class Ragged(Coded):
     def __reduce__(self) -> tuple[Any, ...]:
         compact = self._map(lambda x: x if x.nbytes == x.untyped_storage().nbytes() else x.clone())
         blocks = [tuple(block) for block in compact._table.objects]
-        return restore_ragged, (blocks, compact._codes, self._inner, self._jagged)
+        return restore_ragged, kept_for_spawn((blocks, compact._codes, self._inner, self._jagged))
 
     def __repr__(self) -> str:
         return f"Ragged([{', '.join('*' if size < 0 else str(size) for size in self.shape)}])"
@@ -192,6 +194,7 @@ def lift(entry: Any, batch: Shape) -> Any:
         return entry
     leaf = Ragged._of(torch.arange(batch[0], device="cpu") << _BITS, JaggedTable(entry))
     leaf._jagged = jagged_dim(entry)
+    leaf._blank = entry.values().narrow(leaf._jagged - 1, 0, 0)
     return leaf
 
 

@@ -1,5 +1,6 @@
 """Reductions."""
 
+import copy
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, Protocol, TypeVar, overload
@@ -80,7 +81,10 @@ def _ragged(op: Op, node: Node, key: str, dims: list[int] | str | None) -> Tenso
         return op(torch.cat(_elements(node._data[key])), dim=[0], keepdim=False)
     if dims != "feature":
         raise MismatchError('ragged rows reduce over everything or over dim="feature". Call to_padded_tensor() first.')
-    return by_block(lambda parts: _per_leaf(op, parts[0], dims, False), node, key, [node])._dense()
+    leaf = copy.copy(lift(node._data[key], node._batch))
+    leaf._jagged = 0  # the reduced rows are not jagged
+    holder = node._like({key: leaf}, node._batch, None)
+    return by_block(lambda parts: _per_leaf(op, parts[0], dims, False), holder, key, [holder])._dense()
 
 
 def _across_leaves(op: Op, node: Node, dims: list[int] | str | None, keepdim: bool) -> Tensor:

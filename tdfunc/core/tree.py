@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 
 from tdfunc.core import dispatch, pickling, printing, registry
-from tdfunc.core.admit import construct
+from tdfunc.core.admit import construct, fill
 from tdfunc.core.arithmetic import Arithmetic
 from tdfunc.core.convert import Converting
 from tdfunc.core.editing import Editing
@@ -78,6 +78,13 @@ class TensorDictBase(Tree):
     def source(self) -> dict[str, Any]:
         """The top-level entries in a new dict, as the constructor takes them."""
         return self._data.copy()
+
+    @source.setter
+    def source(self, entries: dict[str, Any]) -> None:  # Lightning converts a dataclass by assigning every field
+        if self._frozen:
+            raise dataclasses.FrozenInstanceError(*self._frozen_error().args)
+        self._check_unlocked()
+        self._data = fill(self._like({}, self._batch, self._names), entries)._data
 
 
 Mapping.register(TensorDictBase)

@@ -5,13 +5,13 @@ from typing import Any, Self
 
 import torch
 
-from tdfunc.core.batch import as_batch, as_names, common_prefix, leaf_shapes, rebatch, relabel_
+from tdfunc.core.batch import as_batch, as_device, as_names, common_prefix, leaf_shapes, rebatch, relabel_
 from tdfunc.core.column import Column
 from tdfunc.core.edit import Edit, find, lookup
 from tdfunc.core.entry import Constant
 from tdfunc.core.keys import NestedKey, as_path
 from tdfunc.core.node import Node, walk
-from tdfunc.core.read import MISSING, unwrap
+from tdfunc.core.read import MISSING
 from tdfunc.core.tree import Tree
 
 
@@ -53,10 +53,8 @@ class KeyMutation(Tree):
         return Edit(self, in_place=not self._frozen)
 
     def _expose(self, entry: Any) -> Any:
-        if isinstance(entry, Column) and not isinstance(value := unwrap(entry), Column):
-            cell = Constant(value)
-            cell._cell = True
-            return cell
+        if isinstance(entry, Column):
+            return entry._wrapped()
         return Constant(entry, self._batch) if isinstance(entry, Constant) else entry
 
     def _become(self, other: Node) -> Self:
@@ -168,6 +166,16 @@ class KeyMutation(Tree):
         if self._frozen:
             raise self._frozen_error()
         relabel_(self, as_names(names, self._batch) or (None,) * len(self._batch), self._device)
+
+    @property
+    def device(self) -> torch.device | None:
+        """The device given to the constructor or to `to`, to which new entries move. `None` if none was given."""
+        return self._device
+
+    @device.setter
+    def device(self, device: Any) -> None:  # Lightning assigns every field of a dataclass, changed or not
+        if as_device(device) != self._device:
+            raise RuntimeError("a tree's device cannot be assigned. Use tree.to(device), or clear_device_().")
 
     def clear_device_(self) -> Self:
         """Forget `device`, so that new entries stay where they are."""

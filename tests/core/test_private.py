@@ -1,0 +1,64 @@
+"""A test for each private name, so that a new torch or optree that changes one fails here first."""
+
+import optree
+import torch
+from torch.utils.data import default_collate
+
+from tdfunc.core import private
+
+
+def test_the_parts_of_vmap():
+    x = torch.randn(2, 3)
+    private.load_vmap_rules()
+    assert private.transform_level() is None
+    with private.vmap_level(3, "error") as level:
+        column = private.add_batch_dim(x, 1, level)
+        assert column.shape == (2,) and private.transform_level() == level
+        assert private.is_mapped_at(column, level) and not private.is_mapped_at(x, level)
+        out = private.remove_batch_dim(column.cumsum(0), level, 3, 0)
+    assert torch.equal(out, x.cumsum(0).T)
+
+
+def test_is_vmapped_sees_through_grad():
+    seen = []
+
+    def note(x):
+        seen.append(private.is_vmapped(x))
+        return x.sum()
+
+    for transform in (note, torch.func.grad(note), torch.vmap(note), torch.vmap(torch.func.grad(note))):
+        transform(torch.ones(2))
+    assert seen == [False, False, True, True]
+
+
+def test_shares_memory():
+    x = torch.ones(3)
+    assert private.shares_memory(x, x[1:]) and not private.shares_memory(x, x.clone())
+
+
+def test_optrees_global_namespace():
+    class Box(list):
+        pass
+
+    optree.register_pytree_node(
+        Box, lambda b: (list(b), None), lambda _, xs: Box(xs), namespace=private.OPTREE_GLOBAL_NAMESPACE
+    )
+    assert optree.tree_leaves(Box([1, 2])) == [1, 2]
+
+
+def test_the_collate_registry(monkeypatch):
+    monkeypatch.setitem(private.default_collate_fn_map, complex, lambda batch, collate_fn_map: sum(batch))
+    assert default_collate([1j, 2j]) == 3j
+
+
+def test_torchs_pytree_flattens_one_level():
+    value = {"a": [1], "b": 2}
+    children, spec = private.torch_pytree.tree_flatten(value, is_leaf=lambda child: child is not value)
+    assert children == [[1], 2] and spec.unflatten(children) == value
+
+
+def test_was_written():
+    x = torch.zeros(4)
+    assert not private.was_written(x[:2])
+    x[3] = 1
+    assert private.was_written(x[:2])
