@@ -33,6 +33,8 @@ vmap_level = _vmap.vmap_increment_nesting
 add_batch_dim = _vmap._add_batch_dim
 remove_batch_dim = _vmap._remove_batch_dim
 load_vmap_rules = _vmap.lazy_load_decompositions
+#: Whether this code runs inside a `torch.func` transform. Unlike `transform_level`, it can be compiled.
+is_transformed = torch._C._are_functorch_transforms_active
 #: Whether a vmap is the innermost transform that a tensor has passed through.
 is_batched = _functorch.is_batchedtensor
 #: `(tensor, level)` gives the tensor as it is outside that vmap, and its mapped dim or `None`.

@@ -86,6 +86,57 @@ class TensorDict(Mutable, TensorDictBase):
         """The same as `tdfunc.cat`."""
         return joins.cat(input, dim)
 
+    @staticmethod
+    def from_module(module: Any, as_module: bool = False, lock: bool = True) -> "TensorDict":
+        """A module's own parameters and buffers. A tied weight is under each of its keys.
+
+        >>> net = torch.nn.Linear(2, 3)
+        >>> tdfunc.from_module(net)["weight"] is net.weight
+        True
+
+        Args:
+            module: Any module.
+            as_module: Give an `nn.TensorDictParams`, which another module can hold.
+            lock: Lock the keys.
+        """
+        from tdfunc.nn import swapping
+
+        return swapping.from_module(module, as_module, lock)
+
+    @staticmethod
+    def from_modules(*modules: Any, as_module: bool = False, lock: bool = True) -> "TensorDict":
+        """Stacked copies of the tensors of several modules. Parameters are new ones, tied and frozen as before.
+
+        >>> tdfunc.from_modules(torch.nn.Linear(2, 3), torch.nn.Linear(2, 3))["weight"].shape
+        torch.Size([2, 3, 2])
+
+        Args:
+            modules: Modules with the same keys and shapes.
+            as_module: Give an `nn.TensorDictParams`, which another module can hold.
+            lock: Lock the keys.
+        """
+        from tdfunc.nn import swapping
+
+        return swapping.from_modules(modules, as_module, lock)
+
+    def to_module(self, module: Any, *, inplace: bool = False) -> "TensorDict":
+        """Put these tensors into a module, and return those it had. In a `with` statement, only for that block.
+
+        >>> net = torch.nn.Linear(1, 1)
+        >>> with tdfunc.TensorDict(weight=[[2.0]], bias=[1.0]).to_module(net):
+        ...     net(torch.ones(1)).item()
+        3.0
+
+        This changes the module, so threads cannot share it meanwhile; `nn.call` does not.
+
+        Args:
+            module: It shares the tensors' memory. Its parameters stay parameters, tied and frozen as they were.
+            inplace: Copy the values into the module's own tensors instead.
+        """
+        from tdfunc.nn import swapping
+
+        return swapping.to_module(self, module, inplace)
+
     def get_sub_tensordict(self, index: Any) -> "TensorDict":
         """A live view of the rows at `index`. Its `set`, `update` and in-place methods write into this tree.
 

@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
-from torch.nn.parameter import UninitializedTensorMixin
 
 from tdfunc.core.private import (
     BACKWARD_HOOKS,
@@ -21,7 +20,7 @@ from tdfunc.core.private import (
     TRANSIENT_BUFFERS,
 )
 from tdfunc.nn.references import ATOMS, Rebinder, Refused, is_derived
-from tdfunc.nn.state import held
+from tdfunc.nn.state import LAZY, held
 
 M = TypeVar("M", bound=Module)
 
@@ -72,7 +71,7 @@ class Binding:
             if state[name]:
                 names.append(name)
         if names:
-            if any([isinstance(x, UninitializedTensorMixin) for x in (*own.values(), *kept.values())]):
+            if any([isinstance(x, LAZY) for x in (*own.values(), *kept.values())]):
                 held(self._original)  # raises, with the key
             self._holders.append((twin, names))
         if "max_norm" in state and state["max_norm"] is not None:  # embeddings then rescale their rows in place

@@ -185,7 +185,10 @@ class Rebinder:
         for cell, twin in zip(old, new, strict=True):
             if twin is not cell:
                 twin.cell_contents = self.rebind(cell.cell_contents, name)
-        copy.__defaults__, copy.__kwdefaults__ = self.rebind(fn.__defaults__, name), self.rebind(fn.__kwdefaults__, name)
+        copy.__defaults__, copy.__kwdefaults__ = (
+            self.rebind(fn.__defaults__, name),
+            self.rebind(fn.__kwdefaults__, name),
+        )
         copy.__dict__.update({key: self.rebind(x, name) for key, x in fn.__dict__.items()})
         return copy
 

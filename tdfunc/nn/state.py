@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 from torch import Tensor
 from torch.nn import Module
-from torch.nn.parameter import UninitializedTensorMixin
+from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 
 from tdfunc.core.errors import show
 from tdfunc.core.frozen import FrozenTensorDict
@@ -15,6 +15,7 @@ from tdfunc.core.private import BUFFERS, COMPILED_CHILD, MODULES, PARAMETERS
 
 #: A key, the dict of a module that it leads to, whether that dict holds parameters, and the tensor given for it.
 Place: TypeAlias = tuple[Path, Any, bool, Tensor]
+LAZY = (UninitializedParameter, UninitializedBuffer)
 
 
 def require_module(value: Any) -> None:
@@ -29,7 +30,7 @@ def held(module: Module, tables: tuple[str, ...] = (PARAMETERS, BUFFERS), prefix
     state = module.__dict__
     found = {(*prefix, key): x for table in tables for key, x in state[table].items() if x is not None}
     for path, x in found.items():
-        if isinstance(x, UninitializedTensorMixin):
+        if isinstance(x, LAZY):
             raise ValueError(f"{show(path)} belongs to a lazy layer and has no shape yet. Run the module once first.")
     for key, child in state[MODULES].items():
         if child is not None:

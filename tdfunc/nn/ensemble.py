@@ -1,0 +1,166 @@
+"""Many modules of one structure, run as one."""
+
+import copy
+import functools
+import operator
+import re
+import traceback
+from collections.abc import Callable, Iterable
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+
+from tdfunc.core import private
+from tdfunc.core.errors import MismatchError
+from tdfunc.core.frozen import FrozenTensorDict
+from tdfunc.core.join import stack_nodes
+from tdfunc.core.node import Node
+from tdfunc.core.read import MISSING
+from tdfunc.nn.binding import standalone
+from tdfunc.nn.calling import bind
+from tdfunc.nn.layers import keep_unflattened
+from tdfunc.nn.members import check_settings, stack_tensors
+from tdfunc.nn.state import distinct, held, nest
+from tdfunc.transforms.structure import over, protected
+from tdfunc.transforms.vmap import mapped_dim, mapped_size, vmap
+
+_VMAP_ERRORS = re.compile("vmap|batching rule|functorch|have storage|BatchedTensor", re.IGNORECASE)
+
+
+def _row(value: Any, dim: Any, index: int) -> Any:
+    if dim is None or value is None:
+        return protected(value)
+    return value[(slice(None),) * mapped_dim(value, dim)[1] + (index,)]
+
+
+def _stack(*values: Any) -> Any:
+    if isinstance(values[0], Node):
+        return stack_nodes(values)
+    return None if values[0] is None else torch.stack(values)
+
+
+def _loop(fn: Callable[..., Any], in_dims: Any, *args: Any) -> Any:
+    """What `vmap(fn, in_dims)(*args)` gives, row by row."""
+    rows = range(mapped_size(args, in_dims))
+    return over(_stack, *[fn(*over(functools.partial(_row, index=i), args, in_dims)) for i in rows])
+
+
+def _explain(error: Exception, module: Module) -> None:
+    """If vmap caused `error`, raise one that names the innermost layer that was running."""
+    if not _VMAP_ERRORS.search(str(error)):
+        return
+    names = {id(layer): f"layer {name!r} ({type(layer).__name__})" for name, layer in module.named_modules() if name}
+    running = [names.get(id(frame.f_locals.get("self"))) for frame, _ in traceback.walk_tb(error.__traceback__)]
+    culprit = next(filter(None, reversed(running)), type(module).__name__)
+    raise RuntimeError(f"{culprit} cannot run under vmap. Pass vectorize=False to loop over the members. {error}")
+
+
+def _unchanged(old: Tensor, new: Tensor) -> bool:
+    """Whether a write can be left out. Only a transform makes that worth knowing, since it may refuse any write."""
+    if torch.compiler.is_compiling() or not private.is_transformed():
+        return False
+    old, new = torch.func.debug_unwrap(old), torch.func.debug_unwrap(new)
+    return old.shape == new.shape and torch.equal(old, new)
+
+
+class Ensemble(Module):
+    """Modules of one structure as a single module, whose parameters and buffers are theirs, stacked.
+
+    >>> ensemble = tdfunc.nn.Ensemble([torch.nn.Linear(4, 2) for _ in range(3)])
+    >>> ensemble(torch.ones(5, 4)).shape, ensemble(torch.ones(3, 5, 4), in_dims=0).shape
+    (torch.Size([3, 5, 2]), torch.Size([3, 5, 2]))
+    >>> ensemble.params["weight"].shape, ensemble.member(0).weight.shape
+    (torch.Size([3, 2, 4]), torch.Size([2, 4]))
+
+    Outputs, gradients and running statistics are those of the members in a loop, and each draws its own random
+    numbers. Tied weights stay tied, and frozen ones frozen.
+
+    Args:
+        members: Modules that differ only in the values of their parameters and buffers, which are copied.
+        in_dims: As for `tdfunc.vmap`, the dim of each positional argument that goes over the members. By default they
+            share all. A call may override it. Keyword arguments are always shared.
+        chunk_size: Run this many members at a time, to bound memory.
+        vectorize: With `False`, loop over the members. That suits any module.
+
+    Attributes:
+        stacked: A copy of the first member that holds the stacked tensors. Freeze its layers or set their mode.
+    """
+
+    def __init__(
+        self, members: Iterable[Module], *, in_dims: Any = None, chunk_size: int | None = None, vectorize: bool = True
+    ) -> None:
+        super().__init__()
+        if isinstance(members, Module) and not isinstance(members, torch.nn.ModuleList):
+            raise TypeError(f"Ensemble takes a list of modules, not one {type(members).__name__}.")
+        if chunk_size is not None and chunk_size < 1:
+            raise ValueError(f"chunk_size is None or at least 1, not {chunk_size}.")
+        members = list(members)
+        tensors = stack_tensors(members)
+        check_settings(members)
+        self.stacked = standalone(members[0], {id(x): tensors[path] for path, x in held(members[0]).items()})
+        for layer in self.stacked.modules():
+            keep_unflattened(layer)
+        self.size, self.in_dims, self.chunk_size, self.vectorize = len(members), in_dims, chunk_size, vectorize
+        self.training = members[0].training
+
+    def __len__(self) -> int:
+        return self.size
+
+    def extra_repr(self) -> str:
+        return f"size={self.size}"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        # Python's own copy would leave the closures that a member holds pointing at this ensemble.
+        return standalone(self, {id(x): copy.deepcopy(x, memo) for x in held(self).values()})
+
+    @property
+    def params(self) -> FrozenTensorDict:
+        """The stacked parameters themselves, under a member's keys, in a frozen tree with a row for each member."""
+        return nest(FrozenTensorDict, distinct(held(self.stacked, (private.PARAMETERS,))), (self.size,))
+
+    def member(self, index: int) -> Module:
+        """A standalone module with a copy of the current tensors of one member."""
+        if not -self.size <= operator.index(index) < self.size:
+            raise IndexError(f"there is no member {index} in an ensemble of {self.size}.")
+        rows = {}
+        for x in distinct(held(self.stacked)).values():
+            row = x.detach()[index].clone()
+            rows[id(x)] = Parameter(row, x.requires_grad) if isinstance(x, Parameter) else row
+        module = standalone(self.stacked, rows)
+        for layer in module.modules():
+            keep_unflattened(layer, False)
+        return module
+
+    def forward(self, *args: Any, in_dims: Any = MISSING, **kwargs: Any) -> Any:
+        """The members' outputs, stacked along a new first dim."""
+        in_dims = self.in_dims if in_dims is MISSING else in_dims
+        kept = distinct(held(self.stacked, (private.BUFFERS,)))
+        tensors = (*distinct(held(self.stacked, (private.PARAMETERS,))).values(), *kept.values())
+
+        def run(_: Tensor, rows: tuple[Tensor, ...], inputs: tuple[Any, ...]) -> tuple[Any, tuple[Tensor, ...]]:
+            module = bind(self.stacked, {id(x): row for x, row in zip(tensors, rows, strict=True)})
+            try:
+                output = module(*inputs, **(protected(kwargs) if kwargs else kwargs))
+            except RuntimeError as error:
+                if self.vectorize:
+                    _explain(error, module)
+                raise
+            new = held(module, (private.BUFFERS,)) if kept else {}
+            return output, tuple([new[path] for path in kept])
+
+        dims, count = (0, 0, in_dims), torch.empty(self.size, 0)  # there may be no other tensor to map over
+        if in_dims is not None and (size := mapped_size(args, in_dims)) != self.size:
+            raise MismatchError(f"in_dims={in_dims} gives {size} inputs to {self.size} members. Use None to share one.")
+        if self.vectorize:
+            output, new = vmap(run, dims, randomness="different", chunk_size=self.chunk_size)(count, tensors, args)
+        else:
+            output, new = _loop(run, dims, count, tensors, args)
+        for old, value in zip(kept.values(), new, strict=True):
+            if old.shape != value.shape:
+                raise MismatchError("forward changed the shape of a buffer. Use nn.call_with_state for such a module.")
+        for old, value in zip(kept.values(), new, strict=True):
+            if not _unchanged(old, value):
+                old.detach().copy_(value.detach())
+        return output

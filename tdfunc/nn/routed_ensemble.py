@@ -1,0 +1,96 @@
+"""An ensemble of freshly initialized copies of a key-routed module."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch.nn import Module, Parameter
+
+from tdfunc.core.keys import NestedKey
+from tdfunc.core.private import RESET_PARAMETERS
+from tdfunc.nn.binding import standalone
+from tdfunc.nn.ensemble import Ensemble
+from tdfunc.nn.routed import TensorDictModuleBase
+from tdfunc.nn.state import distinct, held
+
+
+def _reset(layer: Any) -> None:
+    reset = getattr(type(layer), "reset_parameters", None) or getattr(type(layer), RESET_PARAMETERS, None)
+    if reset is not None and any(x.requires_grad for x in layer.parameters()):
+        reset(layer)
+
+
+def _fresh(module: Module) -> Module:
+    """A copy whose trainable parameters are drawn anew."""
+    originals, copies = distinct(held(module)).values(), {}
+    for x in originals:
+        copies[id(x)] = Parameter(x.detach().clone(), x.requires_grad) if isinstance(x, Parameter) else x.clone()
+    member = standalone(module, dict(copies)).apply(_reset)
+    for x in originals:
+        if isinstance(x, Parameter) and not x.requires_grad:
+            copies[id(x)].copy_(x)
+    return member
+
+
+class EnsembleModule(TensorDictModuleBase):
+    """An `Ensemble` of copies of a key-routed module, each initialized anew by its layers' `reset_parameters`.
+
+    >>> critic = tdfunc.nn.TensorDictModule(torch.nn.Linear(4, 1), ["obs"], ["q"])
+    >>> tdfunc.nn.EnsembleModule(critic, 3)(tdfunc.TensorDict(obs=torch.ones(5, 4), batch_size=5)).batch_size
+    torch.Size([3, 5])
+
+    It returns a new tree, whose first batch dim goes over the copies. Frozen parameters keep their values. A warning
+    names any trainable ones that were random once, and that no layer draws again.
+
+    Args:
+        module: The key-routed module, which is left as it is.
+        num_copies: The number of members.
+        expand_input: Whether all share the input. Otherwise its first batch dim goes over them.
+        chunk_size: As for `Ensemble`.
+        vectorize: As for `Ensemble`.
+
+    Attributes:
+        ensemble: The `Ensemble`.
+    """
+
+    def __init__(
+        self,
+        module: Module,
+        num_copies: int,
+        expand_input: bool = True,
+        *,
+        chunk_size: int | None = None,
+        vectorize: bool = True,
+    ) -> None:
+        super().__init__()
+        if not hasattr(module, "in_keys"):
+            raise TypeError(f"a {type(module).__name__} has no in_keys. Wrap it in TensorDictModule, or use Ensemble.")
+        self.in_keys, self.out_keys = list(module.in_keys), list(module.out_keys)  # type: ignore[arg-type]
+        members = [_fresh(module) for _ in range(num_copies)]
+        in_dims = None if expand_input else 0
+        self.ensemble = Ensemble(members, in_dims=in_dims, chunk_size=chunk_size, vectorize=vectorize)
+        self.training = module.training
+        alike = [
+            name
+            for name, x in self.ensemble.stacked.named_parameters()
+            if num_copies > 1
+            and x.requires_grad
+            and not x.is_meta
+            and torch.equal(x[0], x[1])
+            and len(x[0].unique()) > 2
+        ]
+        if alike:
+            warnings.warn(
+                f"all members start with the same {alike}, which no reset_parameters draws anew. Define that method, "
+                "or build the members yourself for nn.Ensemble.",
+                stacklevel=2,
+            )
+
+    def _gather(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        tree = super()._gather(args, kwargs)
+        if self.ensemble.in_dims == 0:
+            tree.batch_size = [len(self.ensemble)]
+        return tree
+
+    def _step(self, tree: Any, kept: list[NestedKey]) -> Any:
+        return self.ensemble(tree)

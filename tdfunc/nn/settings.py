@@ -1,0 +1,108 @@
+"""The two settings of key-routed modules. Each thread has its own."""
+
+import contextlib
+import enum
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from tdfunc.core.keys import NestedKey, unravel_key
+
+
+class InteractionType(enum.StrEnum):
+    """How a probabilistic module turns its distribution into a value.
+
+    >>> tdfunc.nn.InteractionType("RANDOM")
+    <InteractionType.RANDOM: 'random'>
+
+    `DETERMINISTIC` is the distribution's `deterministic_sample` if it has one, else the mode of a distribution over
+    finitely many values, else the mean.
+    """
+
+    MODE = "mode"
+    MEDIAN = "median"
+    MEAN = "mean"
+    RANDOM = "random"
+    DETERMINISTIC = "deterministic"
+
+    @classmethod
+    def _missing_(cls, value: object) -> Any:
+        return cls.__members__.get(str(value).upper())
+
+
+class _Local(threading.local):
+    def __init__(self) -> None:
+        self.interaction: tuple[Any, ...] = (None,)
+        self.skipping: tuple[Any, ...] = (False,)
+
+
+#: For each setting, the values of this thread's open blocks, innermost last.
+_local = _Local()
+
+
+def interaction_type() -> InteractionType | None:
+    """The value of the innermost `set_interaction_type` in this thread, or `None`.
+
+    >>> with tdfunc.nn.set_interaction_type("mean"):
+    ...     print(tdfunc.nn.interaction_type())
+    mean
+    """
+    return _local.interaction[-1]
+
+
+def skip_existing() -> bool | list[NestedKey]:
+    """The value of the innermost `set_skip_existing` in this thread, or `False`.
+
+    >>> tdfunc.nn.skip_existing()
+    False
+    """
+    return _local.skipping[-1]
+
+
+class set_interaction_type(contextlib.ContextDecorator):
+    """Within a `with` block or a decorated function, make this thread's probabilistic modules sample in one way.
+
+    >>> from torch.distributions import Exponential
+    >>> policy = tdfunc.nn.ProbabilisticTensorDictModule(["rate"], ["wait"], distribution_class=Exponential)
+    >>> with tdfunc.nn.set_interaction_type("mode"):
+    ...     policy(torch.tensor(2.0))
+    tensor(0.)
+
+    Args:
+        type: An `InteractionType` or its name. `None` leaves the choice to each module.
+    """
+
+    def __init__(self, type: InteractionType | str | None = InteractionType.DETERMINISTIC) -> None:
+        self.type = type if type is None or isinstance(type, InteractionType) else InteractionType(type)
+
+    def __enter__(self) -> None:
+        _local.interaction = (*_local.interaction, self.type)
+
+    def __exit__(self, *exception: Any) -> None:
+        _local.interaction = _local.interaction[:-1]
+
+
+class set_skip_existing(contextlib.ContextDecorator):
+    """Within a `with` block or a decorated function, make this thread's key-routed modules keep outputs that exist.
+
+    >>> module = tdfunc.nn.TensorDictModule(torch.neg, ["x"], ["y"])
+    >>> with tdfunc.nn.set_skip_existing(["y"]):
+    ...     module(tdfunc.freeze({"x": 1, "y": 5}))["y"]
+    tensor(5)
+
+    Args:
+        mode: With `True`, a module does not run if all its outputs exist. With a list of keys, those that exist are
+            kept, and a module runs only if it has other outputs. An output that a module also reads is always
+            computed. `None` changes nothing.
+    """
+
+    def __init__(self, mode: bool | Sequence[NestedKey] | None = True) -> None:
+        if not (mode is None or isinstance(mode, (bool, list))):
+            raise TypeError(f"set_skip_existing takes a bool or a list of keys, not {mode!r}. Put one key in a list.")
+        self.mode = [unravel_key(key) for key in mode] if isinstance(mode, list) else mode
+
+    def __enter__(self) -> None:
+        _local.skipping = (*_local.skipping, skip_existing() if self.mode is None else self.mode)
+
+    def __exit__(self, *exception: Any) -> None:
+        _local.skipping = _local.skipping[:-1]
