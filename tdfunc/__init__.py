@@ -15,8 +15,11 @@ from tdfunc.core.keys import NestedKey, unravel_key
 from tdfunc.core.padding import pad, pad_sequence
 from tdfunc.core.spec import spec
 from tdfunc.core.tree import TensorDictBase, Tree
+from tdfunc.facade.stores import allocate, load
 from tdfunc.facade.tensorclass import TensorClass, is_tensorclass, tensorclass
 from tdfunc.facade.tensordict import TensorDict, is_tensor_collection
+from tdfunc.storage.formats import save
+from tdfunc.storage.tensor import MemoryMappedTensor
 from tdfunc.transforms.autodiff import grad, value_and_grad
 from tdfunc.transforms.flat import pack, ravel
 from tdfunc.transforms.mapping import map, map_with_path
@@ -26,11 +29,14 @@ from tdfunc.transforms.vmap import vmap
 
 __version__ = "0.1.0"
 
+from_module, from_modules = TensorDict.from_module, TensorDict.from_modules
+
 #: optree's API, bound to the namespace "tdfunc".
 pytree = _optree_pytree.reexport(namespace="tdfunc", module="tdfunc.pytree")
 
 __all__ = [
     "FrozenTensorDict",
+    "MemoryMappedTensor",
     "NestedKey",
     "NonTensorData",
     "NonTensorStack",
@@ -38,14 +44,18 @@ __all__ = [
     "TensorDict",
     "TensorDictBase",
     "Tree",
+    "allocate",
     "cat",
     "column",
     "combine",
     "freeze",
+    "from_module",
+    "from_modules",
     "grad",
     "is_tensor_collection",
     "is_tensorclass",
     "lazy_stack",
+    "load",
     "map",
     "map_with_path",
     "pack",
@@ -54,6 +64,7 @@ __all__ = [
     "partition",
     "pytree",
     "ravel",
+    "save",
     "scan",
     "spec",
     "split",

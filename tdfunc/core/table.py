@@ -18,6 +18,8 @@ class Table:
 
     def __init__(self, objects: Sequence[Any] = (), strings: tuple[np.ndarray, np.ndarray] = _NO_TEXT) -> None:
         self.text, self.offsets = strings
+        #: How many ids come before the objects. `_read` gives their values.
+        self.fixed = len(self.offsets) - 1
         self.objects = list(objects)
         #: The leaves that use this table, or `None` once compiled code has made some that cannot be tracked.
         self.users: weakref.WeakValueDictionary[int, Any] | None = None
@@ -36,21 +38,26 @@ class Table:
         return Table((), (np.frombuffer(b"".join(encoded), np.uint8), offsets))
 
     def __len__(self) -> int:
-        return len(self.offsets) - 1 + len(self.objects)
+        return self.fixed + len(self.objects)
 
     def get(self, ids: Sequence[int]) -> list[Any]:
         """The values with these ids."""
-        text, at, strings = self.text.data, self.offsets.data, len(self.offsets) - 1
-        return [
-            str(text[at[i] : at[i + 1]], "utf-8", "surrogatepass") if i < strings else self.objects[i - strings]
-            for i in ids
-        ]
+        fixed = self.fixed
+        if not fixed:
+            return [self.objects[i] for i in ids]
+        if not self.objects:
+            return self._read(ids)
+        read = iter(self._read([i for i in ids if i < fixed]))
+        return [next(read) if i < fixed else self.objects[i - fixed] for i in ids]
+
+    def _read(self, ids: Sequence[int]) -> list[Any]:
+        text, at = self.text.data, self.offsets.data
+        return [str(text[at[i] : at[i + 1]], "utf-8", "surrogatepass") for i in ids]
 
     def add(self, values: Sequence[Any]) -> list[int]:
         """Store `values` for a write in place, and return their ids."""
-        strings = len(self.offsets) - 1
         if len(self._free) < len(values) and len(self.objects) >= self._collect_at:
-            self._collect(strings)
+            self._collect()
         slots = []
         for value in values:
             if not self._free:
@@ -58,14 +65,14 @@ class Table:
                 self.objects.append(None)
             slots.append(self._free.pop())
             self.objects[slots[-1]] = value
-        return [strings + slot for slot in slots]
+        return [self.fixed + slot for slot in slots]
 
-    def _collect(self, strings: int) -> None:
+    def _collect(self) -> None:
         """Free the objects that no live leaf refers to, seldom enough that a write costs O(1) on average."""
         if self.users is None:
             return
         ids = torch.cat([leaf._ids().flatten() for leaf in list(self.users.values())])
-        used = set((ids[ids >= strings] - strings).tolist())
+        used = set((ids[ids >= self.fixed] - self.fixed).tolist())
         self._free = [slot for slot in range(len(self.objects)) if slot not in used]
         for slot in self._free:
             self.objects[slot] = None

@@ -7,7 +7,6 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from tdfunc.core.batch import rebatch
 from tdfunc.core.coded import Coded
 from tdfunc.core.column import Column, column
 from tdfunc.core.entry import Constant
@@ -16,7 +15,7 @@ from tdfunc.core.frozen import FrozenTensorDict
 from tdfunc.core.node import Node, walk
 from tdfunc.core.pack import pack_node
 from tdfunc.core.tree import as_plain
-from tdfunc.facade.values import ValueMutation
+from tdfunc.facade.memmap import Memmap
 
 
 def _flat_state(state: Mapping[str, Any], leaves: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -38,7 +37,7 @@ def _like_leaf(path: tuple[str, ...], leaf: Any, value: Any) -> Any:
     return Constant(value) if isinstance(leaf, Constant) else value
 
 
-class Mutable(ValueMutation):
+class Mutable(Memmap):
     """What `TensorDict` and tensorclasses share."""
 
     _frozen = False
@@ -59,7 +58,7 @@ class Mutable(ValueMutation):
         """
         self._map(lambda x: x.share_memory_())
         for _, leaf in walk(self):
-            if isinstance(leaf, Coded):
+            if isinstance(leaf, Coded) and not leaf._read_only:
                 leaf._read_only = "other processes would not see the change"
         return self.lock_()
 
@@ -70,7 +69,8 @@ class Mutable(ValueMutation):
 
     def consolidate(self) -> Self:
         """A locked copy whose tensors are contiguous parts of one storage for each dtype and device."""
-        packed = iter(walk(pack_node(rebatch(self, ()))))
+        flat = FrozenTensorDict._make({str(i): leaf for i, (_, leaf) in enumerate(walk(self))}, ())
+        packed = iter(walk(pack_node(flat)))
 
         def refill(node: Node) -> Any:
             data = {key: refill(v) if isinstance(v, Node) else next(packed)[1] for key, v in node._data.items()}

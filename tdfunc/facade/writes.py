@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from tdfunc.core.coded import Coded
 from tdfunc.core.column import Column, as_column
@@ -15,11 +16,33 @@ from tdfunc.core.node import Node, walk
 from tdfunc.core.ragged import as_ragged
 from tdfunc.core.rows import Plan, Rows, Write, is_dense
 from tdfunc.facade.guards import check_writable, memories_of, memory_of
+from tdfunc.storage.arrays import as_numpy
+from tdfunc.storage.regions import check_current
+
+#: From this many elements on, NumPy repays the cost of the checks.
+_MANY = 1 << 14
+
+
+def _is_plain_memory(x: Tensor) -> bool:
+    """Whether nothing would miss a write that torch does not see: no gradient, tracer, transform or subclass."""
+    if not x.is_cpu or x.requires_grad or x.is_conj() or x.is_neg() or x.is_quantized or not memory_of(x):
+        return False
+    watched = torch.overrides.has_torch_function((x,)) or type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return not watched and not torch.jit.is_tracing() and unpack_dual(x).tangent is None
+
+
+def _copies_whole_rows(target: Tensor, items: tuple[Any, ...], source: Tensor) -> bool:
+    if len(items) != 1 or not isinstance(rows := items[0], Tensor) or torch.compiler.is_compiling():
+        return False
+    return rows.ndim == 1 and source.numel() >= _MANY and all(map(_is_plain_memory, (target, rows, source)))
 
 
 def put(target: Tensor, items: tuple[Any, ...], source: Tensor) -> None:
     """`target[items] = source`, where `source` has just the shape, dtype and device of those rows."""
-    if items:
+    if _copies_whole_rows(target, items, source):  # NumPy copies a row at a time, and torch an element at a time
+        as_numpy(target)[items[0].numpy()] = as_numpy(source)
+        torch.autograd.graph.increment_version(target)
+    elif items:
         target[on_device(items, target)] = source
     else:
         target.copy_(source)
@@ -69,6 +92,7 @@ def write_rows(tree: Node, index: Any, value: Any, allocate: bool) -> None:
                     raise write.holder._frozen_error()
                 if is_dense(target):
                     check_writable(target)
+                    check_current(target)
                     ready.append((target, source.to(target.device, target.dtype, copy=memory_of(source) in written)))
                 elif isinstance(target, Coded):
                     check_writable(target._codes)

@@ -1,0 +1,1 @@
+"""File-backed leaves, the store, and readers of other formats."""

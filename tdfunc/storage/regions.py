@@ -1,0 +1,170 @@
+"""Parts of files that are mapped under tensors, and how such tensors go to other processes by reference."""
+
+import dataclasses
+import errno
+import functools
+import os
+import tempfile
+from collections.abc import Sequence
+from multiprocessing import reduction
+from typing import Any, BinaryIO
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import reduce_tensor
+
+from tdfunc.core.entry import Shape
+from tdfunc.core.private import was_written
+from tdfunc.storage import system
+from tdfunc.storage.arrays import Array, check_space, write_array
+from tdfunc.storage.checks import damaged, open_file
+
+
+class Scratch:
+    """An open file with no name. The kernel frees it when its last user is gone, however that user ends."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self.file = file
+
+    def __del__(self) -> None:
+        self.file.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _receive_scratch, (reduction.DupFd(self.file.fileno()),)
+
+
+def _receive_scratch(descriptor: Any) -> Scratch:
+    return Scratch(open(descriptor.detach(), "r+b"))
+
+
+@dataclasses.dataclass(eq=False)
+class Region:
+    """`size` bytes at `offset` in a file. Writes reach the file if `shared`, and otherwise stay in this process."""
+
+    file: str | Scratch
+    offset: int
+    size: int
+    shared: bool
+    #: The manifest that names the file, if it is part of a store.
+    manifest: str | None = None
+    #: Whether the file may be a link. One that a store names may not.
+    follow: bool = False
+    #: The device and inode of the file when it was first mapped.
+    identity: tuple[int, int] | None = None
+
+    def map(self, dtype: torch.dtype = torch.uint8, header: bytes | None = None) -> Tensor:
+        """The bytes as a flat tensor. With `header`, the file must hold just that and the region."""
+        if isinstance(self.file, Scratch):
+            return self._tensor(self.file.file.fileno(), dtype)
+        (fd, found), end = open_file(self.file, self.shared, self.follow), self.offset + self.size
+        try:
+            if self.identity not in (None, (found.st_dev, found.st_ino)):
+                raise FileNotFoundError(errno.ENOENT, "Another file has taken its place")
+            if found.st_size < end or (header is not None and found.st_size > end):
+                raise damaged(self.file, f"it has {found.st_size} bytes and should have {end}")
+            if header is not None and os.read(fd, len(header)) != header:
+                raise damaged(self.file, f"its dtype or shape is not the one in {self.manifest}")
+            self.identity = found.st_dev, found.st_ino
+            return self._tensor(fd, dtype)
+        except OSError as error:
+            error.filename = self.file
+            raise
+        finally:
+            os.close(fd)
+
+    def _tensor(self, fd: int, dtype: torch.dtype) -> Tensor:
+        if torch.is_inference_mode_enabled():  # whose tensors can be written only there, and do not count their edits
+            with torch.inference_mode(False):
+                return self._tensor(fd, dtype)
+        _send_by_reference()
+        if self.size:
+            buffer, start = system.map_bytes(fd, self.offset, self.size, self.shared)
+            data = torch.frombuffer(buffer, dtype=dtype, count=self.size // dtype.itemsize, offset=start)
+        else:
+            data = torch.empty(0, dtype=dtype, device="cpu")
+        # A storage's attributes follow every view and no copy. Sharing its memory would part it from the file.
+        vars(data.untyped_storage()).update(tdfunc_region=self, share_memory_=_already_shared)
+        return data
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It arrives as its mapped bytes, once for all the views in a message."""
+        return _receive_region, tuple(vars(self).values())
+
+
+def _already_shared() -> None:
+    pass
+
+
+def scratch_regions(arrays: Sequence[Array], sparse: bool = False) -> list[Region]:
+    """Write arrays into one new temporary file."""
+    if not sparse:
+        check_space(tempfile.gettempdir(), arrays)
+    scratch, regions = Scratch(tempfile.TemporaryFile()), []
+    for array in arrays:
+        regions.append(Region(scratch, scratch.file.seek(-(-scratch.file.tell() // 64) * 64), array.nbytes, True))
+        write_array(scratch.file, array, sparse)
+    return regions
+
+
+def region_of(leaf: Any) -> Region | None:
+    """The region of which `leaf` is a view, if it is one."""
+    if not isinstance(leaf, Tensor) or torch.compiler.is_compiling():
+        return None
+    try:
+        return getattr(leaf.untyped_storage(), "tdfunc_region", None)
+    except RuntimeError:  # sparse tensors and wrappers have no storage
+        return None
+
+
+def check_current(leaf: Any) -> None:
+    """Refuse a write that would go into a file which a later save has taken out of its store."""
+    region = region_of(leaf)
+    if region and region.shared and region.manifest and isinstance(region.file, str):
+        if not os.access(region.file, os.F_OK) and os.access(region.manifest, os.F_OK):
+            raise RuntimeError(
+                f"{os.path.dirname(region.manifest)} was saved again since this tree was opened, so a write would be "
+                "lost. Load it again."
+            )
+
+
+def _receive_region(*fields: Any) -> Tensor:
+    try:
+        return Region(*fields).map()
+    except FileNotFoundError as error:
+        raise FileNotFoundError(
+            f"a tensor was sent as a reference to {fields[0]}, which has been moved, deleted or saved over. Load the "
+            "store again, or send a clone()."
+        ) from error
+
+
+def _receive_view(data: Tensor, cls: Any, dtype: Any, shape: Shape, stride: Shape, offset: int, grad: bool) -> Tensor:
+    view = data[: len(data) - len(data) % dtype.itemsize].view(dtype).as_strided(shape, stride, offset).detach()
+    view.__class__ = cls
+    return view.requires_grad_(grad)
+
+
+def send(tensor: Tensor) -> Any:
+    """How `multiprocessing` pickles a tensor. torch's own way would copy a whole mapping, and part it from its file."""
+    region = region_of(tensor)
+    if region is None:
+        return reduce_tensor(tensor if type(tensor) in _TORCH_TYPES else tensor.as_subclass(Tensor))
+    edited = not region.shared and not tensor.is_inference() and was_written(tensor)
+    if edited or tensor.is_conj() or tensor.is_neg() or tensor.grad_fn is not None:  # the file has other values
+        return reduce_tensor(tensor.clone() if tensor.grad_fn else _copy(tensor))
+    layout = tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
+    return _receive_view, (region, type(tensor), tensor.dtype, *layout, tensor.requires_grad)
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    copy = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+    return torch.nn.Parameter(copy, tensor.requires_grad) if type(tensor) is torch.nn.Parameter else copy
+
+
+_TORCH_TYPES = (Tensor, torch.nn.Parameter)
+
+
+@functools.cache
+def _send_by_reference() -> None:
+    """Views of a mapped leaf are plain tensors, so from the first mapping on, every tensor is looked at on its way."""
+    for cls in _TORCH_TYPES:
+        reduction.register(cls, send)
