@@ -5,6 +5,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from tdfunc.core.coded import Coded
 from tdfunc.core.entry import Entry, Shape
 from tdfunc.core.errors import blame
@@ -13,9 +15,9 @@ from tdfunc.core.node import N, Node, walk
 
 def _is_instance(value: Any, name: str) -> bool:
     # Whoever holds a dim has imported the module, and nobody else should pay for that import.
-    return type(value).__module__.startswith("functorch") and isinstance(
-        value, vars(sys.modules["functorch.dim"])[name]
-    )
+    if torch.compiler.is_compiling() or not type(value).__module__.startswith("functorch"):
+        return False
+    return isinstance(value, vars(sys.modules["functorch.dim"])[name])
 
 
 def is_dim(value: Any) -> bool:

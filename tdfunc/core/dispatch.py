@@ -1,7 +1,10 @@
 """How torch's functions and its `DataLoader` reach trees."""
 
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any
+
+import torch
 
 from tdfunc.core.arithmetic import POINTWISE, call_pointwise, choose_rows
 from tdfunc.core.batch import as_device, relabel
@@ -15,7 +18,9 @@ _METHODS = frozenset(
 _LIKE = frozenset("empty_like full_like ones_like rand_like randint_like randn_like zeros_like".split())
 # What `tensor + tree` and its kin call, beyond the names of the pointwise methods.
 _OPERATORS = frozenset(
-    f"__{name}__" for name in "add sub mul truediv floordiv mod pow and or xor lshift rshift lt le gt ge".split()
+    f"__{side}{name}__"
+    for name in "add sub mul div truediv floordiv mod pow and or xor lshift rshift lt le gt ge eq ne".split()
+    for side in ("", "r")
 )
 
 
@@ -41,16 +46,22 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
+# By function, since compiled code cannot read the `__name__` of a built-in method.
+_NAMES = {getattr(torch, name): name for name in (*_METHODS, *_LIKE, *_FUNCTIONS, *POINTWISE, "where")} | {
+    getattr(torch.Tensor, name): name for name in (*_OPERATORS, *POINTWISE) if hasattr(torch.Tensor, name)
+}
+
+
 def torch_function(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """`Tree.__torch_function__`."""
-    name = func.__name__
+    name = func.__name__ if isinstance(func, FunctionType) else _NAMES.get(func, "")
     if kwargs.get("out") is not None:
         raise TypeError(f"torch.{name} takes no `out` with trees. Use its result, or out.update_(result).")
     if name in _FUNCTIONS:
         return _FUNCTIONS[name](*args, **kwargs)
     trees = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, Node)]
     if trees and (name in POINTWISE or name in _OPERATORS):
-        return call_pointwise(func, trees[0], args, kwargs, POINTWISE.get(name))
+        return call_pointwise(func, trees[0], args, kwargs, POINTWISE.get(name.strip("_")))
     if name == "where" and len(args) + len(kwargs) == 3:
         sides = [kwargs[key] for key in ("condition", "input", "other")[len(args) :]]
         return call_pointwise(func, trees[0], [*args, *sides], {}, choose_rows)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch._C import _functorch
 from torch._functorch import vmap as _vmap
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.utils.parametrizations import _SpectralNorm
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 __all__ = [
@@ -78,7 +79,7 @@ COMPILED_CALL, COMPILED_CHILD = "_compiled_call_impl", "_orig_mod"
 #: The name under which attention layers have their `reset_parameters`.
 RESET_PARAMETERS = "_reset_parameters"
 
-BatchNorm = _BatchNorm
+BatchNorm, SpectralNorm = _BatchNorm, _SpectralNorm
 
 
 def check_batch_norm_input(layer: _BatchNorm, x: Tensor) -> None:

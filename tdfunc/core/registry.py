@@ -6,7 +6,7 @@ Unflattening recovers the batch size from the new leaves' trailing dims, which i
 
 import json
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import optree
 import torch
@@ -18,46 +18,39 @@ from tdfunc.core.node import Node
 from tdfunc.core.private import OPTREE_GLOBAL_NAMESPACE, torch_pytree
 
 
-class Context:
-    """All of a node but its children.
+class Context(NamedTuple):
+    """All of a node but its children, in plain values, as strict export needs.
 
     Contexts compare by keys and constants. The rest are hints, since torch pairs trees of different sizes, and trees
     that it has filled with placeholders.
-
-    Attributes:
-        keys: The keys of the children, sorted.
-        order: All keys in insertion order, each with its constant or `None`.
-        shapes: The `lead_shape` of each child, or `None` if it says nothing about the batch size.
-        batch: The batch size. In it and in `shapes`, a symbolic size is `None`.
     """
 
-    def __init__(
-        self,
-        keys: list[str],
-        order: dict[str, Any],
-        shapes: list[Any],
-        batch: Any,
-        names: Any,
-        device: Any,
-        frozen: bool,
-    ) -> None:
-        self.keys, self.order, self.shapes, self.batch = keys, order, shapes, batch
-        self.names, self.device, self.frozen = names, device, frozen
-
-    def _constants(self) -> dict[str, Any]:
-        return {key: value.data for key, value in self.order.items() if value is not None}
+    #: The keys of the children, sorted.
+    keys: list[str]
+    constants: dict[str, Any]
+    #: All keys, in insertion order.
+    order: list[str]
+    #: The `lead_shape` of each child, or `None` if it says nothing about the batch size.
+    shapes: list[Any]
+    #: A symbolic size is `None`, here and in `shapes`.
+    batch: Any
+    names: Any
+    device: Any
+    frozen: bool
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Context) or self.keys != other.keys or len(self.order) != len(other.order):
+        if not isinstance(other, Context) or self.keys != other.keys or self.constants.keys() != other.constants.keys():
             return False
-        theirs = other._constants()
-        return all([key in theirs and same_value(value, theirs[key]) for key, value in self._constants().items()])
+        return all([same_value(value, other.constants[key]) for key, value in self.constants.items()])
+
+    def __ne__(self, other: object) -> bool:
+        return not self.__eq__(other)
 
     def __hash__(self) -> int:
         return hash(tuple(self.keys))
 
     def __repr__(self) -> str:
-        return repr([*self.keys, *self._constants().items()])
+        return repr([*self.keys, *self.constants.items()])
 
 
 def _has_shaped_leaf(node: Node) -> bool:
@@ -72,30 +65,38 @@ def _has_shaped_leaf(node: Node) -> bool:
 
 
 def _concrete(shape: Any) -> Any:
-    return shape and tuple([size if isinstance(size, int) else None for size in shape])
+    """`shape` with `None` for each symbolic size, which must be neither stored nor compared with a number."""
+    if shape is None:
+        return None
+    if torch.compiler.is_exporting():  # in strict export, a symbolic size passes for an int
+        from torch.fx.experimental.symbolic_shapes import has_static_value
+
+        return tuple([int(size) if size is not None and has_static_value(size) else None for size in shape])
+    return tuple([size if isinstance(size, int) else None for size in shape])
 
 
 def flatten(node: Node) -> tuple[list[Any], Context]:
     """A node's children and context."""
     data = node._data
-    order: dict[str, Any] = dict.fromkeys(data.keys())
-    keys, children = [], []
+    order, keys, children, constants = list(data.keys()), [], [], {}
     shapes: list[Any] = []
     for key in sorted(order):
         value = data[key]
         if type(value) is Tensor:
             shapes.append(value.shape)
         elif isinstance(value, Constant):
-            order[key] = value
+            constants[key] = value.data
             continue
         else:
-            shapes.append(None if isinstance(value, Node) and not _has_shaped_leaf(value) else lead_shape(value))
+            hollow = isinstance(value, Node) and not _has_shaped_leaf(value)
+            shapes.append(None if hollow else _concrete(lead_shape(value)))
         keys.append(key)
         children.append(value)
-    batch = node._batch
-    if torch.compiler.is_compiling():
-        batch, shapes = _concrete(batch), [_concrete(shape) for shape in shapes]
-    return children, Context(keys, order, shapes, batch, node._names, node._device, node._frozen)
+    if torch.compiler.is_exporting():
+        shapes = [_concrete(shape) for shape in shapes]
+    return children, Context(
+        keys, constants, order, shapes, _concrete(node._batch), node._names, node._device, node._frozen
+    )
 
 
 def _agreed_batch(context: Context, shapes: Sequence[Any]) -> Shape | None:
@@ -125,11 +126,9 @@ def _kept_names(context: Context, batch: Shape) -> Names | None:
     """Names stay unless dims came or went, or may have changed places."""
     if len(batch) != len(context.batch):
         return None
-    return (
-        context.names
-        if sum([a is not None and a != b for a, b in zip(context.batch, batch, strict=True)]) < 2
-        else None
-    )
+    sizes = _concrete(batch)
+    changed = [a for a, b in zip(context.batch, sizes, strict=True) if a is not None and b is not None and a != b]
+    return context.names if len(changed) < 2 else None
 
 
 def _follow(child: Node, context: Context, batch: Shape) -> Node:
@@ -140,7 +139,10 @@ def _follow(child: Node, context: Context, batch: Shape) -> Node:
 
 def unflatten(cls: type[Node], context: Context, children: Iterable[Any]) -> Node:
     """A valid tree from any children, placeholders included."""
-    data, nested = context.order.copy(), []
+    data: dict[str, Any] = dict.fromkeys(context.order)
+    for key, value in context.constants.items():
+        data[key] = Constant(value)
+    nested, plain = [], True
     shapes: list[Any] = []
     node = cls._make(data, ())
     if node._frozen != context.frozen:
@@ -148,14 +150,18 @@ def unflatten(cls: type[Node], context: Context, children: Iterable[Any]) -> Nod
     for key, child in zip(context.keys, children, strict=True):
         if type(child) is Tensor:
             shapes.append(child.shape)
-        elif isinstance(child, Node):
+            data[key] = child
+            continue
+        plain = False  # it may have symbolic sizes
+        if isinstance(child, Node):
             child = child if child._frozen == node._frozen else child._recast(node._plain())
             shapes.append(child._batch if _has_shaped_leaf(child) else None)
             nested.append((key, shapes[-1]))
         else:
             shapes.append(lead_shape(child))
         data[key] = child
-    batch = context.batch if shapes == context.shapes and None not in context.batch else _agreed_batch(context, shapes)
+    unchanged = plain and not torch.compiler.is_compiling() and shapes == context.shapes and None not in context.batch
+    batch = context.batch if unchanged else _agreed_batch(context, shapes)
     node._batch = batch = _fitting_batch(context, node) if batch is None else batch
     for key, shape in nested:
         if shape is None:
@@ -168,16 +174,19 @@ def unflatten(cls: type[Node], context: Context, children: Iterable[Any]) -> Nod
 
 
 def _dump(context: Context) -> str:
-    order = [[key] if value is None else [key, value.data] for key, value in context.order.items()]
+    """Saved programs hold this text, so its fields are fixed."""
     shapes, device = [_concrete(shape) for shape in context.shapes], context.device and str(context.device)
-    return json.dumps([context.keys, order, shapes, _concrete(context.batch), context.names, device, context.frozen])
+    return json.dumps(context._replace(shapes=shapes, batch=_concrete(context.batch), device=device)._asdict())
 
 
 def _parse(text: str) -> Context:
-    keys, pairs, shapes, batch, names, device, frozen = json.loads(text)
-    order = {key: Constant(value[0]) if value else None for key, *value in pairs}
-    shapes = [None if shape is None else tuple(shape) for shape in shapes]
-    return Context(keys, order, shapes, tuple(batch), names and tuple(names), device and torch.device(device), frozen)
+    context = Context(**json.loads(text))
+    return context._replace(
+        shapes=[None if shape is None else tuple(shape) for shape in context.shapes],
+        batch=tuple(context.batch),
+        names=context.names and tuple(context.names),
+        device=context.device and torch.device(context.device),
+    )
 
 
 def _flatten_with_keys(node: Node) -> tuple[list[tuple[Any, Any]], Context]:

@@ -107,10 +107,10 @@ class Plan:
         for path, leaf in walk(tree):
             if is_dense(leaf):
                 shape = self.lead + leaf.shape[len(self.old) :]
-                exact = torch.result_type(leaf, value)
-                source = (
-                    padded(value, len(shape)) if isinstance(value, Tensor) else leaf.new_full((), value, dtype=exact)
-                )
+                if isinstance(value, Tensor):
+                    source = padded(value, len(shape))
+                else:
+                    source = leaf.new_full((), value, dtype=(leaf.new_zeros(()) + value).dtype)
                 self.writes.append(Write(path, tree, leaf, source.expand(shape), self.lead))
             elif not isinstance(leaf, (Constant, Column)):
                 raise TypeError(f"the ragged rows at {path} are set from a tree or a mapping, not from one value.")
@@ -197,6 +197,11 @@ class Plan:
 Put = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
+def _category(dtype: torch.dtype) -> int:
+    """The order behind `torch.can_cast`, which does not compile."""
+    return 3 if dtype.is_complex else 2 if dtype.is_floating_point else int(dtype != torch.bool)
+
+
 def _set(flat: Tensor, positions: Tensor, source: Tensor) -> Tensor:
     return flat.index_put((positions,), source)
 
@@ -239,7 +244,7 @@ class Rows(Generic[N]):
 
         def kernel(pair: Any) -> Tensor:
             target, source = pair
-            if put is not _set and not torch.can_cast(source.dtype, target.dtype):
+            if put is not _set and _category(source.dtype) > _category(target.dtype):
                 raise TypeError(f"a {source.dtype} value would be cut to {target.dtype}. Convert the leaf first.")
             features = target.shape[n:]
             flat, source = target.reshape((math.prod(old), *features)), source.to(target).reshape((count, *features))

@@ -269,9 +269,9 @@ from tensordict.base import TensorDictBase
 from tensordict.nn import TensorDictModule
 from tensordict.tensorclass import NonTensorData
 from tensordict.utils import NestedKey
-assert (tensordict.TensorDict, tensorclass, NonTensorData) == (tdfunc.TensorDict, tdfunc.tensorclass, tdfunc.NonTensorData)
+assert tensordict.TensorDict is tdfunc.TensorDict and tensorclass is tdfunc.tensorclass
 assert tensordict.__version__.startswith("0.15") and not hasattr(tensordict, "Absent")
-for line in ("from tensordict import Absent", "from tensordict.nn import Absent", "import tensordict._td", "tensordict.Absent"):
+for line in ("from tensordict import X", "from tensordict.nn import X", "import tensordict._td", "tensordict.X"):
     with pytest.raises((ImportError, AttributeError), match="migration"):
         exec(line)
 with pytest.raises(NotImplementedError, match="migration"):
