@@ -8,6 +8,7 @@ import torch
 import torch.utils._pytree as torch_pytree
 from torch import Tensor
 from torch._C import _functorch
+from torch._functorch import eager_transforms as _grad
 from torch._functorch import vmap as _vmap
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.utils.parametrizations import _SpectralNorm
@@ -34,6 +35,17 @@ vmap_level = _vmap.vmap_increment_nesting
 add_batch_dim = _vmap._add_batch_dim
 remove_batch_dim = _vmap._remove_batch_dim
 load_vmap_rules = _vmap.lazy_load_decompositions
+
+# What `torch.func.vjp` is made of, for the same reason.
+grad_level = _grad.grad_increment_nesting
+unwrap_for_grad = _grad._unwrap_for_grad
+autograd_grad = _grad._autograd_grad
+
+
+def track_for_grad(tensor: Tensor, level: int) -> Tensor:
+    """`tensor` as an input of the gradient transform at `level`."""
+    with _grad.enable_inplace_requires_grad(True):
+        return _grad._set_tensor_requires_grad(_grad._wrap_for_grad(tensor, level))
 #: Whether this code runs inside a `torch.func` transform. Unlike `transform_level`, it can be compiled.
 is_transformed = torch._C._are_functorch_transforms_active
 #: Whether a vmap is the innermost transform that a tensor has passed through.

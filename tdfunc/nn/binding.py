@@ -19,7 +19,7 @@ from tdfunc.core.private import (
     PARAMETERS,
     TRANSIENT_BUFFERS,
 )
-from tdfunc.nn.references import ATOMS, Rebinder, Refused, is_derived
+from tdfunc.nn.references import ATOMS, Rebinder
 from tdfunc.nn.state import LAZY, held
 
 M = TypeVar("M", bound=Module)
@@ -29,11 +29,15 @@ STANDARD = frozenset(vars(Module()))
 HOOKS = (FORWARD_PRE_HOOKS, FORWARD_HOOKS, BACKWARD_PRE_HOOKS, BACKWARD_HOOKS)
 
 
+def _is_sizes(value: Any) -> bool:
+    return type(value) is tuple and all([type(x) is int for x in value])
+
+
 class Binding:
-    """One copy of a module and its descendants. What its `forward` assigns or registers stays in the copy.
+    """One copy of a module and its descendants. What its `forward` assigns, writes or registers stays in the copy.
 
     Attributes:
-        replaced: What stands in for each tensor and module of the original, by id. Buffers are always cloned.
+        replaced: What stands in for each tensor and module of the original, by id.
         twins: The copies of all modules.
         module: The copy of the root.
     """
@@ -43,10 +47,15 @@ class Binding:
         self.twins: list[Module] = []
         self._cloned: set[int] = set()
         self._holders: list[tuple[Module, list[str]]] = []
-        self._original, self._given = module, list(replaced)
+        given = set(replaced)
         self.module = self._copy(module)
         if self._holders:
-            rebinder = Rebinder(replaced)
+            tensors = held(module).values()
+            replaced.update({id(x): x for x in tensors if id(x) not in replaced})
+            sources = [x for x in tensors if id(x) in given]
+            if torch.compiler.is_compiling():  # the others may be values in the graph
+                sources = [x for x in sources if isinstance(x, Parameter)]
+            rebinder = Rebinder(replaced, sources)
             for twin, names in self._holders:
                 self._rebind(twin, names, rebinder)
 
@@ -60,30 +69,31 @@ class Binding:
         return self.replaced.get(id(x), x)
 
     def _copy(self, module: Module) -> Module:
-        replaced, state = self.replaced, dict(module.__dict__)
+        replaced, state = self.replaced, module.__dict__.copy()
         own, kept, children = state[PARAMETERS], state[BUFFERS], state[MODULES]
         if not isinstance(own, dict):
             raise TypeError(f"a {type(module).__name__} keeps its tensors outside Python. Use the unscripted module.")
         twin = replaced[id(module)] = object.__new__(type(module))
         self.twins.append(twin)
-        names = [name for name in state.keys() - STANDARD if type(state[name]) not in ATOMS]
-        for name in HOOKS:
-            if state[name]:
+        names = []
+        for name, value in state.items():
+            if name not in STANDARD and type(value) not in ATOMS and not _is_sizes(value):
                 names.append(name)
+        state[FORWARD_HOOKS], state[FORWARD_PRE_HOOKS] = state[FORWARD_HOOKS].copy(), state[FORWARD_PRE_HOOKS].copy()
+        if state[FORWARD_HOOKS] or state[FORWARD_PRE_HOOKS] or state[BACKWARD_HOOKS] or state[BACKWARD_PRE_HOOKS]:
+            names += HOOKS
         if names:
-            if any([isinstance(x, LAZY) for x in (*own.values(), *kept.values())]):
-                held(self._original)  # raises, with the key
             self._holders.append((twin, names))
-        if "max_norm" in state and state["max_norm"] is not None:  # embeddings then rescale their rows in place
+        if state.get("max_norm") is not None:  # embeddings then rescale their rows in place
             self._writable(own.get("weight"))
-        state[PARAMETERS] = {key: replaced.get(id(x), x) for key, x in own.items()} if own else {}
-        state[BUFFERS] = {key: self._writable(x) for key, x in kept.items()} if kept else {}
-        state[MODULES] = copies = {}
-        for key, child in children.items():
-            copies[key] = None if child is None else replaced[id(child)] if id(child) in replaced else self._copy(child)
+        state[PARAMETERS], state[BUFFERS], state[MODULES] = new_own, new_kept, new_children = {}, {}, {}
+        for key, x in own.items():
+            new_own[key] = replaced.get(id(x), x)
+        for key, x in kept.items():
+            new_kept[key] = x if isinstance(x, LAZY) else self._writable(x)
+        for key, x in children.items():
+            new_children[key] = None if x is None else replaced[id(x)] if id(x) in replaced else self._copy(x)
         state[TRANSIENT_BUFFERS] = state[TRANSIENT_BUFFERS].copy()
-        state[FORWARD_HOOKS] = state[FORWARD_HOOKS].copy()
-        state[FORWARD_PRE_HOOKS] = state[FORWARD_PRE_HOOKS].copy()
         twin.__dict__.update(state)
         return twin
 
@@ -93,28 +103,10 @@ class Binding:
             state["forward"] = state[MODULES][COMPILED_CHILD].__call__
             names = [name for name in names if name in HOOKS]
         for name in names:
-            value, label = state[name], f"{type(twin).__name__}.{name}"
-            if name == COMPILED_CALL:
-                state[name] = None
-            elif isinstance(value, Tensor) and id(value) not in self.replaced:
-                state[name] = self._plain_tensor(value, label)
-            elif type(value) is not tuple or not all([type(x) in ATOMS for x in value]):
-                if rebinder.leads_back(value):
-                    state[name] = rebinder.rebind(value, label)
-                elif type(value) in (list, dict, set):
-                    state[name] = value.copy()
-
-    def _plain_tensor(self, value: Tensor, label: str) -> Any:
-        """A tensor that is neither a parameter nor a buffer."""
-        sources = [x for x in held(self._original).values() if id(x) in self._given]
-        if torch.compiler.is_compiling():  # the others are values in the graph
-            sources = [x for x in sources if isinstance(x, Parameter)]
-        if not is_derived(value, *sources):
-            return self._writable(value)
-        return Refused(
-            f"{label} is a view of the module's own tensors or was computed from them, so it would not follow other "
-            "ones. Compute it in forward, or detach and clone it."
-        )
+            value = state[name]
+            state[name] = None if name == COMPILED_CALL else rebinder.attribute(value, f"{type(twin).__name__}.{name}")
+            if isinstance(value, Tensor) and state[name] is value:
+                state[name] = self._writable(value)
 
 
 def standalone(module: M, replaced: dict[int, Tensor]) -> M:
@@ -122,5 +114,5 @@ def standalone(module: M, replaced: dict[int, Tensor]) -> M:
     binding = Binding(module, replaced, clone_buffers=False)
     for twin in binding.twins:
         state = twin.__dict__
-        state.update({name: state[name].copy() for name in STANDARD if isinstance(state[name], OrderedDict)})
+        state.update({name: state[name].copy() for name in STANDARD if isinstance(state.get(name), OrderedDict)})
     return binding.module  # type: ignore[return-value]

@@ -7,20 +7,26 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import batch_norm, linear
+from torch.nn.functional import batch_norm, linear, normalize
 from torch.overrides import TorchFunctionMode
 
 from tdfunc.core import private
 from tdfunc.nn.recurrent import KERNELS
 
-_FUSED = (nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+_ATTENTION = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+_FUSED = (nn.RNNBase, nn.RNNCellBase, *_ATTENTION, private.SpectralNorm)
+
+
+def _normalize_into(*args: Any, out: Tensor | None = None, **kwargs: Any) -> Tensor:
+    result = normalize(*args, **kwargs)
+    return result if out is None else out.copy_(result)
 
 
 class _Unfused(TorchFunctionMode):
-    """Reroutes the recurrent kernels. Under any mode, attention layers also avoid theirs, which have no gradient."""
+    """Reroutes what vmap has no rule for. Under any mode, attention avoids its fused kernels, which lack gradients."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        stand_in = func if torch.compiler.is_compiling() else KERNELS.get(func, func)
+        stand_in = _normalize_into if func is normalize else KERNELS.get(func, func)
         return stand_in(*args, **(kwargs or {}))
 
 
@@ -30,7 +36,9 @@ def _unfused(layer: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _batch_norm(layer: Any, input: Tensor) -> Tensor:
-    """Training, with the statistics rebound, since a transform may refuse to write into them."""
+    """Rebinds the running statistics, since a transform may refuse to write into them."""
+    if not layer.training or not layer.track_running_stats or layer.running_mean is None:
+        return private.BatchNorm.forward(layer, input)
     private.check_batch_norm_input(layer, input)
     mean, var = [input.detach().new_zeros(x.shape, dtype=x.dtype) for x in (layer.running_mean, layer.running_var)]
     output = batch_norm(input, mean, var, layer.weight, layer.bias, True, 1.0, layer.eps)
@@ -42,11 +50,6 @@ def _batch_norm(layer: Any, input: Tensor) -> Tensor:
         num_batches_tracked=count,
     )
     return output
-
-
-def _normalize(layer: Any, input: Tensor) -> Tensor:
-    tracks = layer.training and layer.track_running_stats and layer.running_mean is not None
-    return _batch_norm(layer, input) if tracks else private.BatchNorm.forward(layer, input)
 
 
 def _linear(layer: Any, input: Tensor) -> Tensor:
@@ -99,4 +102,4 @@ def adapt(layers: list[nn.Module]) -> None:
         elif isinstance(layer, _FUSED):
             _replace_forward(layer, _unfused)
         elif isinstance(layer, private.BatchNorm) and type(layer).forward is private.BatchNorm.forward:
-            _replace_forward(layer, _normalize)
+            _replace_forward(layer, _batch_norm)

@@ -11,7 +11,7 @@ from torch.nn import Module, Parameter
 
 from tdfunc.core.errors import KeyMismatchError, MismatchError, show
 from tdfunc.core.keys import Path
-from tdfunc.core.private import uncompiled
+from tdfunc.core.private import COMPILED_CALL, COMPILED_CHILD, MODULES, uncompiled
 from tdfunc.nn.binding import HOOKS, STANDARD
 from tdfunc.nn.references import ATOMS, is_derived
 from tdfunc.nn.state import distinct, held
@@ -79,9 +79,10 @@ class _Settings:
         self.alive: list[Any] = []
         self.found: dict[Path, Any] = {}
         for path, layer in layers.items():
-            state = vars(layer)
+            state = vars(layer) | {"training": layer.training}
             self.found[(*path, "__class__")] = type(layer).__qualname__
-            for name in (*sorted(state.keys() - STANDARD), "training", *HOOKS):
+            names = [] if COMPILED_CHILD in state[MODULES] else sorted(state.keys() - STANDARD - {COMPILED_CALL})
+            for name in (*names, "training", *HOOKS):
                 self.found[(*path, name)] = self.summary(list(state[name].values()) if name in HOOKS else state[name])
 
     def summary(self, value: Any) -> Any:

@@ -71,8 +71,9 @@ class TensorDictParams(TensorDict, Module):
     """
 
     __hash__ = Module.__hash__
-    state_dict = Module.state_dict
-    load_state_dict = Module.load_state_dict  # type: ignore[assignment]
+    __setstate__ = Module.__setstate__
+    state_dict = Module.state_dict  # type: ignore[assignment]
+    load_state_dict = Module.load_state_dict
 
     def __init__(self, parameters: Any = None, *, no_convert: bool = False, lock: bool = False, **fields: Any) -> None:
         Module.__init__(self)

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from tdfunc.core.keys import NestedKey, as_path, unravel_key
-from tdfunc.nn.routed import IGNORED, TensorDictModuleBase, as_keys, write
+from tdfunc.nn.routed import TensorDictModuleBase, as_keys, write
 from tdfunc.nn.sequential import TensorDictSequential
-from tdfunc.nn.settings import InteractionType, interaction_type, skip_existing
+from tdfunc.nn.settings import IGNORED, InteractionType, interaction_type, skip_existing
 
 _SCALE_MAPPINGS: dict[str, Callable[[Tensor], Tensor]] = {
     "softplus": torch.nn.functional.softplus,
@@ -137,7 +137,11 @@ class ProbabilisticTensorDictModule(TensorDictModuleBase):
 
     def _step(self, tree: Any, kept: list[NestedKey]) -> Any:
         dist, key = self.get_dist(tree), self._out_keys[0]
-        value = tree[key] if key in kept or (skip_existing() is True and key in tree) else self._draw(dist)
+        value = (
+            tree[key]
+            if key in kept or (skip_existing() is True and key in tree and key not in self.in_keys)
+            else self._draw(dist)
+        )
         log_prob = [(self.log_prob_key, dist.log_prob(value))] if self.return_log_prob else []
         return write(tree, [(key, value), *log_prob], kept)
 

@@ -6,6 +6,7 @@ import gc
 import logging
 import weakref
 from collections import OrderedDict
+from collections.abc import Container
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NoReturn
 
@@ -56,7 +57,7 @@ def _named_globals(fn: FunctionType) -> dict[str, Any]:
 
 
 def _parts(value: Any) -> list[Any]:
-    if isinstance(value, FunctionType):
+    if type(value) is FunctionType:
         if (inner := private.uncompiled(value)) is not value:
             return [inner]
         return [value.__closure__, value.__defaults__, value.__kwdefaults__, *_named_globals(value).values()]
@@ -68,14 +69,14 @@ def _parts(value: Any) -> list[Any]:
 
 
 @private.untraced
-def _reaches(value: Any, targets: tuple[int, ...], clean: set[int] | None = None) -> bool:
-    """Whether `value` leads to an object whose id is in `targets`. `clean` gathers the ids of those that do not."""
-    wanted, seen, stack = set(targets), set(), [value]
+def _reaches(value: Any, targets: Container[int], clean: set[int] | None, *sources: Tensor) -> bool:
+    """Whether `value` leads to an id in `targets`, or a view of `sources`. `clean` gathers the ids that do not."""
+    seen, stack = set(), [value]
     while stack:
         value = stack.pop()
         if type(value) in ATOMS or id(value) in seen or id(value) in (clean or ()):
             continue
-        if id(value) in wanted:
+        if id(value) in targets or (isinstance(value, Tensor) and any(private.is_alias(value, x) for x in sources)):
             return True
         seen.add(id(value))
         stack += _parts(value)
@@ -98,11 +99,21 @@ def is_derived(tensor: Tensor, *sources: Tensor) -> bool:
     return any(private.is_alias(tensor, x) for x in sources)
 
 
-class Rebinder:
-    """Copies just those values that lead to a replaced module or tensor. All others stay shared."""
+def _has_identity(value: Any) -> bool:
+    """Whether `id(value)` can be asked, which the compiler allows only for instances of the user's classes."""
+    return not torch.compiler.is_compiling() or type(value).__module__ not in ("builtins", "collections", "functools")
 
-    def __init__(self, replaced: dict[int, Any]) -> None:
-        self.replaced = replaced
+
+class Rebinder:
+    """Copies just those values that lead to a replaced module or tensor. All others stay shared.
+
+    Attributes:
+        replaced: What stands in for each module and tensor, by id.
+        sources: The tensors whose values were replaced. Views of them are refused.
+    """
+
+    def __init__(self, replaced: dict[int, Any], sources: list[Tensor]) -> None:
+        self.replaced, self.sources = replaced, sources
         self.copies: dict[int, Any] = {}
         self.clean: set[int] = set()
 
@@ -113,17 +124,15 @@ class Rebinder:
             return False
         if isinstance(value, (Tensor, Module)) and id(value) in self.replaced:
             return True
-        if isinstance(value, Tensor):
-            return False
         if not torch.compiler.is_compiling():
-            return _reaches(value, tuple(self.replaced), self.clean)
+            return _reaches(value, self.replaced, self.clean, *self.sources)
         if kind in (tuple, list, dict, OrderedDict):
             return any([self.leads_back(x) for x in (value.values() if isinstance(value, dict) else value)])
         if isinstance(value, MethodType):
             return self.leads_back(value.__self__) or self.leads_back(value.__func__)
         if isinstance(value, functools.partial):
             return self.leads_back([value.func, value.args, value.keywords])
-        return _reaches(value, tuple(self.replaced))
+        return _reaches(value, tuple(self.replaced), None, *self.sources)
 
     def rebind(self, value: Any, name: str) -> Any:
         """`value`, or a copy that leads to the replacements. `name` says where the module holds it."""
@@ -131,15 +140,31 @@ class Rebinder:
             return value
         if isinstance(value, (Tensor, Module)) and id(value) in self.replaced:
             return self.replaced[id(value)]
-        if torch.compiler.is_compiling():
+        if not _has_identity(value):
             return self._copy(value, name)
         if id(value) not in self.copies:
             self.copies[id(value)] = self._copy(value, name)
         return self.copies[id(value)]
 
+    def attribute(self, value: Any, name: str) -> Any:
+        """`rebind` for what a module holds directly. It may have cached results there, and may write there."""
+        kind = type(value)
+        if isinstance(value, Tensor) and id(value) not in self.replaced and is_derived(value, *self.sources):
+            return Refused(
+                f"{name} is a view of the module's own tensors or was computed from them, so it would not follow other "
+                "ones. Compute it in forward, or detach and clone it."
+            )
+        if kind is dict and any([isinstance(x, Tensor) for x in value.values()]):
+            return {self.rebind(key, name): self.attribute(x, name) for key, x in value.items()}
+        if kind in (list, tuple) and any([isinstance(x, Tensor) for x in value]):
+            return kind([self.attribute(x, name) for x in value])
+        if self.leads_back(value):
+            return self.rebind(value, name)
+        return value.copy() if kind in (list, dict, set) else value
+
     def _blank(self, value: Any, blank: Any) -> Any:
         """Note a copy before it is filled, since its parts may lead back to it."""
-        if not torch.compiler.is_compiling():
+        if _has_identity(value):
             self.copies[id(value)] = blank
         return blank
 
@@ -155,18 +180,18 @@ class Rebinder:
             copy = self._blank(value, kind())
             copy.update({self.rebind(key, name): self.rebind(x, name) for key, x in value.items()})
             return copy
-        if isinstance(value, MethodType):
+        if kind is MethodType:
             return self.rebind(value.__func__, name).__get__(self.rebind(value.__self__, name))
         if kind is functools.partial:
             fn, args, keywords = [self.rebind(part, name) for part in (value.func, value.args, value.keywords)]
             return functools.partial(fn, *args, **keywords)
         if kind is FunctionType and not torch.compiler.is_compiling():
             return self._copy_function(value, name)
-        if kind is weakref.ref and id(value()) in self.replaced:
-            return weakref.ref(self.replaced[id(value())])
+        if kind is weakref.ref:
+            return weakref.ref(self.rebind(value(), name))
         if isinstance(value, tuple) and hasattr(kind, "_make"):
             return kind._make([self.rebind(x, name) for x in value])
-        if kind.__new__ is object.__new__ and hasattr(value, "__dict__") and not hasattr(kind, "__slots__"):
+        if kind.__new__ is object.__new__ and kind not in weakref.ProxyTypes and not getattr(kind, "__slots__", ()):
             copy = self._blank(value, object.__new__(kind))
             copy.__dict__.update({key: self.rebind(x, name) for key, x in value.__dict__.items()})
             return copy
@@ -196,5 +221,5 @@ class Rebinder:
 def _refusal(value: Any, name: str) -> Refused:
     return Refused(
         f"{name} holds a {type(value).__name__} that refers to the module or its tensors, and cannot be pointed at "
-        "other tensors here. Use a method, or a hook's `module` argument, instead."
+        "other tensors. (Under torch.compile, no closure can.) Use a method, or a hook's `module` argument, instead."
     )

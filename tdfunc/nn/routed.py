@@ -12,10 +12,7 @@ from tdfunc.core.node import Node
 from tdfunc.core.private import MODULES
 from tdfunc.core.tree import Tree
 from tdfunc.facade.tensordict import TensorDict
-from tdfunc.nn.settings import skip_existing
-
-#: The out key of an output that is thrown away.
-IGNORED = "_"
+from tdfunc.nn.settings import IGNORED, kept_outputs
 
 
 def as_keys(keys: Any) -> list[NestedKey]:
@@ -101,12 +98,8 @@ class TensorDictModuleBase(Module):
         return [key for key in self.out_keys if key != IGNORED and key in tree]
 
     def _run(self, tree: Any) -> Any:
-        mode = skip_existing()
-        if not mode:
-            return self._step(tree, [])
-        keys = [key for key in self.out_keys if key != IGNORED]
-        kept = [key for key in keys if key in tree and key not in self.in_keys and (mode is True or key in mode)]
-        return tree if kept and len(kept) == len(keys) else self._step(tree, [] if mode is True else kept)
+        done, kept = kept_outputs(self, tree)
+        return tree if done else self._step(tree, kept)
 
     def _gather(self, args: Sequence[Any], kwargs: dict[str, Any]) -> TensorDict:
         """Plain arguments as a tree with no batch dims."""

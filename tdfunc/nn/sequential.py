@@ -7,7 +7,8 @@ from torch.nn import Module, ModuleDict, ModuleList
 
 from tdfunc.core.keys import NestedKey, as_path
 from tdfunc.core.tree import Tree
-from tdfunc.nn.routed import IGNORED, TensorDictModuleBase, as_keys
+from tdfunc.nn.routed import TensorDictModuleBase, as_keys
+from tdfunc.nn.settings import IGNORED
 
 
 class _Function(Module):

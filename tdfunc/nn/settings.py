@@ -2,11 +2,16 @@
 
 import contextlib
 import enum
+import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tdfunc.core.keys import NestedKey, unravel_key
+from tdfunc.core.node import Node
+
+#: The out key of an output that is thrown away.
+IGNORED = "_"
 
 
 class InteractionType(enum.StrEnum):
@@ -59,6 +64,16 @@ def skip_existing() -> bool | list[NestedKey]:
     return _local.skipping[-1]
 
 
+def kept_outputs(module: Any, tree: Any) -> tuple[bool, list[NestedKey]]:
+    """Whether a key-routed module need not run at all, and which of its outputs `tree` already has for good."""
+    mode = skip_existing()
+    if not mode:
+        return False, []
+    keys = [key for key in module.out_keys if key != IGNORED]
+    kept = [key for key in keys if key in tree and key not in module.in_keys and (mode is True or key in mode)]
+    return 0 < len(kept) == len(keys), [] if mode is True else kept
+
+
 class set_interaction_type(contextlib.ContextDecorator):
     """Within a `with` block or a decorated function, make this thread's probabilistic modules sample in one way.
 
@@ -82,13 +97,15 @@ class set_interaction_type(contextlib.ContextDecorator):
         _local.interaction = _local.interaction[:-1]
 
 
-class set_skip_existing(contextlib.ContextDecorator):
+class set_skip_existing:
     """Within a `with` block or a decorated function, make this thread's key-routed modules keep outputs that exist.
 
     >>> module = tdfunc.nn.TensorDictModule(torch.neg, ["x"], ["y"])
     >>> with tdfunc.nn.set_skip_existing(["y"]):
     ...     module(tdfunc.freeze({"x": 1, "y": 5}))["y"]
     tensor(5)
+
+    A subclass with a `forward(self, tree)` of its own takes part if that is decorated with `set_skip_existing(None)`.
 
     Args:
         mode: With `True`, a module does not run if all its outputs exist. With a list of keys, those that exist are
@@ -106,3 +123,12 @@ class set_skip_existing(contextlib.ContextDecorator):
 
     def __exit__(self, *exception: Any) -> None:
         _local.skipping = _local.skipping[:-1]
+
+    def __call__(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(fn)
+        def decorated(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                routed = len(args) > 1 and isinstance(args[1], Node) and hasattr(args[0], "out_keys")
+                return args[1] if routed and kept_outputs(args[0], args[1])[0] else fn(*args, **kwargs)
+
+        return decorated

@@ -74,7 +74,7 @@ def to_module(tree: TensorDict, module: Module, inplace: bool) -> TensorDict:
     if inplace:
         before = [(path, table, kind, x if x is None else x.detach().clone()) for path, table, kind, x in before]
 
-    def write(places: list[Place]) -> None:
+    def write(places: Any) -> None:
         if inplace:
             _copy_into(places)
             return

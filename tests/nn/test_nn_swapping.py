@@ -1,0 +1,129 @@
+"""`from_module`, `from_modules`, `to_module` and `TensorDictParams`."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from nn_zoo import LAYERS, build, flat, frozen, loop, mlp, score, tied
+from torch import nn
+from torch.testing import assert_close
+
+import tdfunc
+from tdfunc import TensorDict, from_module, from_modules
+from tdfunc.nn import TensorDictParams
+
+
+def test_from_module_lists_the_modules_own_tensors_under_every_key():
+    net = nn.Sequential(tied(), frozen(), nn.BatchNorm1d(2))
+    tree, state = from_module(net), net.state_dict(keep_vars=True)
+    assert {key: id(x) for key, x in flat(tree).items()} == {key: id(x) for key, x in state.items()}
+    assert tree.is_locked and not from_module(net, lock=False).is_locked
+
+
+@pytest.mark.parametrize("as_module", [False, True])
+@pytest.mark.parametrize("kind", ["linear", "conv", "tied", "used twice", "frozen", "weight norm"])
+def test_vmap_over_stacked_modules_matches_a_loop(kind, as_module):
+    make, draw = LAYERS[kind]
+    template, *members = build(make)
+    params, x, before = from_modules(*members, as_module=as_module), draw(), template.state_dict(keep_vars=True)
+
+    def run(p):
+        with p.to_module(template):
+            return template(x)
+
+    output = torch.vmap(run)(params)
+    score(output).backward()
+    want, grads, state = loop(members, [x, x])
+    assert_close(output, want)
+    assert_close({key: flat(params)[key].grad for key in grads}, grads)
+    assert_close({key: flat(params)[key] for key in state}, state)
+    assert all(x is before[key] for key, x in template.state_dict(keep_vars=True).items())
+
+
+@pytest.mark.parametrize("convert", [lambda t: t, lambda t: t.data, lambda t: t.detach().clone()])
+def test_to_module_shares_memory_and_keeps_parameters_tied_and_frozen(convert):
+    source, target = [nn.Sequential(tied(), frozen(), nn.BatchNorm1d(2)) for _ in range(2)]
+    tree, before = convert(from_module(source)), from_module(target)
+    old = tree.to_module(target)
+    assert_close(target.state_dict(), source.state_dict())
+    assert [x.requires_grad for x in target.parameters()] == [x.requires_grad for x in source.parameters()]
+    assert all(isinstance(x, nn.Parameter) for x in target.parameters())
+    assert target[1][2].bias.data_ptr() == tree["1", "2", "bias"].data_ptr()
+    assert all(old[key] is x for key, x in before.items(True, True))
+
+
+def test_one_key_of_a_tie_sets_both():
+    net = tied()
+    tdfunc.nn.parameters(tied()).thaw().to_module(net)
+    assert net[0].weight is net[1].weight
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_blocks_nest_and_undo_themselves_after_an_error(inplace):
+    net, first, second, x = mlp(), mlp(), mlp(), torch.randn(4)
+    want, weight = net(x), net[0].weight
+    with pytest.raises(ZeroDivisionError), from_module(first).to_module(net, inplace=inplace):
+        with from_module(second).to_module(net, inplace=inplace):
+            assert_close(net(x), second(x))
+        assert_close(net(x), first(x))
+        assert (net[0].weight is weight) == inplace
+        raise ZeroDivisionError
+    assert_close(net(x), want)
+
+
+@pytest.mark.parametrize(("key", "inplace"), [("size", False), ("bias", True)])
+def test_a_refused_write_changes_nothing(key, inplace):
+    net = nn.Linear(2, 2)
+    with pytest.raises((KeyError, ValueError), match=key):
+        TensorDict({"weight": torch.zeros(2, 2), key: torch.zeros(5)}).to_module(net, inplace=inplace)
+    assert net.weight.all()
+
+
+def _owner():
+    owner = nn.Module()
+    owner.table = TensorDictParams(TensorDict(a={"w": torch.randn(2, 3)}, n=torch.arange(2), batch_size=2))
+    return owner
+
+
+def test_params_follow_their_owner():
+    owner, other = _owner(), _owner()
+    for twin in (copy.deepcopy(owner), pickle.loads(pickle.dumps(owner))):
+        assert twin.table.batch_size == (2,) and twin.table["a", "w"] is next(twin.parameters())
+        assert twin.table["a", "w"].data_ptr() != owner.table["a", "w"].data_ptr()
+    owner.load_state_dict(other.state_dict(), assign=True)
+    assert_close(owner.table.to_dict(), other.table.to_dict())
+    assert owner.double().table["a", "w"].dtype == torch.float64 and owner.to("meta").table["n"].is_meta
+    assert "table" in repr(owner.apply(lambda _: None).eval()) and not owner.table.training
+
+
+def test_params_register_what_is_set():
+    owner = _owner()
+    owner.table["b", "c"] = torch.ones(2)
+    owner.table["a"].update({"v": torch.ones(2)})
+    owner.table.rename_key_("n", "m").exclude(("a", "w"), inplace=True)
+    with pytest.raises(TypeError, match="'word'.*only tensors"):
+        owner.table.update({"late": torch.ones(2), "word": "x"})
+    assert [name for name, _ in owner.named_parameters()] == ["table.a.v", "table.b.c"]
+    assert [name for name, _ in owner.named_buffers()] == ["table.m"]
+    assert list(TensorDictParams({"x": torch.ones(1)}, no_convert=True).parameters()) == []
+
+
+def test_pure_operations_on_params_give_plain_trees():
+    table = _owner().table
+    for result in (table[0], table + 1, table.data, table.clone(), table.select("a"), torch.stack([table, table])):
+        assert type(result) is TensorDict
+    (table["a"] * 2).sum(reduce=True).backward()
+    assert table.grad["a", "w"].eq(2).all()
+    table.data["a"].zero_()
+    assert not table["a", "w"].any()
+
+
+def test_call_rebinds_params():
+    class Reader(nn.Module):
+        def forward(self):
+            return self.table["a", "w"]
+
+    reader, other = Reader(), _owner()
+    reader.table = _owner().table
+    assert_close(tdfunc.nn.call(reader, tdfunc.nn.parameters(other)), other.table["a", "w"])
