@@ -1,6 +1,7 @@
 """Reducing a tree across ranks."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -20,6 +21,8 @@ from tdfunc.distributed.wire import check_dense, cut, fingerprint
 from tdfunc.transforms.mapping import require_tree
 
 T = TypeVar("T", bound=Tree)
+F = TypeVar("F")
+_untraced: Callable[[F], F] = torch.compiler.disable  # with a type, so that signatures survive it
 
 _OPS = {"sum": "SUM", "mean": "SUM", "prod": "PRODUCT", "min": "MIN", "max": "MAX"}
 _REAL, _WHOLE = tuple(_OPS), ("sum", "prod", "min", "max")
@@ -44,9 +47,14 @@ def _describe(op: str, leaf: Any) -> str:
         if isinstance(leaf, Ragged) or is_jagged(leaf):
             raise TypeError("ragged rows cannot be reduced across ranks. Use to_padded_tensor(), or exclude this key.")
     check_dense(leaf)
-    if leaf.dtype not in _RULES or op not in _RULES[leaf.dtype][1]:
-        raise TypeError(f"a {leaf.dtype} leaf cannot hold its {op} over ranks. Convert it first, or exclude this key.")
-    return f"{leaf.dtype}{list(leaf.shape)} on {leaf.device.type}"
+    return _describe_tensor(op, leaf.dtype, leaf.shape, leaf.device)
+
+
+@functools.lru_cache(maxsize=4096)
+def _describe_tensor(op: str, dtype: torch.dtype, shape: torch.Size, device: torch.device) -> str:
+    if dtype not in _RULES or op not in _RULES[dtype][1]:
+        raise TypeError(f"a {dtype} leaf cannot hold its {op} over ranks. Convert it first, or exclude this key.")
+    return f"{dtype}{list(shape)} on {device.type}"
 
 
 def _packing(tree: Node, op: str) -> str | None:
@@ -74,13 +82,15 @@ def _reduce(team: Team, xs: list[Tensor], op: str) -> list[Tensor]:
     wide = torch.float32 if (dtype, op) == (torch.float16, "mean") else _RULES[dtype][0]  # the sum may overflow
     carrier = team.carrier(kind)
     with torch.no_grad():
-        flat = torch.cat([x.to(carrier).flatten() for x in xs]).to(wide)
+        flat = torch.cat([x.flatten() if x.device == carrier else x.to(carrier).flatten() for x in xs]).to(wide)
     dist.all_reduce(flat, getattr(dist.ReduceOp, _OPS[op]), team.group)
     flat = (flat.div_(len(team.ranks)) if op == "mean" else flat).to(kind, dtype)
     pieces = cut(flat, [x.numel() for x in xs]) if len(xs) > 1 else [flat]
-    return [piece.view_as(x).to(x.device) for x, piece in zip(xs, pieces, strict=True)]
+    pieces = [piece if x.ndim == 1 else piece.view_as(x) for x, piece in zip(xs, pieces, strict=True)]
+    return pieces if kind == "cpu" else [piece.to(x.device) for x, piece in zip(xs, pieces, strict=True)]
 
 
+@_untraced
 def all_reduce(
     tree: T, op: Literal["sum", "mean", "prod", "min", "max"] = "sum", *, group: dist.ProcessGroup | None = None
 ) -> T:
@@ -111,7 +121,7 @@ def all_reduce(
     groups: dict[tuple[torch.dtype, str], list[Path]] = {}
     for path in sorted(leaves):
         if isinstance(leaf := leaves[path], Tensor):
-            groups.setdefault((leaf.dtype, leaf.device.type), []).append(path)
+            groups.setdefault((leaf.dtype, "cpu" if leaf.is_cpu else leaf.device.type), []).append(path)
         else:
             leaves[path] = leaf._map(lambda x: x)
     for paths in groups.values():

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from tdfunc.core.errors import KeyMismatchError, MismatchError
 from tdfunc.core.private import transform_level
-from tdfunc.distributed.values import dumps
 from tdfunc.distributed.wire import as_bytes, as_tensor
+from tdfunc.storage.values import dumps
 
 #: What a peer's refusal is raised as: the first of these that it was.
 _ERRORS = (KeyMismatchError, MismatchError, TypeError, IndexError, ValueError, FileNotFoundError, OSError, RuntimeError)

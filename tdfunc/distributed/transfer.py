@@ -14,6 +14,7 @@ from tdfunc.core.node import Node, walk
 from tdfunc.core.tree import Tree
 from tdfunc.distributed.team import Pair, Team
 from tdfunc.distributed.wire import Parcel, decode, encode, layout
+from tdfunc.facade.builder import classes_in
 from tdfunc.transforms.mapping import require_tree
 
 T = TypeVar("T", bound=Tree)
@@ -25,7 +26,7 @@ def _wrap(team: Team, tree: Any) -> Parcel:
 
 
 def _classes(tree: Any) -> list[type]:
-    return [type(tree)] + [type(entry) for _, entry in walk(tree, branches=True)] if isinstance(tree, Node) else []
+    return classes_in(tree) if isinstance(tree, Node) else []
 
 
 def _carry(team: Team, parcel: Parcel | None, move: Callable[[Tensor], Any]) -> Parcel:

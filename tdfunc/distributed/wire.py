@@ -17,7 +17,7 @@ from tdfunc.core.pack import _packable, pack_node
 from tdfunc.core.packed import Packed
 from tdfunc.core.ragged import Ragged, is_jagged, jagged_dim, restore_ragged
 from tdfunc.core.tree import Tree
-from tdfunc.distributed.values import decode_value, dumps, encode_value
+from tdfunc.storage.values import dumps, from_json, to_json
 
 DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 
@@ -72,6 +72,7 @@ def _subclasses(cls: type) -> set[type]:
 class _Encoder:
     def __init__(self) -> None:
         self.pieces: dict[str, list[Tensor]] = {}
+        self.offsets: dict[int, Any] = {}
 
     def entry(self, entry: Any) -> Any:
         if isinstance(entry, Node):
@@ -87,8 +88,12 @@ class _Encoder:
         if is_jagged(entry):
             rows, dim = entry.unbind(), jagged_dim(entry)
             values = torch.cat([entry.values().narrow(dim - 1, 0, 0), *rows], dim - 1)
-            offsets = torch.tensor([0] + [row.shape[dim - 1] for row in rows], device=entry.device).cumsum(0)
-            return ["jagged", self.tensor(values), self.tensor(offsets), dim]
+            # torch combines jagged tensors only if they have the very same offsets, so those stay shared.
+            source = entry.offsets() if entry.lengths() is None else entry.lengths()
+            if id(source) not in self.offsets:
+                offsets = torch.tensor([0] + [row.shape[dim - 1] for row in rows], device=entry.device).cumsum(0)
+                self.offsets[id(source)] = source, self.tensor(offsets)
+            return ["jagged", self.tensor(values), self.offsets[id(source)][1], dim]
         return self.tensor(entry)
 
     def node(self, node: Node) -> Any:
@@ -104,7 +109,7 @@ class _Encoder:
         return ["tree", _class_name(cls), node._frozen, packed, node._batch, node._names, device, entries]
 
     def values(self, values: Sequence[Any]) -> Any:
-        return self.tensor(as_tensor(dumps([encode_value(value) for value in values])))
+        return self.tensor(as_tensor(dumps([to_json(value) for value in values])))
 
     def tensor(self, x: Tensor) -> Any:
         check_dense(x)
@@ -140,6 +145,7 @@ class _Decoder:
         self.preferred = preferred
         self.pieces: dict[str, list[Tensor]] = {}
         self.classes: dict[str, Any] = {}
+        self.offsets: dict[str, Tensor] = {}
         for name, device, length in layout(parcel.header):
             dtype = DTYPES[name.split()[0]]
             flat = parcel.buffers[name].view(dtype) if length else torch.empty(0, dtype=dtype)
@@ -159,13 +165,13 @@ class _Decoder:
                 blocks = [(rows and self.entry(rows), tuple(lead)) for rows, lead in blocks]
                 return restore_ragged(blocks, self.entry(codes), inner, jagged)
             case ["jagged", values, offsets, dim]:
-                cuts = self.entry(offsets)
+                cuts = self.offsets.setdefault(repr(offsets), self.entry(offsets))
                 longest = max(cuts.diff().tolist(), default=0)
                 return torch.nested.nested_tensor_from_jagged(self.entry(values), cuts, None, dim, max_seqlen=longest)
         raise ValueError("the message is not a tree. Run one version of tdfunc on all ranks.")
 
     def values(self, encoded: Any) -> list[Any]:
-        return [decode_value(value) for value in json.loads(as_bytes(self.entry(encoded)))]
+        return [from_json(value) for value in json.loads(as_bytes(self.entry(encoded)))]
 
     def node(self, name: Any, frozen: bool, packed: bool, batch: Any, names: Any, device: Any, entries: Any) -> Node:
         node = self.find(name)._make({}, tuple(batch), names and tuple(names), as_device(device))

@@ -169,3 +169,22 @@ def test_fsdp_casts_the_inputs_in_a_tree(kind):
     for result in (out, want):
         result["inner", "y"].sum().backward()
     assert_close(model.used.weight.grad.full_tensor().bfloat16(), plain.used.weight.grad)
+
+
+@on_ranks(3)
+def fill_store(path):
+    rank, rows = dist.get_rank(), freeze({"x": torch.arange(14.0).view(7, 2), "n": {"id": torch.arange(7)}}, [7])
+    if rank == 0:
+        tdfunc.allocate(path, like=rows[0], batch_size=[7])
+    dist.barrier()
+    store = tdfunc.load(path, mode="r+")
+    store[rank::3] = rows[rank::3]
+    dist.barrier()
+    assert_close(store, rows)
+    assert_close(all_gather(scatter(store)), rows)
+
+
+def test_ranks_fill_disjoint_rows_of_one_store(tmp_path):
+    fill_store(path=tmp_path / "store")
+    want = freeze({"x": torch.arange(14.0).view(7, 2), "n": {"id": torch.arange(7)}}, [7])
+    assert_close(tdfunc.load(tmp_path / "store"), want)
