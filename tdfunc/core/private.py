@@ -46,6 +46,8 @@ def track_for_grad(tensor: Tensor, level: int) -> Tensor:
     """`tensor` as an input of the gradient transform at `level`."""
     with _grad.enable_inplace_requires_grad(True):
         return _grad._set_tensor_requires_grad(_grad._wrap_for_grad(tensor, level))
+
+
 #: Whether this code runs inside a `torch.func` transform. Unlike `transform_level`, it can be compiled.
 is_transformed = torch._C._are_functorch_transforms_active
 #: Whether a vmap is the innermost transform that a tensor has passed through.

@@ -1,4 +1,4 @@
-"""Gradients with respect to trees."""
+"""Gradients with respect to trees, from the parts of `torch.func.vjp`, whose pytree handling outweighs small models."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,11 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tdfunc.core import private
+from tdfunc.core.errors import MismatchError
 from tdfunc.core.node import Node
 from tdfunc.core.packed import Packed
 from tdfunc.core.ragged import Ragged
 from tdfunc.transforms.partition import divide
 from tdfunc.transforms.structure import map_tensors, over, protected
+
+_NO_HOOKS = "tdfunc.grad, like torch.func.grad, cannot run with saved tensor hooks, as checkpointing uses them."
 
 
 def has_gradient(leaf: Any) -> bool:
@@ -47,10 +51,28 @@ def collect(value: Any, wanted: Callable[[Tensor], bool]) -> list[Tensor]:
     return found
 
 
-def _replace(value: Any, wanted: Callable[[Tensor], bool], tensors: list[Tensor]) -> Any:
-    """The inverse of `collect`."""
-    remaining = iter(tensors)
-    return map_tensors(lambda x: next(remaining) if wanted(x) else x, value)
+def _scalar(value: Any) -> Tensor:
+    if not isinstance(value, Tensor) or value.ndim or not value.is_floating_point():
+        got = (
+            f"{value.dtype} of shape {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
+        )
+        raise MismatchError(f"a gradient needs a real scalar tensor, not {got}. Reduce it, vmap, or pass has_aux=True.")
+    return value
+
+
+def _is_watched(value: Tensor) -> bool:
+    """Whether autograd or an outer transform may differentiate `value`, and so its gradient.
+
+    `torch.func.grad` assumes so, and pays for it by recording the backward pass and keeping its buffers.
+    """
+    if torch.compiler.is_compiling():
+        return True
+    while not value.requires_grad:
+        inner = torch.func.debug_unwrap(value, recurse=False)
+        if inner is value:
+            return False
+        value = inner
+    return True
 
 
 def value_and_grad(
@@ -78,30 +100,30 @@ def value_and_grad(
                 f"argnums={argnums} must name distinct positional arguments, of which there are {len(args)}."
             )
         chosen = over(_prepared, tuple([args[i] for i in positions]))
-        inputs = collect(chosen, has_gradient)
-        if not inputs:
-            raise ValueError(
-                f"argument {argnums} holds no floating-point tensor to differentiate. Convert it with float()."
-            )
-        auxes = []
+        inputs: list[Tensor] = []
 
-        def flat(tensors: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-            replaced = dict(zip(positions, _replace(chosen, has_gradient, tensors), strict=True))
-            out = fn(
-                *[replaced[i] if i in replaced else protected(arg) for i, arg in enumerate(args)],
-                **(protected(kwargs) if kwargs else kwargs),
-            )
-            if not has_aux:
-                return out, []
-            if not isinstance(out, tuple) or len(out) != 2:
+        def track(x: Tensor) -> Tensor:
+            if not has_gradient(x):
+                return x
+            inputs.append(private.track_for_grad(x, level))
+            return inputs[-1]
+
+        with torch.autograd.graph.disable_saved_tensors_hooks(_NO_HOOKS), private.grad_level() as level:
+            with torch.enable_grad():
+                tracked = dict(zip(positions, map_tensors(track, chosen), strict=True))
+                if not inputs:
+                    raise ValueError(f"argument {argnums} holds no floating-point tensor. Convert it with float().")
+                out = fn(
+                    *[tracked[i] if i in tracked else protected(arg) for i, arg in enumerate(args)],
+                    **(protected(kwargs) if kwargs else kwargs),
+                )
+            if has_aux and (not isinstance(out, tuple) or len(out) != 2):
                 raise TypeError(f"with has_aux=True the function returns (value, aux), not a {type(out).__name__}.")
-            auxes.append(out[1])
-            return out[0], collect(out[1], lambda _: True)
-
-        gradients, (value, extras) = torch.func.grad_and_value(flat, has_aux=True)(inputs)
-        grads = _replace(over(differentiable, chosen), has_gradient, gradients)
-        if has_aux:
-            value = value, _replace(auxes[0], lambda _: True, extras)
+            loss = _scalar(out[0] if has_aux else out)
+            value = map_tensors(lambda x: private.unwrap_for_grad(x, level), out)
+        again = _is_watched(value[0] if has_aux else value)
+        gradients = iter(private.autograd_grad([loss], inputs, retain_graph=again, create_graph=again))
+        grads = map_tensors(lambda x: next(gradients) if has_gradient(x) else x, over(differentiable, chosen))
         return value, grads[0] if isinstance(argnums, int) else grads
 
     return run

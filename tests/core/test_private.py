@@ -62,3 +62,14 @@ def test_was_written():
     assert not private.was_written(x[:2])
     x[3] = 1
     assert private.was_written(x[:2])
+
+
+def test_the_parts_of_vjp():
+    x = torch.randn(3)
+    with private.grad_level() as level:
+        used, unused = private.track_for_grad(x, level), private.track_for_grad(x, level)
+        loss = used.sin().sum()
+        value = private.unwrap_for_grad(loss, level)
+    gradients = private.autograd_grad([loss], [used, unused], retain_graph=False, create_graph=False)
+    torch.testing.assert_close((value, *gradients), (x.sin().sum(), x.cos(), torch.zeros(3)))
+    assert not x.requires_grad and not value.requires_grad

@@ -1,4 +1,5 @@
 import collections
+import pickle
 
 import pytest
 import torch
@@ -221,6 +222,7 @@ TREE = freeze({"n": {"x": torch.ones(2, 3)}, "word": ["a", "b"]}, [2])
         (lambda: tdfunc.vmap(lambda t: f"{t['word']}.png", out_dims=None)(TREE), RuntimeError, "inside vmap"),
         (lambda: tdfunc.grad(lambda t: t["i"].sum())(freeze({"i": 1})), ValueError, "floating-point"),
         (lambda: tdfunc.grad(lambda t: t["n", "x"].sum(), has_aux=True)(TREE), TypeError, "aux"),
+        (lambda: tdfunc.grad(lambda t: t["n", "x"])(TREE), ValueError, "scalar"),
         (lambda: tdfunc.scan(lambda c, x: c, 0, TREE), TypeError, r"\(carry, y\)"),
         (lambda: tdfunc.scan(lambda c, x: (c, x), 0, TREE[:0]), ValueError, "one row"),
         (lambda: tdfunc.combine(TREE, TREE.select("n")), KeyError, r"\('n', 'x'\)"),
@@ -232,3 +234,24 @@ TREE = freeze({"n": {"x": torch.ones(2, 3)}, "word": ["a", "b"]}, [2])
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_a_gradient_can_be_differentiated_by_whatever_watches_it():
+    tree, scale = freeze({"x": torch.randn(3)}, [3]), torch.tensor(2.0, requires_grad=True)
+
+    def slope(t, scale):
+        return tdfunc.vmap(tdfunc.grad(lambda row: row["x"] ** 3 * scale))(t)["x"]
+
+    total = 3 * tree["x"].square().sum()
+    assert_close(torch.autograd.grad(slope(tree, scale).sum(), scale)[0], total)
+    assert_close(torch.func.jacfwd(slope, 1)(tree, scale.detach()).sum(), total)
+    assert_close(torch.func.jacrev(slope)(tree, 2.0)["x"], torch.diag(12 * tree["x"]))
+    with torch.no_grad():
+        assert_close(slope(tree, scale), 6 * tree["x"].square())
+        assert not slope(tree, scale).requires_grad
+    unused = tdfunc.grad(lambda t: torch.ones(()))(tree)["x"]
+    assert (
+        not slope(tree, 2.0).requires_grad
+        and not unused.requires_grad
+        and pickle.loads(pickle.dumps(unused)).sum() == 0
+    )
