@@ -82,8 +82,7 @@ class Decoder:
         dim, longest = field(found, "dim", int), field(found, "longest", int)
         if not 1 <= dim <= values.ndim or not 0 <= longest <= offsets[-1] <= values.shape[dim - 1]:
             raise ValueError("the parts of a jagged tensor do not belong together")
-        offsets.__class__ = Tensor  # torch keeps this very object, and rebuilds it as a plain tensor
-        return torch.nested.nested_tensor_from_jagged(values[...], offsets, jagged_dim=dim, max_seqlen=longest)
+        return torch.nested.nested_tensor_from_jagged(values, offsets, jagged_dim=dim, max_seqlen=longest)
 
     def _ragged(self, found: Any, depth: int) -> Ragged:
         packs, others = [], []

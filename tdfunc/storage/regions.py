@@ -1,5 +1,6 @@
 """Parts of files that are mapped under tensors, and how such tensors go to other processes by reference."""
 
+import copy
 import dataclasses
 import errno
 import functools
@@ -13,7 +14,6 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 
-from tdfunc.core.entry import Shape
 from tdfunc.core.private import was_written
 from tdfunc.storage import system
 from tdfunc.storage.arrays import Array, check_space, write_array
@@ -116,6 +116,27 @@ def region_of(leaf: Any) -> Region | None:
         return None
 
 
+class _Attributes(dict[str, Any]):
+    def __deepcopy__(self, memo: Any) -> dict[str, Any]:
+        """A copy of a tensor lies in no file."""
+        return copy.deepcopy({name: v for name, v in self.items() if name not in ("filename", "__getstate__")}, memo)
+
+
+def _no_state() -> None:
+    """A pickle of a tensor lies in no file."""
+
+
+def label(tensor: Tensor, region: Region) -> Any:
+    """Give a tensor its `filename`, which makes it a `MemoryMappedTensor`."""
+    tensor.__dict__ = _Attributes(filename=region.file if type(region.file) is str else None, __getstate__=_no_state)
+    return tensor
+
+
+def is_labelled(value: Any) -> bool:
+    """Whether `value` has been through `label`, and still lies in its file."""
+    return region_of(value) is not None and "filename" in vars(value)
+
+
 def check_current(leaf: Any) -> None:
     """Refuse a write that would go into a file which a later save has taken out of its store."""
     region = region_of(leaf)
@@ -137,34 +158,28 @@ def _receive_region(*fields: Any) -> Tensor:
         ) from error
 
 
-def _receive_view(data: Tensor, cls: Any, dtype: Any, shape: Shape, stride: Shape, offset: int, grad: bool) -> Tensor:
-    view = data[: len(data) - len(data) % dtype.itemsize].view(dtype).as_strided(shape, stride, offset).detach()
-    view.__class__ = cls
-    return view.requires_grad_(grad)
+def _receive_view(data: Tensor, dtype: torch.dtype, layout: Any, labelled: bool, like: tuple[type, bool]) -> Tensor:
+    view = _dressed(data[: len(data) - len(data) % dtype.itemsize].view(dtype).as_strided(*layout).detach(), *like)
+    return label(view, vars(data.untyped_storage())["tdfunc_region"]) if labelled else view
 
 
-def send(tensor: Tensor) -> Any:
+def _dressed(tensor: Tensor, cls: type, requires_grad: bool) -> Tensor:
+    return tensor.requires_grad_(requires_grad) if cls is Tensor else cls(tensor, requires_grad)
+
+
+def _send(tensor: Tensor) -> Any:
     """How `multiprocessing` pickles a tensor. torch's own way would copy a whole mapping, and part it from its file."""
-    region = region_of(tensor)
-    if region is None:
-        return reduce_tensor(tensor if type(tensor) in _TORCH_TYPES else tensor.as_subclass(Tensor))
-    edited = not region.shared and not tensor.is_inference() and was_written(tensor)
-    if edited or tensor.is_conj() or tensor.is_neg() or tensor.grad_fn is not None:  # the file has other values
-        return reduce_tensor(tensor.clone() if tensor.grad_fn else _copy(tensor))
+    region, like = region_of(tensor), (type(tensor), tensor.requires_grad)
+    if region is None or not tensor.is_leaf:  # torch refuses the latter
+        return reduce_tensor(tensor)
+    if (not region.shared and was_written(tensor)) or tensor.is_conj() or tensor.is_neg():  # the file has other values
+        return reduce_tensor(_dressed(tensor.detach().clone(), *like))
     layout = tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
-    return _receive_view, (region, type(tensor), tensor.dtype, *layout, tensor.requires_grad)
-
-
-def _copy(tensor: Tensor) -> Tensor:
-    copy = tensor.detach().clone().requires_grad_(tensor.requires_grad)
-    return torch.nn.Parameter(copy, tensor.requires_grad) if type(tensor) is torch.nn.Parameter else copy
-
-
-_TORCH_TYPES = (Tensor, torch.nn.Parameter)
+    return _receive_view, (region, tensor.dtype, layout, is_labelled(tensor), like)
 
 
 @functools.cache
 def _send_by_reference() -> None:
-    """Views of a mapped leaf are plain tensors, so from the first mapping on, every tensor is looked at on its way."""
-    for cls in _TORCH_TYPES:
-        reduction.register(cls, send)
+    """From the first mapping on, every tensor is looked at on its way. Those in memory go on to torch's reducer."""
+    for cls in (Tensor, torch.nn.Parameter):
+        reduction.register(cls, _send)

@@ -1,11 +1,9 @@
 """The type of a file-backed leaf."""
 
-import copy
 import math
 import os
 from collections.abc import Sequence
-from multiprocessing import reduction
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import torch
 from torch import Tensor
@@ -13,12 +11,19 @@ from torch import Tensor
 from tdfunc.core.batch import as_batch, as_sizes
 from tdfunc.core.entry import Shape
 from tdfunc.storage.arrays import Array, array_of, check_space, new_file, replacing, write_array
-from tdfunc.storage.regions import Region, region_of, scratch_regions, send
+from tdfunc.storage.regions import Region, is_labelled, label, scratch_regions
 
 FilePath: TypeAlias = str | os.PathLike[str]
 
 
-class MemoryMappedTensor(Tensor):
+class _Meta(type(Tensor)):  # type: ignore[misc]
+    """Mapped leaves are of no subclass, since `torch.compile` and `torch.nn.Parameter` refuse those."""
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return is_labelled(value)
+
+
+class MemoryMappedTensor(Tensor, metaclass=_Meta):
     """A tensor whose memory is a file. The leaves of a loaded store are instances of it.
 
     >>> leaf = tdfunc.MemoryMappedTensor.zeros(2, 3, filename="leaf.bin")
@@ -26,17 +31,16 @@ class MemoryMappedTensor(Tensor):
     >>> tdfunc.MemoryMappedTensor.from_filename("leaf.bin", torch.float32, [2, 3]).sum(1)
     tensor([3., 0.])
 
-    Every operation is torch's own and gives a plain tensor; a view still lies in the file. It goes to other processes
-    by reference, while `pickle`, `torch.save` and `copy.deepcopy` take its values.
+    An instance is an ordinary `torch.Tensor` with a `filename`. What is computed from it is not an instance, though a
+    view still lies in the file. It goes to other processes by reference, while `pickle`, `torch.save` and
+    `copy.deepcopy` take its values.
     """
 
-    __torch_function__ = torch.nn.Parameter.__torch_function__  # which is none, at no cost
+    #: The absolute path of the file, or `None` for a temporary one, which has no name.
+    filename: str | None
 
-    @property
-    def filename(self) -> str | None:
-        """The absolute path of the file, or `None` for a temporary one, which has no name."""
-        region = region_of(self)
-        return region.file if region and isinstance(region.file, str) else None
+    def __new__(cls, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError("make a MemoryMappedTensor with from_tensor, zeros, empty or from_filename.")
 
     @staticmethod
     def from_tensor(
@@ -99,27 +103,6 @@ class MemoryMappedTensor(Tensor):
         shared = os.access(path, os.W_OK) if mode is None else is_writing(mode)
         return map_tensor(Region(path, 0, array.nbytes, shared), dtype, array.shape)
 
-    def detach(self) -> Tensor:
-        """As for any tensor. It keeps the type, which `torch.nn.Parameter` insists on."""
-        return _retyped(self, MemoryMappedTensor)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return _retyped(self, Tensor).requires_grad_(self.requires_grad).__reduce_ex__(protocol)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        plain = _retyped(self, Tensor).requires_grad_(self.requires_grad)
-        vars(plain).update(vars(self))
-        return copy.deepcopy(plain, memo)
-
-
-reduction.register(MemoryMappedTensor, send)
-
-
-def _retyped(tensor: Tensor, cls: type[Tensor]) -> Any:
-    alias = Tensor.detach(tensor)
-    alias.__class__ = cls
-    return alias
-
 
 def is_writing(mode: str) -> bool:
     """Whether a user's `mode` asks for writes to reach the files."""
@@ -130,11 +113,8 @@ def is_writing(mode: str) -> bool:
 
 def map_tensor(region: Region, dtype: torch.dtype, shape: Shape, header: bytes | None = None) -> MemoryMappedTensor:
     """Map a region, which has just the size of this dtype and shape."""
-    tensor: Any = region.map(dtype, header)
-    if len(shape) != 1:
-        tensor = tensor.view(shape)
-    tensor.__class__ = MemoryMappedTensor
-    return tensor
+    flat = region.map(dtype, header)
+    return label(flat if len(shape) == 1 else flat.view(shape), region)
 
 
 def map_part(path: str, offset: int, dtype: torch.dtype, shape: Shape) -> Tensor:
