@@ -24,3 +24,10 @@ def _seed():
 @pytest.fixture(autouse=True, scope="session")
 def _example_names(doctest_namespace):
     doctest_namespace.update(torch=torch, tdfunc=tdfunc)
+
+
+@pytest.fixture(autouse=True)
+def _example_folder(request):
+    """Examples write their files into a temporary folder."""
+    if isinstance(request.node, pytest.DoctestItem):
+        request.getfixturevalue("monkeypatch").chdir(request.getfixturevalue("tmp_path"))

@@ -84,7 +84,7 @@ def _method(name: str, special: Special | None = None) -> Method:
     def method(self: Node, *args: Any, **kwargs: Any) -> Any:
         return call_pointwise(op, self, (self, *args), kwargs, special) if args or kwargs else self._map(op)
 
-    method.__name__ = method.__qualname__ = name
+    method.__name__, method.__qualname__ = name, f"Arithmetic.{name}"
     method.__doc__ = f"`torch.{name}` on every leaf."
     return method
 

@@ -10,7 +10,12 @@ from torch import Tensor
 
 from tdfunc.core.dims import is_dim, refuse_coded
 from tdfunc.core.entry import Names, Shape, beside
-from tdfunc.core.node import N
+from tdfunc.core.node import N, Node
+
+ITERATION = (
+    "Iteration goes over rows; for keys, use keys() or items(). A DataLoader with batch_size=None iterates for keys "
+    "unless it is given a collate_fn, such as lambda tree: tree."
+)
 
 
 def probe(batch: Shape, device: torch.device | str = "cpu") -> Tensor:
@@ -31,6 +36,8 @@ def _item(item: Any) -> Any:
         if item.is_floating_point():
             raise IndexError(f"an index tensor holds integers or booleans, not {item.dtype}. Convert it with long().")
         return item.bool() if item.dtype == torch.uint8 else item
+    if isinstance(item, Node):
+        raise IndexError(f"a tree cannot index a tree. {ITERATION}")
     if not hasattr(item, "__index__"):
         raise IndexError(f"{item!r} is neither a key (a string, or a tuple of strings) nor an index that torch takes.")
     return operator.index(item)

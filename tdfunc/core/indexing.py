@@ -11,7 +11,7 @@ from tdfunc.core import dims
 from tdfunc.core.edit import lookup
 from tdfunc.core.entry import Constant, Entry, beside, padded
 from tdfunc.core.errors import MismatchError
-from tdfunc.core.index import index_node, probe
+from tdfunc.core.index import ITERATION, index_node, probe
 from tdfunc.core.keys import NestedKey, as_path, is_key
 from tdfunc.core.node import Node
 from tdfunc.core.read import unwrap
@@ -47,7 +47,7 @@ class Indexing(Node):
 
     def __iter__(self) -> Iterator[Self]:
         if not self._batch:
-            raise TypeError("iteration goes over the first batch dim, and this tree has none. Use keys() or items().")
+            raise TypeError(f"this tree has no batch dim to iterate over. {ITERATION}")
         return iter(self[i] for i in range(self._batch[0]))
 
     def __reversed__(self) -> Iterator[Self]:

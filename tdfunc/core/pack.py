@@ -11,7 +11,7 @@ from tdfunc.core.node import N, Node, walk
 from tdfunc.core.packed import Layout, Packed
 
 
-def _packable(leaf: Any) -> bool:
+def is_packable(leaf: Any) -> bool:
     """A dense tensor whose type adds no behaviour of its own, as DTensor's does."""
     if not isinstance(leaf, Tensor) or leaf.layout != torch.strided or leaf.is_quantized:
         return False
@@ -32,11 +32,11 @@ class _Packer:
         n = len(self.batch)
         for key, value in node._data.items():
             # Joins need to know the batch size around a constant, so a finer child that has one stays whole.
-            if isinstance(value, Node) and (value._batch == self.batch or all([_packable(v) for _, v in walk(value)])):
+            if isinstance(value, Node) and (value._batch == self.batch or all([is_packable(v) for _, v in walk(value)])):
                 blank = value._like({}, value._batch[n:], value._names[n:] if value._names else None)
                 self.signature.append((key, type(value).__qualname__, id(type(value)), blank._batch, blank._names))
                 plan[key] = blank, self.plan(value)
-            elif _packable(value):
+            elif is_packable(value):
                 part = f"<packed {value.dtype} leaves on {value.device}>"
                 group = self.groups.setdefault(part, [])
                 plan[key] = part, len(group)

@@ -120,7 +120,7 @@ def _reduction(name: str) -> _Reduction:
     def method(self: Node, dim: Dims = None, keepdim: bool = False, *, reduce: bool = False, **options: Any) -> Any:
         return reduce_node(functools.partial(op, **options), self, dim, keepdim, reduce)
 
-    method.__name__ = method.__qualname__ = name
+    method.__name__, method.__qualname__ = name, f"Reductions.{name}"
     method.__doc__ = f"""`torch.{name}` of each leaf: over everything, over batch dims, or over `dim="feature"`.
 
     `reduce=True` pools the leaves and gives one tensor. Other keywords go to torch. A reduction over the batch keeps

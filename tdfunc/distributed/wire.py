@@ -13,7 +13,7 @@ from tdfunc.core.column import Column
 from tdfunc.core.entry import Constant, Entry
 from tdfunc.core.errors import blame
 from tdfunc.core.node import Node
-from tdfunc.core.pack import _packable, pack_node
+from tdfunc.core.pack import is_packable, pack_node
 from tdfunc.core.packed import Packed
 from tdfunc.core.ragged import Ragged, is_jagged, jagged_dim, restore_ragged
 from tdfunc.core.tree import Tree
@@ -53,7 +53,7 @@ def cut(flat: Tensor, sizes: Sequence[int]) -> list[Tensor]:
 
 def check_dense(leaf: Any) -> None:
     """Refuse a tensor that is not simply its elements."""
-    if not _packable(leaf) or leaf.is_meta:
+    if not is_packable(leaf) or leaf.is_meta:
         raise TypeError(
             "only dense tensors that hold their own data can go to another rank. Use to_local() or full_tensor() on a "
             "DTensor, to_dense() on a sparse tensor and dequantize() on a quantized one, or exclude this key."

@@ -86,7 +86,7 @@ def _method(name: str) -> Method:
     def method(self: "ValueMutation", *args: Any, **kwargs: Any) -> Any:
         return self._in_place(name, args, kwargs)
 
-    method.__name__ = method.__qualname__ = name
+    method.__name__, method.__qualname__ = name, f"ValueMutation.{name}"
     method.__doc__ = f"`Tensor.{name}` on every tensor, or on none if one would refuse."
     return method
 
