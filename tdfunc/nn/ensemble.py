@@ -136,31 +136,31 @@ class Ensemble(Module):
     def forward(self, *args: Any, in_dims: Any = MISSING, **kwargs: Any) -> Any:
         """The members' outputs, stacked along a new first dim."""
         in_dims = self.in_dims if in_dims is MISSING else in_dims
+        if in_dims is not None and (size := mapped_size(args, in_dims)) != self.size:
+            raise MismatchError(f"in_dims={in_dims} gives {size} inputs to {self.size} members. Use None to share one.")
+        tensors = {".".join(path): x for path, x in distinct(held(self.stacked)).items()}
         kept = distinct(held(self.stacked, (private.BUFFERS,)))
-        tensors = (*distinct(held(self.stacked, (private.PARAMETERS,))).values(), *kept.values())
 
-        def run(_: Tensor, rows: tuple[Tensor, ...], inputs: tuple[Any, ...]) -> tuple[Any, tuple[Tensor, ...]]:
-            module = bind(self.stacked, {id(x): row for x, row in zip(tensors, rows, strict=True)})
+        def run(row: Node, inputs: tuple[Any, ...]) -> tuple[Any, Node]:
+            module = bind(self.stacked, {id(x): row._data[key] for key, x in tensors.items()})
             try:
                 output = module(*inputs, **(protected(kwargs) if kwargs else kwargs))
             except RuntimeError as error:
                 if self.vectorize:
                     _explain(error, module)
                 raise
-            new = held(module, (private.BUFFERS,)) if kept else {}
-            return output, tuple([new[path] for path in kept])
+            after = held(module, (private.BUFFERS,)) if kept else {}
+            return output, FrozenTensorDict._make({".".join(path): after[path] for path in kept}, ())
 
-        dims, count = (0, 0, in_dims), torch.empty(self.size, 0)  # there may be no other tensor to map over
-        if in_dims is not None and (size := mapped_size(args, in_dims)) != self.size:
-            raise MismatchError(f"in_dims={in_dims} gives {size} inputs to {self.size} members. Use None to share one.")
+        rows = FrozenTensorDict._make(tensors, (self.size,))
         if self.vectorize:
-            output, new = vmap(run, dims, randomness="different", chunk_size=self.chunk_size)(count, tensors, args)
+            output, new = vmap(run, (0, in_dims), randomness="different", chunk_size=self.chunk_size)(rows, args)
         else:
-            output, new = _loop(run, dims, count, tensors, args)
-        for old, value in zip(kept.values(), new, strict=True):
-            if old.shape != value.shape:
-                raise MismatchError("forward changed the shape of a buffer. Use nn.call_with_state for such a module.")
-        for old, value in zip(kept.values(), new, strict=True):
-            if not _unchanged(old, value):
-                old.detach().copy_(value.detach())
+            output, new = _loop(run, (0, in_dims), rows, args)
+        for key, value in new._data.items():
+            if tensors[key].shape != value.shape:
+                raise MismatchError(f"forward changed the shape of the buffer {key!r}. Use nn.call_with_state instead.")
+        for key, value in new._data.items():
+            if not _unchanged(tensors[key], value):
+                tensors[key].detach().copy_(value.detach())
         return output

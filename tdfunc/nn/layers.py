@@ -37,6 +37,9 @@ def _unfused(layer: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _batch_norm(layer: Any, input: Tensor) -> Tensor:
     """Rebinds the running statistics, since a transform may refuse to write into them."""
+    own = layer.weight if layer.running_mean is None else layer.running_mean
+    if own is not None and own.dtype == torch.float32 and input.dtype in (torch.float16, torch.bfloat16):
+        return _batch_norm(layer, input.float()).to(input.dtype)  # as autocast needs; vmap's rule takes one dtype
     if not layer.training or not layer.track_running_stats or layer.running_mean is None:
         return private.BatchNorm.forward(layer, input)
     private.check_batch_norm_input(layer, input)
@@ -53,10 +56,13 @@ def _batch_norm(layer: Any, input: Tensor) -> Tensor:
 
 
 def _linear(layer: Any, input: Tensor) -> Tensor:
-    """One `baddbmm` for all members, where vmap's own rule runs a product, a scaling and a sum."""
+    """Allocates one result for all members, where vmap's own rule has a product, a scaled bias and their sum."""
     weight, bias, level = layer.weight, layer.bias, private.transform_level()
-    if bias is None or level is None or input.ndim < 2:
+    if bias is None or level is None or input.ndim < 2 or bias.dtype != weight.dtype:
         return linear(input, weight, bias)
+    if level == 2 and not private.is_batched(weight) and private.is_vmapped(weight):
+        # This is `grad` inside a single vmap, so the product is mapped wherever the bias is.
+        return linear(input, weight).add_(bias)
     (w, w_dim), (b, b_dim), (x, x_dim) = [private.unwrap_batched(x, level) for x in (weight, bias, input)]
     if w_dim != 0 or b_dim != 0 or x_dim not in (0, None):
         return linear(input, weight, bias)
@@ -97,9 +103,12 @@ def adapt(layers: list[nn.Module]) -> None:
             continue
         if type(layer) is nn.Linear:
             weight = layer.__dict__[private.PARAMETERS].get("weight")
-            if weight is not None and not torch.compiler.is_compiling() and private.is_batched(weight):
+            if weight is not None and not torch.compiler.is_compiling() and private.is_vmapped(weight):
                 _replace_forward(layer, _linear)
         elif isinstance(layer, _FUSED):
             _replace_forward(layer, _unfused)
+            for switch in ("activation_relu_or_gelu", "use_nested_tensor"):  # compiled code does not see the mode
+                if switch in layer.__dict__:
+                    layer.__dict__[switch] = False
         elif isinstance(layer, private.BatchNorm) and type(layer).forward is private.BatchNorm.forward:
             _replace_forward(layer, _batch_norm)

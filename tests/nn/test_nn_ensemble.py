@@ -59,6 +59,14 @@ def test_each_member_draws_its_own_dropout(make, way):
     assert_close(outputs()[0], outputs()[2])
 
 
+@pytest.mark.parametrize("training", [True, False])
+def test_autocast(training):
+    members = [nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 2)).train(training) for _ in range(2)]
+    ensemble, x = Ensemble(members), torch.randn(16, 4)
+    with torch.autocast("cpu"):
+        assert_close(ensemble(x), torch.stack([member(x) for member in members]), atol=0.05, rtol=0.05)
+
+
 def test_it_is_an_ordinary_module():
     members, x = [nn.Sequential(nn.BatchNorm1d(4), hooked()) for _ in range(2)], torch.randn(5, 4)
     ensemble, blank = Ensemble(members), Ensemble(members[::-1])
