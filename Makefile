@@ -1,9 +1,10 @@
 # Each target sets up the virtual environment that it needs, with the versions in constraints.txt.
 PYTHON ?= python3
 VENV ?= .venv
+DEVICE ?= cpu
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint notebooks docs bench
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/digits_ensemble.py $(ARGS)
@@ -16,6 +17,18 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+notebooks: $(VENV)/.docs
+	$(BIN)/pytest -q -n 2 notebooks
+
+docs: $(VENV)/.docs
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs docs/_build/html
+
+# For a GPU: make bench DEVICE=cuda. For a part: make bench ARGS="-k ensembles".
+bench: $(VENV)/.bench
+	mkdir -p .benchmarks
+	$(BIN)/pytest -q benchmarks --device=$(DEVICE) --benchmark-quiet --benchmark-json=.benchmarks/results.json $(ARGS)
+	$(BIN)/python benchmarks/report.py .benchmarks/results.json --plot .benchmarks/ensembles.png
 
 # A stamp file for each extra.
 $(VENV)/.%: pyproject.toml constraints.txt

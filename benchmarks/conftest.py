@@ -14,8 +14,8 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(items):
-    # Importing tensordict patches torch.vmap, so everything else is timed first.
-    items.sort(key=lambda item: "tensordict" in item.name)
+    # Importing tensordict patches torch.vmap, and JAX starts threads, so everything else is timed first.
+    items.sort(key=lambda item: ("JAX" in item.name, "tensordict" in item.name))
 
 
 def pytest_benchmark_update_machine_info(config, machine_info):

@@ -17,7 +17,8 @@ print((time.perf_counter() - middle) / (middle - start))
 
 
 @pytest.mark.parametrize("modules", ["tdfunc", "tdfunc.nn, tdfunc.optim", "tensordict"])
-def test_import(benchmark, modules):
+def test_import(benchmark, modules, monkeypatch):
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # an installed package has its bytecode
     shares = []
     command = [sys.executable, "-c", SCRIPT.format(modules)]
     benchmark.pedantic(lambda: shares.append(float(subprocess.check_output(command))), rounds=5, warmup_rounds=1)

@@ -1,5 +1,7 @@
 """Plain optree, torch's pytree and torch.func, with nothing patched."""
 
+import json
+
 import functorch
 import optree
 import pytest
@@ -111,3 +113,12 @@ def test_first_class_dims(make):
         same(given.order(row), tree.select("x"))
     with pytest.raises(TypeError, match="'word'"):
         make({"word": ["a"] * 6}, [6])[row]
+
+
+def test_the_structure_in_a_first_release_export_still_loads():
+    context = {"keys": ["x"], "constants": {"tag": "t"}, "order": ["x", "tag"], "shapes": [[None, 3]], "batch": [None]}
+    context |= {"names": ["row"], "device": "cpu", "frozen": True}
+    leaf = {"type": None, "context": None, "children_spec": []}
+    node = {"type": "tdfunc.FrozenTensorDict", "context": json.dumps(context), "children_spec": [leaf]}
+    out = _pytree.treespec_loads(json.dumps([1, node])).unflatten([torch.ones(5, 3)])
+    same(out, freeze({"x": torch.ones(5, 3), "tag": "t"}, [5], names=["row"]))

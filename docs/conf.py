@@ -1,0 +1,16 @@
+"""Sphinx's settings. The notebooks are shown with the outputs that they were committed with."""
+
+import tdfunc
+
+project, release = "tdfunc", tdfunc.__version__
+extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+exclude_patterns = ["_build"]
+html_theme, html_show_copyright = "furo", False
+default_role = "code"
+nb_execution_mode = "off"
+myst_heading_anchors = 2
+myst_enable_extensions = ["dollarmath"]
+autodoc_member_order = "bysource"
+autodoc_typehints = "none"
+autodoc_inherit_docstrings = False
+napoleon_use_ivar = True
