@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
-from tdfunc.core import dispatch, pickling, printing, registry
+from tdfunc.core import dispatch, display, pickling, printing, registry
 from tdfunc.core.admit import construct, fill
 from tdfunc.core.arithmetic import Arithmetic
 from tdfunc.core.convert import Converting
@@ -40,6 +40,15 @@ class Tree(Reading, Editing, Indexing, Shaping, Arithmetic, Reductions, Converti
 
     def __repr__(self) -> str:
         return printing.to_text(self)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:  # or hypothesis would print a dataclass's fields
+        printing.to_printer(self, printer)
+
+    def _repr_html_(self) -> str:
+        return display.to_html(self)
+
+    def __treescope_repr__(self, path: str | None, subtree_renderer: Any) -> Any:
+        return display.to_treescope(self, path, subtree_renderer)
 
     def thaw(self, copy: bool = False) -> Any:
         """A mutable `TensorDict` with a copy of the nesting. It shares the tensors, unless `copy`."""
