@@ -25,7 +25,7 @@ def test_runs_without_warnings(path, tmp_path):
     notebook = nbformat.read(path, as_version=4)
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
     assert not warnings_in(notebook)
-    assert not list(tmp_path.iterdir()), "the notebook left files behind"
+    assert {left.name for left in tmp_path.iterdir()} <= {".hypothesis"}, "the notebook left files behind"
 
 
 @every_notebook
