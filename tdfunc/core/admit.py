@@ -13,14 +13,13 @@ from tdfunc.core.batch import (
     as_batch,
     as_device,
     as_names,
-    common_prefix,
     lead_shape,
-    leaf_shapes,
+    longest_batch,
     rebatch,
     relabel,
     relabel_,
 )
-from tdfunc.core.column import Column, column, unnest
+from tdfunc.core.column import Column, as_rows, column
 from tdfunc.core.dims import bind_batch, is_dim, is_dim_tensor
 from tdfunc.core.entry import Constant, Entry
 from tdfunc.core.errors import KeyMismatchError, blame, misfit
@@ -107,6 +106,13 @@ def fill(node: N, source: Mapping[Any, Any], depth: int = 1) -> N:
     return node
 
 
+def _has_dims(batch_size: Iterable[Any]) -> bool:
+    for size in batch_size:
+        if type(size) is not int and is_dim(size):
+            return True
+    return False
+
+
 def construct(node: Node, source: Any, batch_size: Any, names: Any, device: Any) -> None:
     """Set up a new node from a constructor's arguments. A tree as `source` supplies those that are `None`."""
     if isinstance(source, Node) and not source._frozen and (names is not None or device is not None):
@@ -117,8 +123,8 @@ def construct(node: Node, source: Any, batch_size: Any, names: Any, device: Any)
         batch_size = source._batch if batch_size is None else batch_size
         node._device = source._device if device is None else node._device
     if isinstance(batch_size, str) and batch_size == "auto":
-        batch_size = common_prefix(leaf_shapes(fill(node._plain()._make({}, ()), entries)))
-    elif isinstance(batch_size, (list, tuple)) and any(type(size) is not int and is_dim(size) for size in batch_size):
+        batch_size = longest_batch(fill(node._plain()._make({}, ()), entries))
+    elif isinstance(batch_size, (list, tuple)) and _has_dims(batch_size):
         entries, batch_size = bind_batch(fill(node._plain()._make({}, ()), entries), batch_size)
     node._batch = () if batch_size is None else as_batch(batch_size)
     if names is None and isinstance(source, Node) and source._batch == node._batch:
@@ -142,6 +148,8 @@ def admit(parent: Node, value: Any, depth: int) -> Any:
             child._batch, child._names = value.like._batch, value.like._names
         return fill(child, group(value.pairs), depth + 1)
     if isinstance(value, Constant):
+        if value._listed:
+            return value if (rows := as_rows(value.data, batch)) is None else rows
         return Column._filled(value.data, batch) if value._cell else Constant(value)
     if isinstance(value, Column) and value._wraps:
         value = value._with(value._codes)
@@ -222,14 +230,16 @@ def _from_list(values: Any, parent: Node) -> Any:
         if isinstance(values, tuple):
             raise TypeError("a tuple of tensors is ambiguous. Give them keys in a dict, or join them with torch.stack.")
         loose = parent._plain()._make({}, ())
-        rows = [row if isinstance(row, Node) else fill(loose._copy(), {"": row}) for row in values]
-        stacked = stack_nodes(rows, lazy=True)
+        trees = [row if isinstance(row, Node) else fill(loose._copy(), {"": row}) for row in values]
+        stacked = stack_nodes(trees, lazy=True)
         return stacked if isinstance(values[0], Node) else stacked._data[""]
-    if isinstance(first, (numbers.Number, np.bool_, list, tuple, range)):
+    if isinstance(first, (numbers.Number, np.bool_, list, tuple, range)) and not hasattr(first, "name"):
         try:
-            if np.asarray(values).dtype.kind in "biufc":
-                return torch.tensor(values)
-        except ValueError:  # lists of unequal lengths, which are values like any other
+            return torch.tensor(values)
+        except (ValueError, TypeError, RuntimeError):  # of unequal lengths, or not all numbers
             pass
-    flat = unnest(values, parent._batch) if isinstance(values, list) and parent._batch else None
-    return Constant(values) if flat is None else Column._from_flat(flat, parent._batch)
+    if not isinstance(values, list):
+        return Constant(values)
+    rows, constant = as_rows(values, parent._batch), Constant(values)
+    constant._listed = True
+    return constant if rows is None else rows

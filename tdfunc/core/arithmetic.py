@@ -11,14 +11,18 @@ from torch import Tensor
 from tdfunc.core.admit import admit
 from tdfunc.core.column import Column, as_column
 from tdfunc.core.entry import Constant, Shape, beside, padded
-from tdfunc.core.join import Join
+from tdfunc.core.errors import MismatchError
+from tdfunc.core.join import Join, longest
 from tdfunc.core.node import Node
+from tdfunc.core.packed import Packed, is_watched
 from tdfunc.core.pairing import Special, pointwise
 from tdfunc.core.ragged import Ragged, is_jagged
+from tdfunc.core.rows import as_precise_as
 
 T = TypeVar("T")
 
 _OPERANDS = (Node, Tensor, int, float, complex, torch.SymInt, torch.SymFloat, np.ndarray, np.generic, Mapping)
+_SMOOTH = frozenset([operator.add, operator.sub, operator.mul, torch.add, torch.sub, torch.mul, torch.neg, torch.lerp])
 #: The torch functions that act leaf by leaf, each with its rule for entries that are not tensors.
 POINTWISE: dict[str, Special | None] = {}
 
@@ -40,14 +44,27 @@ def as_operand(tree: Node, value: Any) -> Any:
         return value.item()
     if not isinstance(value, (Mapping, np.ndarray)):
         return value
-    return admit(tree._plain()._make({}, tree._batch if isinstance(value, Mapping) else ()), value, 0)
+    return admit(
+        tree._plain()._make({}, tree._batch if isinstance(value, Mapping) else ()), as_precise_as(value, tree), 0
+    )
+
+
+def _for_gradients(op: Any, operand: Any) -> Any:
+    """Unpack a tree that autograd watches, unless `op` has finite slopes.
+
+    An unused leaf gets the gradient 0, and in a shared buffer that would meet a slope like that of `sqrt` at 0 as NaN.
+    """
+    if isinstance(operand, Node) and type(operand._data) is Packed and op not in _SMOOTH and torch.is_grad_enabled():
+        if any([isinstance(part, Tensor) and is_watched(part) for part in operand._data.parts.values()]):
+            return operand._copy()
+    return operand
 
 
 def call_pointwise(
     op: Callable[..., Any], tree: Node, args: Sequence[Any], kwargs: Mapping[str, Any], special: Special | None = None
 ) -> Any:
     """`op(*args, **kwargs)`, leaf by leaf. Trees may be given by keyword too."""
-    operands = [as_operand(tree, value) for value in (*args, *kwargs.values())]
+    operands = [_for_gradients(op, as_operand(tree, value)) for value in (*args, *kwargs.values())]
     if not kwargs:
         return pointwise(op, operands, special)
     n, names = len(args), list(kwargs)
@@ -58,7 +75,9 @@ def _equal_values(args: Sequence[Any], batch: Shape) -> Any:
     """Python values are compared, so that `(a == b).all()` does not overlook them."""
     if not all([isinstance(arg, (Constant, Column)) for arg in args]):
         return NotImplemented
-    shape = max([batch] + [tuple(arg.shape) for arg in args if isinstance(arg, Column)], key=len)
+    if all([isinstance(arg, Constant) for arg in args]):
+        return torch.full(batch, args[0] == args[1])
+    shape = longest([tuple(arg.shape) for arg in args if isinstance(arg, Column)])
     return as_column(args[0], shape)._matches(as_column(args[1], shape))
 
 
@@ -71,6 +90,11 @@ def choose_rows(args: Sequence[Any], batch: Shape) -> Any:
     """`where` takes each row's string or ragged tensor from the side that the condition names."""
     condition, *sides = args
     special = [isinstance(side, (Constant, Column, Ragged)) or (bool(batch) and is_jagged(side)) for side in sides]
+    if isinstance(condition, (Constant, Column)) and all(special):  # a tree of masks passed it through
+        equal = _equal_values(sides, batch)
+        if equal is NotImplemented or not equal.all():
+            raise MismatchError("the two sides differ here, and the condition has no mask for this key. Set one.")
+        return sides[0].clone()
     if not isinstance(condition, Tensor) or not all(special):
         return NotImplemented
     join = Join(lambda xs: torch.where(padded(beside(condition, xs[0]), xs[0].ndim), xs[0], xs[1]), len(batch), batch)
@@ -82,7 +106,11 @@ def _method(name: str, special: Special | None = None) -> Method:
     POINTWISE[name] = special
 
     def method(self: Node, *args: Any, **kwargs: Any) -> Any:
-        return call_pointwise(op, self, (self, *args), kwargs, special) if args or kwargs else self._map(op)
+        return (
+            call_pointwise(op, self, (self, *args), kwargs, special)
+            if args or kwargs
+            else _for_gradients(op, self)._map(op)
+        )
 
     method.__name__, method.__qualname__ = name, f"Arithmetic.{name}"
     method.__doc__ = f"`torch.{name}` on every leaf."
@@ -95,7 +123,7 @@ def _operator(
     def method(self: Any, other: Any) -> Any:
         if not isinstance(other, _OPERANDS):
             return NotImplemented
-        other = as_operand(self, other)
+        self, other = _for_gradients(op, self), _for_gradients(op, as_operand(self, other))
         return pointwise(op, (other, self) if swap else (self, other), special)
 
     return method

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from tdfunc.core.coded import Coded
+from tdfunc.core.column import as_rows
 from tdfunc.core.entry import Constant, Names, Shape
 from tdfunc.core.errors import blame, misfit
 from tdfunc.core.node import N, Node, tidy, walk
@@ -60,7 +61,7 @@ def lead_shape(entry: Any) -> Shape | None:
         return entry._batch
     if isinstance(entry, Coded):
         return tuple(entry._codes.shape)
-    if isinstance(entry, Constant) or not hasattr(entry, "shape"):
+    if isinstance(entry, Constant) or not isinstance(getattr(entry, "shape", None), tuple):
         return None
     return tuple(entry.shape[:1] if is_jagged(entry) else entry.shape)
 
@@ -76,7 +77,14 @@ def common_prefix(shapes: Sequence[Shape]) -> Shape:
 
 def leaf_shapes(node: Node) -> list[Shape]:
     """The `lead_shape` of every leaf that has one."""
-    return [shape for _, leaf in walk(node) if (shape := lead_shape(leaf)) is not None]
+    shapes = [lead_shape(leaf) for _, leaf in walk(node)]
+    return [shape for shape in shapes if shape is not None]
+
+
+def longest_batch(node: Node) -> Shape:
+    """The longest batch size that fits the leaves. Without tensors, plain lists of one length give it."""
+    lists = [(len(leaf.data),) for _, leaf in walk(node) if isinstance(leaf, Constant) and leaf._listed]
+    return common_prefix(leaf_shapes(node) or lists)
 
 
 def fit_names(names: Names | None, old: Shape, new: Shape) -> Names | None:
@@ -93,7 +101,9 @@ def rebatch(node: N, batch: Shape) -> N:
     for key, value in data.items():
         try:
             shape = lead_shape(value)
-            if shape is not None and shape[: len(batch)] != batch:
+            if isinstance(value, Constant) and value._listed and (rows := as_rows(value.data, batch)) is not None:
+                data[key] = rows
+            elif shape is not None and shape[: len(batch)] != batch:
                 if not isinstance(value, Node):
                     raise misfit(shape, batch)
                 data[key] = rebatch(value, batch)
@@ -105,7 +115,7 @@ def rebatch(node: N, batch: Shape) -> N:
 
 def lead_names(node: Node, names: Names) -> Names | None:
     """The names of `node`, with `names` in place of its leading ones."""
-    return tidy(names + (node._names or (None,) * len(node._batch))[len(names) :])
+    return as_names(names + (node._names or (None,) * len(node._batch))[len(names) :], node._batch)
 
 
 def relabel(node: N, names: Names | None, device: torch.device | None) -> N:

@@ -9,12 +9,12 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
-from tdfunc.core.entry import Entry, LeafFn, Rename, Shape, SplitFn
+from tdfunc.core.entry import Leaf, LeafFn, Rename, Shape, SplitFn
 from tdfunc.core.private import is_vmapped, shares_memory
 from tdfunc.core.table import Table
 
 
-class Coded(Entry):
+class Coded(Leaf):
     """The common part of columns and ragged rows. The codes stay on the CPU."""
 
     #: A code is `id << _shift`, plus low bits that the subclass may use.

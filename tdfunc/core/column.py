@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tdfunc.core.coded import Coded
-from tdfunc.core.entry import Constant, LeafFn, Shape, kept_for_spawn, same_value
+from tdfunc.core.entry import Constant, LeafFn, Shape, data_of, detached, kept_for_spawn, same_value
 from tdfunc.core.errors import MismatchError
 from tdfunc.core.private import is_vmapped
 from tdfunc.core.table import Table
@@ -18,7 +18,8 @@ from tdfunc.core.table import Table
 class Column(Coded):
     """One Python value for each row. It is exported under tensordict's name, `NonTensorStack`.
 
-    `tdfunc.column` builds one. It indexes and iterates like a list of its plain values, and compares equal to one.
+    `tdfunc.column` builds one. It indexes and iterates like a list of its plain values, and compares with a list or
+    another column as a whole. Compared with a single value, it gives a mask of the rows.
     """
 
     _wraps = False
@@ -52,7 +53,8 @@ class Column(Coded):
         return self._codes.shape
 
     def _map(self, fn: LeafFn) -> Self:
-        return self._with(self._codes.clone())  # so that a write into the result leaves the source alone
+        # Otherwise a write into the result would reach the source's column, though not its tensors.
+        return self._with(self._codes if fn is detached or fn is data_of else self._codes.clone())
 
     def _flat(self) -> list[Any]:
         return self._table.get(self._readable().flatten().tolist())
@@ -70,6 +72,13 @@ class Column(Coded):
             return part._wrapped()
         return part if part.shape else part.tolist()
 
+    def __setitem__(self, index: Any, value: Any) -> None:
+        if self._read_only:
+            raise RuntimeError(f"this column is read-only, since {self._read_only}.")
+        shape = tuple(self._codes[index].shape)
+        rows = column(value, shape) if shape and isinstance(value, (list, Column)) else Column._from_flat([value], ())
+        self._codes[index] = self._import(rows)
+
     def _wrapped(self) -> Any:
         """This leaf as tensordict's `get` gives it: its rows, or its only row, are `NonTensorData`."""
         if not self.shape and not is_vmapped(self._codes):
@@ -80,8 +89,14 @@ class Column(Coded):
         wrapper._wraps = True
         return wrapper
 
-    def __eq__(self, other: object) -> bool:
-        return same_value(self.tolist(), other.tolist() if isinstance(other, Column) else other)
+    def __eq__(self, other: object) -> Any:
+        if isinstance(other, (list, Column)) or not self.shape:
+            return same_value(self.tolist(), other.tolist() if isinstance(other, Column) else other)
+        return self._matches(Column._filled(other.data if isinstance(other, Constant) else other, tuple(self.shape)))
+
+    def __ne__(self, other: object) -> Any:
+        equal = self == other
+        return ~equal if isinstance(equal, Tensor) else not equal
 
     def __bool__(self) -> bool:
         return bool(len(self) if self.shape else self.tolist())
@@ -147,6 +162,26 @@ def column(values: Iterable[Any], batch_size: Sequence[int] | None = None) -> Co
     return Column._from_flat(flat, shape)
 
 
+def as_rows(values: list[Any], batch: Shape) -> Column | None:
+    """A list as a column, if it is as long as the first batch dim. It is shared along dims that it is not nested in."""
+    for n in range(len(batch), 0, -1):
+        if (flat := unnest(values, batch[:n])) is not None:
+            rows = Column._from_flat(flat, batch[:n] + (1,) * (len(batch) - n))
+            return rows._with(rows._codes.expand(batch).clone())
+    return None
+
+
 def as_column(leaf: "Column | Constant", shape: Shape) -> Column:
     """A column as it is, or a constant spread over `shape`."""
     return leaf if isinstance(leaf, Column) else Column._filled(leaf.data, shape)
+
+
+def _joined(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    """`torch.stack` and `torch.cat` of bare constants and columns, which collate functions use."""
+    if func not in (torch.stack, torch.cat) or not all(isinstance(leaf, (Constant, Column)) for leaf in args[0]):
+        return NotImplemented
+    parts = [as_column(leaf, tuple(leaf.shape)) for leaf in args[0]]
+    return parts[0]._join(parts, lambda codes: func(codes, *args[1:], **(kwargs or {})))._wrapped()
+
+
+Constant.__torch_function__ = Column.__torch_function__ = classmethod(_joined)  # type: ignore[attr-defined]

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tdfunc.core.batch import as_device, as_sizes, relabel
 from tdfunc.core.column import Column
+from tdfunc.core.entry import detached
 from tdfunc.core.node import Node
 from tdfunc.core.padding import to_padded
 from tdfunc.core.ragged import Ragged
@@ -49,7 +50,9 @@ class Converting(Node):
     """Conversions. Each returns a tree of the same type, unless it says otherwise."""
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
-        """`Tensor.to` on every tensor. Given a device, the result has that `device`. With nothing to do, this tree."""
+        """`Tensor.to` on every tensor. A device becomes the result's `device`. A needless move gives this tree."""
+        if args and isinstance(args[0], Converting):
+            return self.to(device=args[0]._device, dtype=args[0].dtype, **kwargs)  # type: ignore[attr-defined]
         target = args[0] if args else kwargs.get("device")
         target = target.device if isinstance(target, Tensor) else target
         device = self._device if target is None or isinstance(target, torch.dtype) else as_device(target)
@@ -64,7 +67,8 @@ class Converting(Node):
         converted = self._map(convert)
         if device != self._device:
             return relabel(converted, None, device)
-        return converted if changed else self
+        casts = any([isinstance(arg, (torch.dtype, Tensor)) for arg in (*args, *kwargs.values())])
+        return converted if changed or (casts and not self._frozen) else self
 
     def cpu(self) -> Self:
         """The same as `to("cpu")`."""
@@ -87,7 +91,7 @@ class Converting(Node):
 
     def detach(self) -> Self:
         """The same data, outside autograd's graph."""
-        return self._map(lambda x: x.detach())
+        return self._map(detached)
 
     def contiguous(self) -> Self:
         """A tree whose tensors are contiguous. A packed tree is unpacked."""

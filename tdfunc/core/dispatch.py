@@ -55,8 +55,12 @@ _NAMES = {getattr(torch, name): name for name in (*_METHODS, *_LIKE, *_FUNCTIONS
 def torch_function(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """`Tree.__torch_function__`."""
     name = func.__name__ if isinstance(func, FunctionType) else _NAMES.get(func, "")
-    if kwargs.get("out") is not None:
-        raise TypeError(f"torch.{name} takes no `out` with trees. Use its result, or out.update_(result).")
+    if "out" in kwargs:
+        out, result = kwargs["out"], torch_function(func, args, {k: v for k, v in kwargs.items() if k != "out"})
+        if out is None or result is NotImplemented:
+            return result
+        out[()] = result
+        return out
     if name in _FUNCTIONS:
         return _FUNCTIONS[name](*args, **kwargs)
     trees = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, Node)]

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Generic
 
 from tdfunc.core.admit import admit, fields_of
+from tdfunc.core.batch import relabel_
 from tdfunc.core.errors import blame, missing, show
 from tdfunc.core.keys import Path, as_path, check_depth
 from tdfunc.core.node import N, Node, walk
@@ -42,6 +43,7 @@ class Edit(Generic[N]):
         self.in_place = in_place
         self.tree = tree if in_place else tree._like(tree._data.copy(), tree._batch, tree._names)
         self._copied: set[Path] = set()
+        self._labels: list[tuple[Node, Any, Any]] = []
         self._undo: list[tuple[dict[str, Any], str, Any]] = []
 
     def __enter__(self) -> "Edit[N]":
@@ -49,6 +51,9 @@ class Edit(Generic[N]):
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         if kind is not None:
+            for child, names, device in reversed(self._labels):
+                if not child._frozen and (child._names, child._device) != (names, device):
+                    relabel_(child, names or (None,) * len(child._batch), device)
             for data, key, old in reversed(self._undo):
                 if old is None:
                     del data[key]
@@ -84,6 +89,10 @@ class Edit(Generic[N]):
         try:
             nodes = self._open(path)
             parent = nodes[-1]
+            if self.in_place and isinstance(value, Node):
+                if parent._data.get(path[-1]) is value:  # as after `td[key] += 1`
+                    return
+                self._labels.append((value, value._names, value._device))
             entry = admit(parent, parent._accept(path[-1], value), len(path))
             if self.in_place and isinstance(entry, Node):
                 inside = [entry] + [e for _, e in walk(entry, branches=True) if isinstance(e, Node)]

@@ -5,6 +5,7 @@ import multiprocessing.context
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -76,16 +77,42 @@ def kept_for_spawn(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def same_value(a: Any, b: Any) -> bool:
-    """Whether two Python values are interchangeable. In doubt, as for arrays, they are not."""
+    """Whether two Python values are interchangeable. In doubt, as for lists of arrays, they are not."""
     if a is b:
         return True
     try:
-        return type(a) is type(b) and (a == b) is True
+        if type(a) is not type(b):
+            return False
+        if isinstance(a, (Tensor, np.ndarray, np.generic)):
+            return a.dtype == b.dtype and a.shape == b.shape and bool((a == b).all())
+        return (a == b) is True
     except (ValueError, RuntimeError):
         return False
 
 
-class Constant(Entry):
+class Leaf(Entry):
+    """An entry that is not a child. Code that loops over `items()` may convert it along with the tensors."""
+
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        """`Tensor.to` on any tensors inside."""
+        return self._map(lambda x: x.to(*args, **kwargs))
+
+    def clone(self) -> Any:
+        """A copy. Python values are shared."""
+        return self._map(torch.clone)
+
+
+def detached(x: Tensor) -> Tensor:
+    """`Tensor.detach`. Given this or `data_of` to map, a column stays a view, as the tensors beside it do."""
+    return x.detach()
+
+
+def data_of(x: Tensor) -> Tensor:
+    """`Tensor.data`."""
+    return x.data
+
+
+class Constant(Leaf):
     """One Python value for all rows of a tree. It is exported under tensordict's name, `NonTensorData`.
 
     Wrap a number or a list in it to keep that from becoming a tensor or a column.
@@ -103,10 +130,12 @@ class Constant(Entry):
     _moved = False
     #: Whether this is the value of a column in a single row. Stored in a tree, it is a column again.
     _cell = False
+    #: Whether this is a plain list, which becomes a column if the tree is given a batch size that it matches.
+    _listed = False
 
     def __init__(self, data: Any, batch_size: Any = None, device: Any = None) -> None:
         self._value: Any = data._value if isinstance(data, Constant) else data
-        self._batch = () if batch_size is None else tuple(batch_size)
+        self._batch = () if batch_size is None else (batch_size,) if isinstance(batch_size, int) else tuple(batch_size)
 
     @property
     def data(self) -> Any:

@@ -29,6 +29,8 @@ def _item(item: Any) -> Any:
         return item
     if isinstance(item, np.generic):
         return item.item()
+    if isinstance(item, list) and item and isinstance(item[0], str):
+        raise IndexError(f"a list indexes rows. For several keys, use tree.select(*{item}).")
     if isinstance(item, (list, tuple, range, np.ndarray)):
         item = torch.as_tensor(item.copy() if isinstance(item, np.ndarray) else item)
         item = item if item.numel() or item.dtype == torch.bool else item.long()

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tdfunc.core.batch import lead_shape
+from tdfunc.core.batch import as_names, lead_shape
 from tdfunc.core.column import Column, as_column
 from tdfunc.core.entry import Constant, Entry, Names, Rename, Shape, inserted
 from tdfunc.core.errors import MismatchError, blame
@@ -39,7 +39,7 @@ class Join:
 
     def nodes(self, nodes: Sequence[N]) -> N:
         """Join nodes that have the same batch dims after the joined ones."""
-        first, packed = nodes[0], packed_alike(nodes)
+        first, packed = nodes[0], not self.lazy and packed_alike(nodes)
         datas = [node._data.parts if packed else node._data for node in nodes]
         keys, leads = datas[0].keys(), [node._batch for node in nodes]
         if all([data.keys() == keys for data in datas]):
@@ -51,6 +51,8 @@ class Join:
             try:
                 data[key] = self.entries(entries, leads)
             except Exception as error:
+                if packed:  # the leaves name the key
+                    return self.nodes([node._copy() for node in nodes])
                 blame(error, key)
                 raise
         names = shared_names(nodes)
@@ -76,6 +78,9 @@ class Join:
         kinds = {type(entry) for entry in entries}
         if kinds == {Tensor} and not self.lazy:
             return self._tensors(entries)
+        for entry, lead in zip(entries, leads, strict=True):
+            if isinstance(entry, Node) and entry._batch != lead:
+                entry._check_led_by(lead)
         if len(kinds) == 1 and isinstance(entries[0], Node):
             extra = entries[0]._batch[self.n :]
             if all(entry._batch[self.n :] == extra for entry in entries):
@@ -118,7 +123,7 @@ class Join:
     def _values(self, entries: Sequence[Any], leads: Sequence[Shape]) -> Any:
         if all(isinstance(entry, Constant) and entry == entries[0] for entry in entries):
             return Constant(entries[0])
-        finer = max(((lead_shape(e) or ())[len(lead) :] for e, lead in zip(entries, leads, strict=True)), key=len)
+        finer = longest([(lead_shape(e) or ())[len(lead) :] for e, lead in zip(entries, leads, strict=True)])
         columns = [as_column(entry, lead + finer) for entry, lead in zip(entries, leads, strict=True)]
         return columns[0]._join(columns, self._tensors)
 
@@ -129,7 +134,13 @@ class Join:
         tensors = all(isinstance(entry, (Tensor, Ragged)) for entry in entries)
         dims = {part._jagged for part, entry in zip(parts, entries, strict=True) if part._jagged or part is entry}
         joined._jagged = dims.pop() if tensors and len(dims) == 1 else 0
-        return joined._settle(joined._codes)
+        return joined._settle(joined._codes, copied=not self.lazy)
+
+
+def longest(shapes: Sequence[Shape]) -> Shape:
+    """The first of the shapes with the most dims."""
+    ndim = max([len(shape) for shape in shapes])
+    return next(shape for shape in shapes if len(shape) == ndim)
 
 
 def check_trees(trees: Sequence[Any], verb: str) -> None:
@@ -164,7 +175,7 @@ def shared_names(trees: Sequence[Node]) -> Names | None:
             pairs = list(zip(names or tree._names, tree._names, strict=True))
             if any(a is not None and b is not None and a != b for a, b in pairs):
                 raise MismatchError(f"the dim names {list(tree._names)} and {list(names or ())} differ. Use rename.")
-            names = tuple([b if a is None else a for a, b in pairs])
+            names = as_names([b if a is None else a for a, b in pairs], tree._batch)
     return names
 
 

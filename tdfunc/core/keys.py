@@ -24,6 +24,8 @@ def as_path(key: object) -> Path:
     if not isinstance(key, tuple) or not key:
         raise BadKeyError(f"a key is a string or a non-empty tuple of strings, not {key!r}. Convert it with str().")
     for part in key:
+        if not isinstance(part, (str, tuple)):
+            raise BadKeyError(f"a key holds only strings, not {part!r}. For rows of an entry, use tree[key][index].")
         if not isinstance(part, str):
             return tuple([name for part in key for name in as_path(part)])
     return key

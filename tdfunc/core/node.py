@@ -55,7 +55,15 @@ class Node(Entry):
 
     def _recast(self, plain: type["Node"]) -> "Node":
         """A copy of the nesting, for use inside a tree of type `plain`. The leaves are shared."""
-        data = {key: v._recast(plain) if isinstance(v, Node) else v for key, v in self._data.items()}
+        data = self._data.copy()
+        for key, value in data.items():
+            if isinstance(value, Node):
+                try:
+                    value._check_led_by(self._batch)
+                    data[key] = value._recast(plain)
+                except Exception as error:
+                    blame(error, key)
+                    raise
         return plain._make(data, self._batch, self._names, self._device)
 
     def _accept(self, key: str, value: Any) -> Any:
@@ -72,14 +80,18 @@ class Node(Entry):
             "return a new tree, or tree.thaw() for a mutable one."
         )
 
-    def _led_by(self, old: Shape, new: Shape, rename: Rename) -> tuple[Shape, Names | None]:
-        """This node's batch size and names, once the leading dims `old` have become `new`."""
-        n = len(old)
-        if self._batch[:n] != old:
+    def _check_led_by(self, lead: Shape) -> None:
+        """A mutable child does not know its parents, so its batch size may have changed without theirs."""
+        if self._batch[: len(lead)] != lead:
             raise MismatchError(
                 f"this child's batch size was changed to {list(self._batch)}, which does not start with its "
-                f"parent's {list(old)}. Change the parent's batch size instead."
+                f"parent's {list(lead)}. Change the parent's batch size instead."
             )
+
+    def _led_by(self, old: Shape, new: Shape, rename: Rename) -> tuple[Shape, Names | None]:
+        """This node's batch size and names, once the leading dims `old` have become `new`."""
+        self._check_led_by(old)
+        n = len(old)
         names = self._names
         if names and rename:
             names = tidy(rename(names[:n]) + names[n:])
@@ -100,6 +112,8 @@ class Node(Entry):
                 if value is not None:
                     data[key] = value
             except Exception as error:
+                if packed:  # as in `_map`
+                    return self._copy()._move(fn, old, new, rename)
                 blame(error, key)
                 raise
         return self._repacked(data, batch, names) if packed else self._like(data, batch, names)
@@ -125,6 +139,8 @@ class Node(Entry):
             try:
                 data[key] = value._map(fn) if isinstance(value, Entry) else fn(value)
             except Exception as error:
+                if packed:  # the leaves may accept what their buffer does not, or else they name the key
+                    return self._copy()._map(fn)
                 blame(error, key)
                 raise
         return (self._repacked if packed else self._like)(data, self._batch, self._names)

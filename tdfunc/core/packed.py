@@ -10,6 +10,16 @@ from tdfunc.core.entry import Names, Shape
 from tdfunc.core.private import transform_level
 
 
+def is_watched(tensor: torch.Tensor) -> bool:
+    """Whether autograd, or a transform at any level, may differentiate `tensor`."""
+    while not tensor.requires_grad:
+        inner = tensor if torch.compiler.is_compiling() else torch.func.debug_unwrap(tensor, recurse=False)
+        if inner is tensor:
+            return False
+        tensor = inner
+    return True
+
+
 class Layout:
     """Where each leaf of a packed tree lies. Trees whose layouts have equal `signature` pair up buffer by buffer.
 

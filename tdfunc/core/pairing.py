@@ -153,10 +153,11 @@ def _promotes_alike(nodes: Sequence[Node], operands: Sequence[Any]) -> bool:
     """A 0-d leaf loses a contest of dtypes that its buffer would win. Is that ruled out?"""
     if nodes[0]._batch or not nodes[0]._data.layout.has_scalars:
         return True
-    scalars = [operand.dtype for operand in operands if isinstance(operand, Tensor)]
-    return all(
-        [nodes[0]._data.parts[part].dtype == dtype for part in nodes[0]._data.layout.shapes for dtype in scalars]
-    )
+    scalars = {operand.dtype for operand in operands if isinstance(operand, Tensor)}
+    if not scalars:  # between trees, both sides of a 0-d leaf are 0-d
+        return True
+    parts = nodes[0]._data.layout.shapes
+    return all([{node._data.parts[part].dtype} == scalars for node in nodes for part in parts])
 
 
 def _unsqueezed(node: Node, at: int, count: int) -> Node:
@@ -164,11 +165,14 @@ def _unsqueezed(node: Node, at: int, count: int) -> Node:
     return node._move(lambda x: padded(x, x.ndim + count, at), old, old + (1,) * count, inserted(at, count))
 
 
-def _children(operands: Sequence[Any], n: int) -> list[Any]:
-    """Children of parents with `n` batch dims, and tensors, with their further batch dims lined up."""
+def _children(operands: Sequence[Any], batch: Shape) -> list[Any]:
+    """Children of parents with this batch size, and tensors, with their further batch dims lined up."""
+    n = len(batch)
     ndim = max([len(operand._batch) for operand in operands if isinstance(operand, Node)])
     aligned = []
     for operand in operands:
+        if isinstance(operand, Node):
+            operand._check_led_by(batch)
         if isinstance(operand, Node) and len(operand._batch) < ndim:
             operand = _unsqueezed(operand, n, ndim - len(operand._batch))
         elif isinstance(operand, Tensor) and operand.ndim:
@@ -225,8 +229,8 @@ def pointwise(op: Callable[..., Any], operands: Sequence[Any], special: Special 
                 continue
             entries = [args[i] for i in paired]
             if all([isinstance(entry, Node) for entry in entries]):
-                alike = not rowwise and all([len(entry._batch) == len(value._batch) for entry in entries])
-                data[key] = pointwise(op, args if alike else _children(args, len(batch)), special)
+                alike = not rowwise and all([entry._batch == batch for entry in entries])
+                data[key] = pointwise(op, args if alike else _children(args, batch), special)
             elif special and (out := special(args, batch)) is not NotImplemented:
                 data[key] = out
             elif _needs_rows(entries, bool(rowwise), batch):
@@ -237,6 +241,8 @@ def pointwise(op: Callable[..., Any], operands: Sequence[Any], special: Special 
             else:
                 data[key] = op(*_aligned(list(args), paired, rowwise, len(batch)))
         except Exception as error:
+            if packed:  # the leaves name the key
+                return pointwise(op, [o._copy() if isinstance(o, Node) else o for o in operands], special)
             blame(error, key)
             raise
     names = shared_names(nodes) if len(nodes) > 1 else first._names

@@ -115,3 +115,8 @@ def untraced(fn: F) -> F:
 def was_written(tensor: Tensor) -> bool:
     """Whether an in-place operation has ever touched `tensor`, or a view of the same base."""
     return tensor._version > 0
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    """The tensor of which this one is a view, if it is one."""
+    return tensor._base

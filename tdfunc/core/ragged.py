@@ -1,6 +1,7 @@
 """Ragged rows: leaves whose rows differ in shape, or are absent, and torch's jagged tensors."""
 
 import math
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
@@ -11,10 +12,19 @@ from tdfunc.core.coded import Coded
 from tdfunc.core.column import nest
 from tdfunc.core.entry import Constant, Entry, LeafFn, Shape, kept_for_spawn, move, take
 from tdfunc.core.errors import MismatchError
-from tdfunc.core.private import is_vmapped
+from tdfunc.core.private import is_vmapped, shares_memory, transform_level
 from tdfunc.core.table import Table
 
 _BITS = 32
+
+
+_OFFSETS: weakref.WeakValueDictionary[Any, Tensor] = weakref.WeakValueDictionary()
+
+
+def _offsets(lengths: Shape, device: torch.device) -> Tensor:
+    """One tensor for all leaves with these lengths, since torch combines only jagged tensors that share it."""
+    key = lengths, device, torch.is_inference_mode_enabled(), transform_level()
+    return _OFFSETS.setdefault(key, torch.tensor([0, *lengths], device=device).cumsum(0))
 
 
 class Block(NamedTuple):
@@ -24,13 +34,20 @@ class Block(NamedTuple):
     lead: Shape
 
     def rows(self, codes: Tensor) -> Any:
-        """The rows that the low bits of `codes` name. A whole block or a single row is a view."""
+        """The rows that the low bits of `codes` name. Evenly spaced ones are a view."""
         rows, shape, n, total = codes & (1 << _BITS) - 1, tuple(codes.shape), len(self.lead), math.prod(self.lead)
-        if rows.numel() == total and (total == 1 or torch.equal(rows.flatten(), torch.arange(total))):
+        flat = rows.flatten().tolist()
+        if flat == list(range(total)):
             if shape == self.lead:
                 return self.entry
             return move(self.entry, lambda x: x.reshape((*shape, *x.shape[n:])), self.lead, shape)
-        return take(self.entry, self.lead, rows)
+        step = flat[1] - flat[0] if len(flat) > 1 else 1
+        if not flat or step < 1 or flat != list(range(flat[0], flat[-1] + 1, step)):
+            return take(self.entry, self.lead, rows)
+        cut = slice(flat[0], flat[-1] + 1, step)
+        return move(
+            self.entry, lambda x: x.reshape((total, *x.shape[n:]))[cut].reshape(shape + x.shape[n:]), self.lead, shape
+        )
 
 
 class Ragged(Coded):
@@ -64,16 +81,23 @@ class Ragged(Coded):
         leaf._inner, leaf._jagged, leaf._blank = self._inner, self._jagged, self._blank
         return leaf
 
-    def _settle(self, codes: Tensor) -> Any:
+    def _settle(self, codes: Tensor, copied: bool = False) -> Any:
+        """An operation that copied the codes copies the rows too, as it does the tensors beside them."""
         leaf = self._with(codes)
         if is_vmapped(codes):
             return leaf
+        copied = copied or not (is_vmapped(self._codes) or shares_memory(codes, self._codes))
         if codes.ndim == 1 and self._jagged:
-            return leaf._as_jagged()
+            out = leaf._as_jagged()
+            out.stands_for_a_view = not copied
+            return out
+        if copied:
+            leaf = leaf._map(torch.clone)
+            codes = leaf._codes
         if codes.ndim <= self._inner:
             ids = (codes >> _BITS).unique().tolist() if codes.ndim else [int(codes) >> _BITS]
             if len(ids) == 1:
-                return self._table.get(ids)[0].rows(codes)
+                return leaf._table.get(ids)[0].rows(codes)
             leaf._inner = codes.ndim - 1
         return leaf
 
@@ -82,7 +106,7 @@ class Ragged(Coded):
         pieces = rows or [self._blank]
         if not all([isinstance(piece, Tensor) for piece in pieces]):  # some rows are absent
             return self
-        offsets = torch.tensor([0] + [row.shape[dim] for row in rows], device=pieces[0].device).cumsum(0)
+        offsets = _offsets(tuple([row.shape[dim] for row in rows]), pieces[0].device)
         longest = max(piece.shape[dim] for piece in pieces)
         return torch.nested.nested_tensor_from_jagged(
             torch.cat(pieces, dim), offsets, jagged_dim=self._jagged, max_seqlen=longest
@@ -150,6 +174,12 @@ class Ragged(Coded):
     def tolist(self) -> Any:
         """The rows' tensors in nested lists, with `None` where a row lacks the key."""
         return nest(self._rows(), tuple(self._codes.shape))
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"ragged rows have no attribute {name!r}. Take one row, use tdfunc.map, or call to_padded_tensor() on the "
+            "tree. Inside vmap, a jagged tensor is such rows too."
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         compact = self._map(lambda x: x if x.nbytes == x.untyped_storage().nbytes() else x.clone())

@@ -1,7 +1,7 @@
 """Reading a tree: its entries and its description."""
 
 import math
-from collections.abc import ItemsView, KeysView, ValuesView
+from collections.abc import ItemsView, Iterator, KeysView, ValuesView
 from typing import Any, overload
 
 import torch
@@ -24,6 +24,26 @@ def unwrap(entry: Any) -> Any:
     if isinstance(entry, Column) and not entry.shape and not is_vmapped(entry._codes):
         return entry.tolist()
     return entry
+
+
+class _NestedKeys(KeysView[Any]):
+    """The keys at every depth. Asking for one does not list them all."""
+
+    def __init__(self, tree: "Reading", leaves_only: bool, sort: bool) -> None:
+        self._tree, self._leaves_only, self._sort = tree, leaves_only, sort
+
+    def __contains__(self, key: object) -> bool:
+        entry = find(self._tree, as_path(key))
+        return entry is not None and not (self._leaves_only and isinstance(entry, Node))
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._tree._entries(True, self._leaves_only, self._sort))
+
+    def __len__(self) -> int:
+        return len(self._tree._entries(True, self._leaves_only, False))
+
+    def __repr__(self) -> str:
+        return f"keys({list(self)})"
 
 
 class Reading(Node):
@@ -67,6 +87,8 @@ class Reading(Node):
             leaves_only: Leave out the keys of children.
             sort: Use alphabetical order.
         """
+        if include_nested and not torch.compiler.is_compiling():
+            return _NestedKeys(self, leaves_only, sort)
         return self._entries(include_nested, leaves_only, sort).keys()
 
     def values(self, include_nested: bool = False, leaves_only: bool = False, *, sort: bool = False) -> ValuesView[Any]:
@@ -86,7 +108,7 @@ class Reading(Node):
 
     def is_empty(self) -> bool:
         """Whether there is no leaf at any depth."""
-        return not walk(self)
+        return all(isinstance(value, Reading) and value.is_empty() for value in self._data.values())
 
     def entry_class(self, key: NestedKey) -> type:
         """The type of `get(key)`."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from tdfunc.core.admit import admit, fields_of, is_record
 from tdfunc.core.batch import lead_shape
 from tdfunc.core.column import Column
-from tdfunc.core.edit import Edit
+from tdfunc.core.edit import Edit, find
 from tdfunc.core.entry import Constant, Entry, Shape, beside, inserted, move, padded
 from tdfunc.core.errors import MismatchError, blame, misfit, missing
 from tdfunc.core.index import index_device, indexed_batch, normalize
@@ -54,6 +54,17 @@ def filler(entry: Any, old: Shape, new: Shape, value: Any = 0, **options: Any) -
 def is_dense(entry: Any) -> bool:
     """Whether an entry is an ordinary tensor."""
     return not isinstance(entry, Entry) and not is_jagged(entry)
+
+
+def as_precise_as(value: Any, entry: Any) -> Any:
+    """Python floats in `value` as doubles where `entry` has doubles. `admit` alone would round them to float32."""
+    if isinstance(entry, Node) and isinstance(value, dict):
+        return {key: as_precise_as(part, find(entry, as_path(key))) for key, part in value.items()}
+    first = value
+    while isinstance(first, (list, tuple)) and len(first):
+        first = first[0]
+    wide = isinstance(entry, Tensor) and entry.dtype in (torch.float64, torch.complex128)
+    return torch.tensor(value, dtype=entry.dtype) if wide and isinstance(first, (int, float, complex)) else value
 
 
 class Write(NamedTuple):
@@ -135,7 +146,7 @@ class Plan:
                     if isinstance(target, (Constant, Column)) and not unset and isinstance(source, (int, float)):
                         source = Constant(source)
                     elif not isinstance(value, Node):
-                        source = self._admit(holder, holder._accept(key, source), lead)
+                        source = self._admit(holder, holder._accept(key, as_precise_as(source, target)), lead)
                     if target is None or (unset and not isinstance(source, (Constant, Column))):
                         target, source = self._allocate(holder, path, source, lead)
                 if isinstance(target, Node) and isinstance(source, (Node, Mapping)):
@@ -183,6 +194,8 @@ class Plan:
             return expand_to(source, (), lead) if lead_shape(source) == () else self._led(source, lead)
         if isinstance(target, Ragged) or is_jagged(target):
             return self._led(source, lead)
+        if isinstance(target, values) and is_dense(source) and not source.ndim:  # an unbatched record's number
+            return Constant(source.item())
         kinds = ["a Python value" if isinstance(e, values) else f"a {type(e).__name__}" for e in (source, target)]
         raise TypeError(f"cannot write {kinds[0]} into the rows of {kinds[1]}. Replace the whole entry with set.")
 

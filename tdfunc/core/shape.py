@@ -178,7 +178,8 @@ class Shaping(Node):
         total, sizes = self._batch[at], as_sizes([split_size])
         if not isinstance(split_size, (list, tuple)) and (sizes[0] > 0 or not total):
             step = max(sizes[0], 1)
-            sizes = tuple([min(step, total - start) for start in range(0, total, step)]) or (0,)
+            whole = [step for _ in range((total - 1) // step)]  # compiled, this fixes the count but not the sizes
+            sizes = (*whole, total - step * len(whole))
         if sum(sizes) != total or (sizes and min(sizes) < 0):
             raise MismatchError(f"split: the sizes {list(sizes)} do not add up to {total}, the size of dim {at}.")
         before, after = self._batch[:at], self._batch[at + 1 :]

@@ -7,12 +7,16 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 
 from tdfunc.core import dispatch, display, pickling, printing, registry
-from tdfunc.core.admit import construct, fill
+from tdfunc.core.admit import construct
 from tdfunc.core.arithmetic import Arithmetic
 from tdfunc.core.convert import Converting
+from tdfunc.core.edit import Edit
 from tdfunc.core.editing import Editing
 from tdfunc.core.indexing import Indexing
+from tdfunc.core.keys import as_path
 from tdfunc.core.node import Node
+from tdfunc.core.pack import standalone
+from tdfunc.core.packed import Packed
 from tdfunc.core.private import default_collate_fn_map
 from tdfunc.core.read import Reading
 from tdfunc.core.reductions import Reductions
@@ -59,7 +63,8 @@ class Tree(Reading, Editing, Indexing, Shaping, Arithmetic, Reductions, Converti
 
 def as_plain(tree: Tree, plain: type[Node], copy: bool = False) -> Any:
     """A copy of the nesting whose root, even if it was a record, has the type `plain`."""
-    return Node._recast(tree.clone() if copy else tree, plain)
+    tree = tree.clone() if copy else tree
+    return Node._recast(standalone(tree) if type(tree._data) is Packed and not plain._frozen else tree, plain)
 
 
 _ARGUMENTS: Any = dataclasses.make_dataclass(
@@ -92,8 +97,10 @@ class TensorDictBase(Tree):
     def source(self, entries: dict[str, Any]) -> None:  # Lightning converts a dataclass by assigning every field
         if self._frozen:
             raise dataclasses.FrozenInstanceError(*self._frozen_error().args)
-        self._check_unlocked()
-        self._data = fill(self._like({}, self._batch, self._names), entries)._data
+        with Edit(self, in_place=True) as edit:
+            for key, value in entries.items():
+                edit.put(as_path(key), value)
+            edit.remove([(key,) for key in self._data if key not in entries])
 
 
 Mapping.register(TensorDictBase)

@@ -6,10 +6,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tdfunc.core.private import view_base
+
+
+def _is_view_of_a_leaf(tensor: Tensor) -> bool:
+    base = None if torch.compiler.is_compiling() else view_base(tensor)
+    return base is not None and base.is_leaf and base.requires_grad
+
 
 def check_writable(target: Tensor) -> None:
     """Raise now if torch would refuse to write into `target`, or would write several rows at once."""
-    if target.requires_grad and torch.is_grad_enabled() and target.is_leaf:
+    if target.is_nested and getattr(target, "stands_for_a_view", False):
+        raise RuntimeError(
+            "a slice of a jagged tensor is a copy, so this write would not reach its source. Write through the source, "
+            "as in td[index] = value, or clone() the slice."
+        )
+    if target.requires_grad and torch.is_grad_enabled() and (target.is_leaf or _is_view_of_a_leaf(target)):
         raise RuntimeError("this leaf requires grad, so it cannot be written in place. Use torch.no_grad(), or .data.")
     if torch.compiler.is_compiling() or not isinstance(target, Tensor) or target.layout != torch.strided:
         return
@@ -33,6 +45,11 @@ def memory_of(tensor: Any) -> int:
 def memories_of(tensors: Iterable[Any]) -> set[int]:
     """The known `memory_of` each tensor."""
     return {memory_of(tensor) for tensor in tensors} - {0}
+
+
+def may_overlap(tensor: Any, written: set[int]) -> bool:
+    """Whether `tensor` may lie in one of the `written` memories. Compiled code cannot tell, so it says yes."""
+    return isinstance(tensor, Tensor) and (torch.compiler.is_compiling() or memory_of(tensor) in written)
 
 
 def same_view(a: Tensor, b: Tensor) -> bool:

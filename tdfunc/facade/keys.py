@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import torch
 
-from tdfunc.core.batch import as_batch, as_device, as_names, common_prefix, leaf_shapes, rebatch, relabel_
+from tdfunc.core.batch import as_batch, as_device, as_names, leaf_shapes, longest_batch, rebatch, relabel_
 from tdfunc.core.column import Column
 from tdfunc.core.edit import Edit, find, lookup
 from tdfunc.core.entry import Constant
@@ -17,8 +17,9 @@ from tdfunc.core.tree import Tree
 
 def _auto_sized(node: Node, batch_dims: int | None) -> Node:
     """Each node with the longest batch size that its own leaves allow."""
-    shapes = leaf_shapes(node)
-    sized = rebatch(node, common_prefix(shapes)[:batch_dims] if shapes else node._batch[:batch_dims])
+    sized = rebatch(
+        node, (longest_batch(node) if leaf_shapes(node) else node._batch or longest_batch(node))[:batch_dims]
+    )
     for key, value in sized._data.items():
         if isinstance(value, Node) and leaf_shapes(value):
             sized._data[key] = _auto_sized(value, batch_dims)
@@ -140,8 +141,10 @@ class KeyMutation(Tree):
         return self._become(result) if inplace else result
 
     def masked_select_(self, mask: torch.Tensor) -> Self:
-        """Keep only the rows where `mask` is true."""
-        return self._become(self.masked_select(mask))
+        """Keep only the rows where `mask` is true. The children are replaced, since other trees may share them."""
+        self._check_unlocked()
+        kept = self.masked_select(mask)
+        return self.clear()._become(kept)
 
     @property
     def batch_size(self) -> torch.Size:

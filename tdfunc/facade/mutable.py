@@ -13,7 +13,7 @@ from tdfunc.core.entry import Constant
 from tdfunc.core.errors import KeyMismatchError, MismatchError, show
 from tdfunc.core.frozen import FrozenTensorDict
 from tdfunc.core.node import Node, walk
-from tdfunc.core.pack import pack_node
+from tdfunc.core.pack import pack_node, standalone
 from tdfunc.core.tree import as_plain
 from tdfunc.facade.memmap import Memmap
 
@@ -67,10 +67,10 @@ class Mutable(Memmap):
         flags = [leaf.is_shared() for _, leaf in walk(self) if isinstance(leaf, Tensor)]
         return bool(flags) and all(flags)
 
-    def consolidate(self) -> Self:
+    def consolidate(self, *, num_threads: int = 0) -> Self:
         """A locked copy whose tensors are contiguous parts of one storage for each dtype and device."""
         flat = FrozenTensorDict._make({str(i): leaf for i, (_, leaf) in enumerate(walk(self))}, ())
-        packed = iter(walk(pack_node(flat)))
+        packed = iter(walk(standalone(pack_node(flat))))
 
         def refill(node: Node) -> Any:
             data = {key: refill(v) if isinstance(v, Node) else next(packed)[1] for key, v in node._data.items()}
@@ -93,6 +93,7 @@ class Mutable(Memmap):
 
         Unless `strict`, keys that only one side has are passed over.
         """
+        self.flatten_keys()  # refuses keys that collide
         own = {".".join(path): (path, leaf) for path, leaf in walk(self)}
         given = _flat_state(state_dict, own)
         if strict and own.keys() != given.keys():

@@ -8,6 +8,7 @@ from torch import Tensor
 from tdfunc.core.edit import Edit, find, lookup
 from tdfunc.core.keys import NestedKey, as_path, is_key
 from tdfunc.core.node import Node, walk
+from tdfunc.core.rows import as_precise_as, is_dense
 from tdfunc.facade.keys import KeyMutation
 from tdfunc.facade.writes import write_rows
 
@@ -21,6 +22,10 @@ class RowMutation(KeyMutation):
             raise self._frozen_error()
         write_rows(self, index, value, allocate)
         return self
+
+    def _owns(self, path: tuple[str, ...]) -> bool:
+        """Whether the tensor at `path` may be written as it is read: it is neither frozen nor a copy of some rows."""
+        return not self._frozen and not lookup(self, path[:-1])._frozen and lookup(self, path) is lookup(self, path)
 
     def _as_tree(self, source: Any, entries: Mapping[str, Any], keys: Sequence[NestedKey] | None) -> Any:
         """The arguments of `update` as one tree, checked against this one's batch size."""
@@ -49,6 +54,10 @@ class RowMutation(KeyMutation):
             return self
         return super().set(key, item)
 
+    def replace(self, *args: Any, **entries: Any) -> Self:
+        """A copy of the nesting, updated with these entries."""
+        return self.copy().update(*args, **entries)
+
     def set_(self, key: NestedKey, item: Any, *, non_blocking: bool = False) -> Self:
         """Write `item` into the entry at `key`, which must exist."""
         lookup(self, as_path(key))
@@ -74,6 +83,9 @@ class RowMutation(KeyMutation):
             keys_to_update: Take only these keys.
             entries: More entries.
         """
+        for option in ("update_batch_size", "ignore_lock", "is_leaf"):
+            if entries.pop(option, None):
+                raise TypeError(f"update does not take tensordict's {option}. See docs/migration.md in tdfunc.")
         if not (clone or inplace or keys_to_update is not None):
             return super().update(input_dict_or_td, **entries)
         source = self._as_tree(input_dict_or_td, entries, keys_to_update)
@@ -97,14 +109,20 @@ class RowMutation(KeyMutation):
         **entries: Any,
     ) -> Self:
         """Write a mapping or tree into the entries with the same keys, all or none. Every key must exist."""
-        return self._write((), self._as_tree(input_dict_or_td, entries, keys_to_update), allocate=False)
+        source = self._as_tree(as_precise_as(input_dict_or_td, self), as_precise_as(entries, self), keys_to_update)
+        return self._write((), source, allocate=False)
 
     def copy_(self, tensordict: Any, non_blocking: bool = False) -> Self:
         """The same as `update_`."""
         return self.update_(tensordict)
 
     def set_at_(self, key: NestedKey, value: Any, index: Any, *, non_blocking: bool = False) -> Self:
-        """Write `value` into the rows `index` of the entry at `key`. The index acts on batch dims."""
+        """`td[key][index] = value`, for any kind of entry."""
+        entry = lookup(self, as_path(key))
+        if is_dense(entry) and self._owns(as_path(key)):  # the index may reach into this leaf's feature dims
+            name = ".".join(as_path(key))
+            write_rows(self._plain()._make({name: entry}, tuple(entry.shape)), index, {name: value}, allocate=False)
+            return self
         return self._write(index, {key: value}, allocate=False)
 
     def update_at_(self, input_dict_or_td: Any, idx: Any, clone: bool = False, *, non_blocking: bool = False) -> Self:

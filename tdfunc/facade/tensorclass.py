@@ -7,8 +7,11 @@ import types
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, dataclass_transform, overload
 
+import numpy as np
+from torch import Tensor
+
 from tdfunc.core.admit import construct, fields_of
-from tdfunc.core.entry import Constant, Names, Shape
+from tdfunc.core.entry import Constant, Entry, Names, Shape
 from tdfunc.core.frozen import FrozenTensorDict
 from tdfunc.core.join import stack_nodes
 from tdfunc.core.node import Node
@@ -24,6 +27,24 @@ _HIDDEN: Any = dataclasses.make_dataclass(
     [(name, dataclasses.InitVar, None) for name in ("batch_size", "device", "names", "_original")],
     kw_only=True,
 )
+
+
+#: Attributes that a field may hide, since records written for tensordict have such fields and nothing here needs them.
+_SPARE = ("data", "at", "order", "replace")
+
+
+def _holds_rows(value: Any, batch: Shape) -> bool:
+    """Whether a value in a field that is not annotated as a tensor still has an entry for each row."""
+    if isinstance(value, dict):
+        return any(
+            [
+                isinstance(part, (Tensor, np.ndarray, Entry)) or (isinstance(part, dict) and _holds_rows(part, batch))
+                for part in value.values()
+            ]
+        )
+    if isinstance(value, list):
+        return not batch or len(value) == batch[0]
+    return not batch if isinstance(value, (int, float, complex)) else type(value) is not tuple
 
 
 def _note_init_vars(self: Any, *values: Any) -> None:
@@ -78,15 +99,15 @@ class TensorClass(Mutable, metaclass=_Meta):
     (torch.Size([3, 2]), 'maze')
 
     The constructor also takes `batch_size`, `device` and `names`. Every batch operation and transform returns the same
-    class. `__post_init__` runs at construction only, not for slices or for `dataclasses.replace`. A number or tuple
-    stays a Python value unless its field is annotated as a tensor or as `Any`. A field that is absent reads as `None`.
+    class. `__post_init__` runs at construction only, not for slices or for `dataclasses.replace`. Unless a field is
+    annotated as a tensor or as `Any`, a value in it that has no rows is a constant. An absent field reads as `None`.
 
     With `class Step(TensorClass, frozen=True)`, `set` and `update` return a new record and nothing else can change it.
     """
 
     if TYPE_CHECKING:
         _arguments: ClassVar[Any]
-        #: For each field, whether a number in it stays a Python value.
+        #: For each field, whether its annotation allows Python values that look like tensors or children.
         _fields: ClassVar[dict[str, bool]]
         batch_size: Any = dataclasses.field(default=None, kw_only=True)
         device: Any = dataclasses.field(default=None, kw_only=True)
@@ -96,7 +117,7 @@ class TensorClass(Mutable, metaclass=_Meta):
         arguments = _plain_dataclass(cls, kw_only)
         fields = dataclasses.fields(arguments)
         for field in fields:
-            if hasattr(TensorClass, field.name) or field.name.startswith("_"):
+            if (hasattr(TensorClass, field.name) and field.name not in _SPARE) or field.name.startswith("_"):
                 raise AttributeError(
                     f"{cls.__name__} cannot have a field named {field.name!r}: trees have an attribute of that name, "
                     "or it starts with an underscore. Rename the field."
@@ -152,8 +173,10 @@ class TensorClass(Mutable, metaclass=_Meta):
     def _accept(self, key: str, value: Any) -> Any:
         if key not in self._fields:
             raise KeyError(self._unknown(key))
-        stays = self._fields[key] and (isinstance(value, (int, float, complex)) or type(value) is tuple)
-        return Constant(value) if stays else value
+        declared = self.__dataclass_fields__[key].type if isinstance(value, dict) and value else None
+        if isinstance(declared, type) and issubclass(declared, TensorClass):
+            return declared(**value, batch_size=self._batch)
+        return Constant(value) if self._fields[key] and not _holds_rows(value, self._batch) else value
 
     def _fits(self, key: Any, value: Any) -> bool:
         return super()._fits(key, value) and key in self._fields
@@ -211,7 +234,8 @@ def _decorate(cls: Any, frozen: bool | None, kw_only: bool) -> Any:
             "__annotations__": annotations
         }
     options = {"frozen": frozen, "kw_only": kw_only}
-    return types.new_class(cls.__name__, (cls, TensorClass), options, lambda body: body.update(namespace))
+    base = cls[cls.__parameters__] if getattr(cls, "__parameters__", ()) else cls
+    return types.new_class(cls.__name__, (base, TensorClass), options, lambda body: body.update(namespace))
 
 
 @overload

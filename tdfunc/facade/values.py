@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from tdfunc.core.arithmetic import Method, call_pointwise
+from tdfunc.core.entry import data_of
 from tdfunc.core.errors import MismatchError
 from tdfunc.core.keys import NestedKey
 from tdfunc.core.node import Node, walk
 from tdfunc.core.ragged import Ragged
 from tdfunc.core.rows import broadcasts
-from tdfunc.facade.guards import check_writable, memories_of, memory_of, same_view
+from tdfunc.facade.guards import check_writable, may_overlap, memories_of, memory_of, same_view
 from tdfunc.facade.rows import RowMutation
 from tdfunc.transforms.mapping import map_trees
 from tdfunc.transforms.partition import divide
@@ -58,9 +59,9 @@ class _Jobs:
     def _repeats(self, target: Tensor, operands: Sequence[Tensor]) -> bool:
         """Whether `target` is already among the calls, as a tied weight is. It must be updated once only."""
         memory = memory_of(target)
-        if not memory or not target.numel():
-            return False
-        earlier = self.by_memory.setdefault(target.data_ptr(), [])
+        if torch.compiler.is_compiling():
+            return any([call[0] is target for call in self.calls])
+        earlier = self.by_memory.setdefault(target.data_ptr() if memory and target.numel() else id(target), [])
         for other, args, kwargs in [self.calls[i] for i in earlier]:
             if same_view(other, target):
                 theirs = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
@@ -75,7 +76,7 @@ class _Jobs:
 
         def kept(x: Any, target: Any) -> Any:
             """An operand that an earlier call may overwrite is copied first."""
-            return x.clone() if x is not target and memory_of(x) in written else x
+            return x.clone() if x is not target and may_overlap(x, written) else x
 
         calls = [(t, [kept(x, t) for x in args], {k: kept(x, t) for k, x in kw.items()}) for t, args, kw in self.calls]
         for target, args, kwargs in calls:
@@ -96,6 +97,10 @@ def _operator(name: str) -> Callable[[T, Any], T]:
         return NotImplemented if self._frozen else self._in_place(name, (other,), {})
 
     return method
+
+
+def _lost_all(after: Any, before: Any) -> bool:
+    return isinstance(after, Node) and isinstance(before, Node) and not walk(after) and bool(walk(before))
 
 
 class ValueMutation(RowMutation):
@@ -145,7 +150,7 @@ class ValueMutation(RowMutation):
             device: The device of the result.
             names: The dim names of the result.
             inplace: Write the results into this tree's tensors.
-            filter_empty: Leave out the children that have no leaves.
+            filter_empty: Leave out the children that have no leaves: all, none, or by default those that lost theirs.
         """
         return self._apply_to_leaves(fn, others, None, batch_size, device, names, inplace, filter_empty)
 
@@ -175,6 +180,10 @@ class ValueMutation(RowMutation):
             return self.update_(result)
         if filter_empty:
             result = result.select(*[key for key, _ in walk(result)])
+        elif filter_empty is None and len(walk(result)) < len(walk(self)):
+            result = result.exclude(
+                *[path for path, child in walk(result, branches=True) if _lost_all(child, self.get(path))]
+            )
         result = result if device is None else result.to(device)
         return result if names is None else result.rename(*names)
 
@@ -185,7 +194,7 @@ class ValueMutation(RowMutation):
     @property
     def data(self) -> Self:
         """A tree of each tensor's `.data`: the same memory, which autograd does not watch."""
-        return self._map(lambda x: x.data)
+        return self._map(data_of)
 
     @property
     def grad(self) -> Self | None:

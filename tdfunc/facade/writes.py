@@ -1,5 +1,6 @@
 """Writes into the rows of a tree's leaves."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,9 +14,10 @@ from tdfunc.core.entry import Constant, Entry
 from tdfunc.core.errors import blame
 from tdfunc.core.index import on_device
 from tdfunc.core.node import Node, walk
+from tdfunc.core.private import view_base
 from tdfunc.core.ragged import as_ragged
 from tdfunc.core.rows import Plan, Rows, Write, is_dense
-from tdfunc.facade.guards import check_writable, memories_of, memory_of
+from tdfunc.facade.guards import check_writable, may_overlap, memories_of, memory_of
 from tdfunc.storage.arrays import as_numpy
 from tdfunc.storage.regions import check_current
 
@@ -48,19 +50,22 @@ def put(target: Tensor, items: tuple[Any, ...], source: Tensor) -> None:
         target.copy_(source)
 
 
-def _is_part_of_another(tree: Node) -> bool:
+def _may_be_a_view(tree: Node) -> bool:
+    """Whether a tree that came out of a batch operation still shares its rows with the source."""
     leaves = [leaf for _, leaf in walk(tree) if is_dense(leaf) and memory_of(leaf)]
-    return any(0 < leaf.nbytes < leaf.untyped_storage().nbytes() for leaf in leaves)
+    return not leaves or any(view_base(x) is not None or 0 < x.nbytes < x.untyped_storage().nbytes() for x in leaves)
 
 
-def _replacement(tree: Node, rows: Rows[Any], write: Write) -> Any:
+def _replacement(rows: Rows[Any], write: Write, in_view: Callable[[], bool]) -> Any:
     """What takes the place of a constant or a jagged tensor, neither of which can be written into."""
-    if isinstance(write.target, Constant) and write.target._moved and _is_part_of_another(tree):
+    if not isinstance(write.target, Constant):
+        check_writable(write.target)
+    elif write.target._moved and in_view():
         raise RuntimeError(
             "the new value differs from this constant, and these rows are a view, whose source would keep the old "
             "one. Write through the source, as in td[index] = value, or clone() the view."
         )
-    return rows._written(write) if rows._items else write.source
+    return rows._written(write) if rows._items else write.source.clone()
 
 
 def _coded_source(write: Write) -> Coded:
@@ -81,6 +86,13 @@ def write_rows(tree: Node, index: Any, value: Any, allocate: bool) -> None:
     rows = Rows(tree, index)
     plan = Plan(tree, rows._lead, value, allocate)
     written = memories_of([write.target for write in plan.writes])
+    answers: list[bool] = []
+
+    def in_view() -> bool:
+        if not answers:
+            answers.append(_may_be_a_view(tree))
+        return answers[0]
+
     ready: list[tuple[Any, Any]] = []
     with Edit(tree, in_place=True) as edit:
         for path, entry in plan.new:
@@ -93,12 +105,12 @@ def write_rows(tree: Node, index: Any, value: Any, allocate: bool) -> None:
                 if is_dense(target):
                     check_writable(target)
                     check_current(target)
-                    ready.append((target, source.to(target.device, target.dtype, copy=memory_of(source) in written)))
+                    ready.append((target, source.to(target.device, target.dtype, copy=may_overlap(source, written))))
                 elif isinstance(target, Coded):
                     check_writable(target._codes)
                     ready.append((target, _coded_source(write)))
                 elif not (isinstance(source, Constant) and source == target):
-                    replacement = _replacement(tree, rows, write)
+                    replacement = _replacement(rows, write, in_view)
             except Exception as error:
                 blame(error, *write.path)
                 raise

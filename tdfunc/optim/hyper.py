@@ -53,4 +53,12 @@ def for_members(name: str, value: Value, batch: Shape, device: torch.device) -> 
 
 def at_step(name: str, value: Hyper, step: Tensor) -> Value:
     """The value of a hyperparameter once `step` steps have been taken."""
-    return for_members(name, value(step) if callable(value) else value, tuple(step.shape), step.device)
+    if callable(value):
+        try:
+            value = value(step)
+        except RuntimeError as error:
+            error.add_note(
+                f"The schedule for {name} gets a tensor, with a step for each member. Branch with torch.where."
+            )
+            raise
+    return for_members(name, value, tuple(step.shape), step.device)

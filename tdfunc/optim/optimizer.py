@@ -21,6 +21,11 @@ T = TypeVar("T", bound=Tree)
 Terms = dict[str, Value]
 
 
+def _zeros(x: Tensor) -> Tensor:
+    """In half precision, an average of squared gradients would underflow, or stall."""
+    return torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32), memory_format=torch.contiguous_format)
+
+
 class Optimizer:
     """What `sgd`, `adam`, `adamw` and `rmsprop` return. It holds hyperparameters only, and never changes.
 
@@ -54,7 +59,7 @@ class Optimizer:
         devices = [leaf.device for _, leaf in walk(trained) if isinstance(leaf, Tensor)]
         data = {"step": torch.zeros(params._batch, dtype=torch.int64, device=devices[0] if devices else None)}
         for slot in self._slots:
-            data[slot] = trained._map(lambda x: torch.zeros_like(x, memory_format=torch.contiguous_format))
+            data[slot] = trained._map(_zeros)
         return FrozenTensorDict._make(data, params._batch, params._names, params._device)
 
     def step(self, params: T, grads: Tree, state: Tree) -> tuple[T, FrozenTensorDict]:
@@ -152,9 +157,9 @@ class _Update:
             )
             return [torch.view_as_complex(x.contiguous()) for x in results]
         dtype = torch.float64 if param.dtype == torch.float64 else torch.float32
-        if dtype != param.dtype or dtype != grad.dtype:
+        if any([x.dtype != dtype for x in (*entries, grad)]):
             results = self._leaf([x.to(dtype) for x in entries], grad.to(dtype), missed)
-            return [x.to(param.dtype) for x in results]
+            return [x.to(old.dtype) for x, old in zip(results, entries, strict=True)]
         kind = (dtype, param.device, param.ndim)
         if missed is not None:
             terms = _fit(self.optimizer._terms(self.hyper, precise(self.count - missed)), param)

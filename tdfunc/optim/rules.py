@@ -1,5 +1,6 @@
 """The update rules. Arguments, defaults and results are those of `torch.optim`."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,6 +22,7 @@ def _root(x: Tensor) -> Tensor:
 
 class _Rule(Optimizer):
     def __init__(self, hyper: dict[str, Hyper], slots: dict[str, bool], maximize: bool) -> None:
+        hyper = {name: value.item() if isinstance(value, np.generic) else value for name, value in hyper.items()}
         for name, value in hyper.items():
             check_range(name, value, 1 if name.startswith("beta") else float("inf"))
         super().__init__(hyper, [slot for slot, wanted in slots.items() if wanted])
@@ -136,9 +138,10 @@ def adam(
     amsgrad: bool = False,
     *,
     maximize: bool = False,
+    decoupled_weight_decay: bool = False,
 ) -> Optimizer:
     """Adam, as `torch.optim.Adam`. Hyperparameters are given as for `sgd`."""
-    return _adam(Adam, lr, betas, eps, weight_decay, amsgrad, maximize)
+    return _adam(AdamW if decoupled_weight_decay else Adam, lr, betas, eps, weight_decay, amsgrad, maximize)
 
 
 def adamw(

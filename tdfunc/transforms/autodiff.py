@@ -9,7 +9,7 @@ from torch import Tensor
 from tdfunc.core import private
 from tdfunc.core.errors import MismatchError
 from tdfunc.core.node import Node
-from tdfunc.core.packed import Packed
+from tdfunc.core.packed import Packed, is_watched
 from tdfunc.core.ragged import Ragged
 from tdfunc.transforms.partition import divide
 from tdfunc.transforms.structure import map_tensors, over, protected
@@ -60,21 +60,6 @@ def _scalar(value: Any) -> Tensor:
     return value
 
 
-def _is_watched(value: Tensor) -> bool:
-    """Whether autograd or an outer transform may differentiate `value`, and so its gradient.
-
-    `torch.func.grad` assumes so, and pays for it by recording the backward pass and keeping its buffers.
-    """
-    if torch.compiler.is_compiling():
-        return True
-    while not value.requires_grad:
-        inner = torch.func.debug_unwrap(value, recurse=False)
-        if inner is value:
-            return False
-        value = inner
-    return True
-
-
 def value_and_grad(
     fn: Callable[..., Any], argnums: int | tuple[int, ...] = 0, has_aux: bool = False
 ) -> Callable[..., Any]:
@@ -121,9 +106,12 @@ def value_and_grad(
                 raise TypeError(f"with has_aux=True the function returns (value, aux), not a {type(out).__name__}.")
             loss = _scalar(out[0] if has_aux else out)
             value = map_tensors(lambda x: private.unwrap_for_grad(x, level), out)
-        again = _is_watched(value[0] if has_aux else value)
+        # torch.func.grad always records the backward pass, in case the gradient is differentiated again.
+        again = torch.compiler.is_compiling() or is_watched(value[0] if has_aux else value)
         gradients = iter(private.autograd_grad([loss], inputs, retain_graph=again, create_graph=again))
         grads = map_tensors(lambda x: next(gradients) if has_gradient(x) else x, over(differentiable, chosen))
+        # autograd may give one tensor, or an expanded one, for several inputs, which a write in place would trip over.
+        grads = over(lambda x: x._map(torch.clone) if isinstance(x, Node) and not x._frozen else x, grads)
         return value, grads[0] if isinstance(argnums, int) else grads
 
     return run

@@ -10,7 +10,7 @@ from tdfunc.core.column import column
 from tdfunc.core.join import stack_nodes
 from tdfunc.core.node import Node
 from tdfunc.core.tree import Tree
-from tdfunc.transforms.structure import over, protected
+from tdfunc.transforms.structure import over
 from tdfunc.transforms.vmap import mapped_dim, mapped_size
 
 C = TypeVar("C")
@@ -22,6 +22,11 @@ class _Steps:
     def __init__(self, value: Any, dim: int | str) -> None:
         at = mapped_dim(value, dim)[1]
         self.rows = value.unbind(at) if isinstance(value, (Tree, Tensor)) else list(value)
+
+
+def _own_copy(value: Any) -> Any:
+    """A step may write into a mutable tree, which would change the input, or an earlier step's output."""
+    return value.clone() if isinstance(value, Tree) and not value._frozen else value
 
 
 def _stack(dim: int, *ys: Any) -> Any:
@@ -52,15 +57,17 @@ def scan(fn: Callable[[C, Any], tuple[C, Any]], init: C, xs: Any, dim: int = 0, 
         dim: The batch dim to go along. The `y` are stacked in it too, or last if they have fewer dims.
         reverse: Start at the last row. Each `y` still lands at the position of its row.
     """
+    if not isinstance(dim, int):
+        raise TypeError(f"scan takes the position of a dim, not {dim!r}. Use tree.names.index(name).")
     size = mapped_size(xs, dim)
     if size == 0:
         raise ValueError("scan needs at least one row, since only a call of fn tells what y holds.")
     inputs = over(lambda x: None if x is None else _Steps(x, dim), xs)
-    carry, ys = protected(init), []
+    carry, ys = init, []
     for i in reversed(range(size)) if reverse else range(size):
-        out = fn(carry, over(lambda steps, i=i: None if steps is None else steps.rows[i], inputs))
+        out = fn(*over(_own_copy, (carry, over(lambda steps, i=i: None if steps is None else steps.rows[i], inputs))))
         if not isinstance(out, tuple) or len(out) != 2:
             raise TypeError(f"scan's function returns (carry, y), not a {type(out).__name__}. For no y, give None.")
         carry = out[0]
-        ys.append(protected(out[1]))
+        ys.append(out[1])
     return carry, over(lambda *parts: _stack(dim, *parts), *(ys[::-1] if reverse else ys))

@@ -30,6 +30,8 @@ def over(fn: Callable[..., Any], value: Any, *guides: Any) -> Any:
 def _parts(guide: Any, value: Any, count: int) -> Any:
     if guide is None or isinstance(guide, (int, str)):
         return [guide] * count
+    if type(guide) is tuple and len(guide) == count:
+        return guide
     if isinstance(guide, dict) and isinstance(value, dict):
         parts = [guide[key] for key in value] if guide.keys() == value.keys() else []
     else:

@@ -29,7 +29,7 @@ def mapped_dim(value: Any, dim: Any, extra: int = 0) -> tuple[Shape, int]:
     if isinstance(value, Node):
         return value._batch, value._dim(dim, extra)
     if not isinstance(value, (Tensor, Coded)):
-        raise ValueError(f"only trees and tensors can be mapped, not a {type(value).__name__}. Give it the dim None.")
+        raise ValueError(f"a {type(value).__name__} cannot be mapped. Give it None in {'out' if extra else 'in'}_dims.")
     shape = tuple(value.shape if isinstance(value, Tensor) else value.batch_size)
     n = len(shape) + extra
     if isinstance(dim, str) or not -n <= dim < n:
@@ -43,6 +43,10 @@ def mapped_size(values: Any, dims: Any) -> int:
 
     def note(value: Any, dim: Any) -> None:
         if dim is not None and value is not None:
+            if isinstance(value, Node) and not value._batch:
+                raise IndexError(
+                    "a tree with no batch dims cannot be mapped over. To share it, give it None in in_dims."
+                )
             shape, at = mapped_dim(value, dim)
             sizes.append(shape[at])
 
@@ -66,8 +70,8 @@ def _run(
         return value._move(lambda x: private.add_batch_dim(x, at, level), old, old[:at] + old[at + 1 :], removed(at))
 
     def leave(value: Any, dim: Any) -> Any:
-        if value is None:
-            return None
+        if value is None or isinstance(value, str):  # a constant, which is the same for all rows
+            return value
         if dim is None:
             return value._move(unmapped, (), ()) if isinstance(value, (Node, Coded)) else unmapped(value)
         old, at = mapped_dim(value, dim, 1)
@@ -96,7 +100,7 @@ def _chunk(value: Any, dim: Any, start: int, length: int) -> Any:
 
 def _rejoin(first: Any, dim: Any, *rest: Any) -> Any:
     dim = dim[0] if isinstance(dim, tuple) else dim
-    if dim is None or first is None:
+    if dim is None or first is None or isinstance(first, str):
         return first
     if isinstance(first, Coded):
         return first._join([first, *rest], lambda codes: torch.cat(list(codes), dim))

@@ -165,6 +165,8 @@ def cyclic():
         (lambda t: t[4], IndexError, r"\[4\]"),
         (lambda t: t.empty()[[0, 4]], IndexError, r"batch size \[4\]"),
         (lambda t: t[torch.ones(3, dtype=torch.bool)], IndexError, r"batch size \[4\]"),
+        (lambda t: t[["obs"]], IndexError, "select"),
+        (lambda t: t[None].rename("a", None) + t[None].rename(None, "a"), ValueError, "distinct"),
         (lambda t: t[1.5], IndexError, "neither a key"),
         (lambda t: t["obs"].squeeze(1), IndexError, "batch dims only"),
         (lambda t: t.reshape(3, -1), RuntimeError, "4 rows"),

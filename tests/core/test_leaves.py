@@ -55,6 +55,9 @@ def test_a_new_constant_is_not_lost_in_a_view():
     td = TensorDict({"x": torch.zeros(3), "tag": "old"}, [3])
     with pytest.raises(RuntimeError, match="'tag'.*view"):
         td[0].copy_({"x": 1.0, "tag": "new"})
+    for view in (td[:], td.select("tag")[0]):
+        with pytest.raises(RuntimeError, match="'tag'.*view"):
+            view.update_({"tag": "new"})
     td[0].copy_({"x": 2.0, "tag": "old"})
     assert td["x"].tolist() == [2, 0, 0]
 
@@ -154,3 +157,75 @@ def test_to_padded_tensor_pads_every_dim_and_absent_rows():
     tree = tdfunc.lazy_stack([freeze({"x": torch.ones(1, 2)}), freeze({"x": torch.ones(2, 1)}), freeze({})])
     out = tree.to_padded_tensor(mask_key="real")
     assert out["x"].tolist() == out["real", "x"].tolist() == [[[1, 1], [0, 0]], [[1, 0], [1, 0]], [[0, 0], [0, 0]]]
+
+
+def test_a_list_follows_its_rows_whenever_the_batch_size_comes():
+    def unbatched():
+        return TensorDict(word=["a", "b"], x=torch.ones(2, 3))
+
+    late = [freeze(unbatched(), [2]), unbatched().auto_batch_size_(1), TensorDict(n=unbatched(), batch_size=2)["n"]]
+    assert [tree[1]["word"] for tree in late] == ["b"] * 3
+    assert freeze(unbatched().to_dict(), "auto")[1, 2]["word"] == freeze({"word": ["a", "b"]}, "auto")[1]["word"] == "b"
+
+
+def test_a_column_is_copied_or_viewed_as_the_tensors_beside_it_are():
+    for derive in (tdfunc.pack, TensorDict.consolidate, TensorDict.detach, lambda t: t.data, lambda t: t[:], abs):
+        source = TensorDict({"x": torch.zeros(2), "word": ["old", "old"]}, [2])
+        derived = derive(source)
+        source[0] = {"x": 1.0, "word": "new"}
+        assert derived["word"][0] == ["old", "new"][int(derived["x"][0])]
+
+
+def test_bare_wrappers_join_and_convert():
+    stacked = torch.stack([NonTensorData({"id": i}) for i in range(2)], dim=0)
+    td = TensorDict({"meta": torch.cat([stacked, stacked]), "tag": "t"}, [4])
+    td["meta"][1], td["meta"][2:] = "one", ["two", "three"]
+    moved = TensorDict({key: value.to("cpu").clone() for key, value in td.items()}, [4])
+    assert moved.to_dict() == {"meta": [{"id": 0}, "one", "two", "three"], "tag": "t"}
+
+
+def test_comparing_a_column_with_a_value_gives_a_mask():
+    tree = freeze({"word": ["a", "b", "a"], "x": [0, 1, 2]}, [3])
+    assert tree[tree["word"] == "a"]["x"].tolist() == [0, 2] and tree[tree["word"] != "a"]["x"].tolist() == [1]
+    assert tree["word"] == ["a", "b", "a"] and tree["word"] != tree[:2]["word"]
+
+
+def test_equal_arrays_stay_a_constant():
+    trees = [freeze({"sizes": NonTensorData(torch.tensor([1, last]))}) for last in (2, 2, 3)]
+    assert isinstance(tdfunc.stack(trees[:2])["sizes"], torch.Tensor)
+    assert isinstance(tdfunc.stack(trees)["sizes"], NonTensorStack)
+
+
+def test_a_tree_of_masks_does_not_choose_strings_by_accident():
+    tree = freeze({"word": ["a", "b"], "x": [0, 1]}, [2])
+    assert tdfunc.where(tree > 0, tree, -tree)["word"].tolist() == ["a", "b"]
+    with pytest.raises(ValueError, match="'word'.*mask"):
+        tdfunc.where(tree > 0, tree, tree.flip(0))
+
+
+@pytest.mark.parametrize(
+    ("derive", "is_view"),
+    [
+        (lambda t: t[:2], True),
+        (lambda t: t[:, ::2], True),
+        (lambda t: t[[0, 0]], False),
+        (lambda t: torch.cat([t, t]), False),
+    ],
+)
+def test_ragged_rows_are_copied_or_viewed_as_the_tensors_beside_them_are(uneven, derive, is_view):
+    source = tdfunc.lazy_stack([tree.select("x", "id").thaw() for tree in uneven])
+    derived = derive(source)
+    derived[0].zero_()
+    assert derived[1]["x"].all() and (source[0, 2]["x"] == 0).all() == (source[0, 2]["id"] == 0) == is_view
+
+
+def test_jagged_leaves_stay_combinable_and_a_slice_refuses_writes():
+    jagged = torch.nested.as_nested_tensor([torch.ones(n) for n in (1, 2, 3)], layout=torch.jagged)
+    td = TensorDict({"a": jagged, "b": jagged * 2}, [3])
+    for part in (td.chunk(2)[0], td[[2, 0]], torch.cat([td, td])):
+        assert (part["a"] + part["b"]).values().unique().tolist() == [3]
+    for write in (lambda: td[:2].zero_(), lambda: td[:2].copy_(td[:2] * 2)):
+        with pytest.raises(RuntimeError, match="'a'.*source"):
+            write()
+    td[:2] = td[:2].clone().zero_()
+    assert td["a"].values().tolist() == [0, 0, 0, 1, 1, 1]

@@ -73,3 +73,8 @@ def test_the_parts_of_vjp():
     gradients = private.autograd_grad([loss], [used, unused], retain_graph=False, create_graph=False)
     torch.testing.assert_close((value, *gradients), (x.sin().sum(), x.cos(), torch.zeros(3)))
     assert not x.requires_grad and not value.requires_grad
+
+
+def test_view_base():
+    x = torch.zeros(2)
+    assert private.view_base(x[:]) is x and private.view_base(x) is None

@@ -24,7 +24,7 @@ def test_flattening_loses_nothing(tree, tree_map):
     out = tree_map(lambda x: x, tree)
     same(out, tree)
     assert type(out) is type(tree) and list(out.keys(True)) == list(tree.keys(True))
-    assert optree.tree_structure(tree_map(lambda x: 0, tree)) == optree.tree_structure(tree)
+    assert optree.tree_structure(tree_map(type, tree)) == optree.tree_structure(tree)
 
 
 @given(any_trees(("tensor", "constant"), min_batch_dims=1, min_side=1, min_keys=1, names=False), st.data())

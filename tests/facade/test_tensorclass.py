@@ -4,7 +4,7 @@ import pickle
 import subprocess
 import sys
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, Generic, TypeVar
 
 import pytest
 import torch
@@ -202,3 +202,19 @@ def test_mypy_sees_fields_constructors_and_return_types():
     ]
     done = subprocess.run(command, cwd=Path(tdfunc.__file__).parents[1], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_values_without_rows_are_constants():
+    @tensorclass
+    class Run(Generic[TypeVar("V")]):
+        data: torch.Tensor
+        reward: float = 0.5
+        sizes: list = dataclasses.field(default_factory=lambda: [64, 64])
+        options: dict = dataclasses.field(default_factory=lambda: {"lr": 0.1})
+        pair: Pair = None
+
+    run = Run(torch.ones(3), batch_size=[3])
+    assert (run[0].data, run.reward, run.sizes, run.options) == (1, 0.5, [64, 64], {"lr": 0.1}) and Run[int]
+    same(torch.stack([Run(torch.ones(()), reward) for reward in (1.0, 2.0)]).reward, torch.tensor([1.0, 2.0]))
+    run.pair = Pair(run.data, run.data, batch_size=[3])
+    same(Run.from_dict(run.to_dict(), batch_size=[3]), run)

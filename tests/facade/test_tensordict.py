@@ -46,8 +46,49 @@ def test_batch_size_names_and_device_reach_held_children(td):
 
 def test_a_child_whose_batch_size_no_longer_fits_is_noticed(td):
     td["agents"].masked_select_(torch.tensor([True, False, True]))
-    with pytest.raises(RuntimeError, match="'agents'.*parent"):
-        td[1]
+    for use in (lambda: td[1], lambda: td + 1, lambda: torch.cat([td, td]), td.freeze):
+        with pytest.raises(RuntimeError, match="'agents'.*parent"):
+            use()
+
+
+def test_shrinking_a_selection_leaves_its_source_whole(td):
+    before = td.clone()
+    same(td.exclude("x").masked_select_(torch.tensor([True, False, True])), td[::2].exclude("x"))
+    same(td, before)
+
+
+def test_python_floats_reach_doubles_unrounded():
+    td = TensorDict({"n": {"x": torch.zeros(4, dtype=torch.float64)}}, [4])
+    td.set_(("n", "x"), [0.1, 0, 0, 1e300]).set_at_(("n", "x"), 0.1, 1)[2] = {"n": {"x": 0.1}}
+    assert td["n", "x"].tolist() == [0.1, 0.1, 0.1, 1e300]
+    assert (td - {"n": {"x": [0.1] * 4}}).at[3].set({("n", "x"): 0.3})["n", "x"].tolist() == [0, 0, 0, 0.3]
+
+
+def test_a_cast_never_gives_the_same_mutable_tree(td):
+    floats = td.exclude("count").to("cpu")
+    assert floats.to("cpu") is floats and floats.float() is not floats
+    assert td.to(floats.double()).dtype == torch.float64
+
+
+def test_a_refused_update_leaves_the_inserted_child_alone(td):
+    child = TensorDict({}, [3], names=["own"])
+    with pytest.raises(RuntimeError, match="'bad'"):
+        td.rename("row").update({"child": child, "bad": torch.ones(4)})
+    assert child.names == ["own"]
+
+
+@pytest.mark.parametrize("make", [lambda td: tdfunc.pack(td).thaw(), TensorDict.consolidate])
+def test_leaves_of_one_buffer_change_independently(make):
+    td, weight = make(TensorDict(x=torch.ones(2), y=torch.ones(2))), torch.ones(2, requires_grad=True)
+    loss = (weight * td["x"]).sum()
+    td["y"].add_(weight)
+    assert torch.autograd.grad(loss + td["y"].sum(), weight)[0].tolist() == [2, 2]
+
+
+def test_the_gradients_of_a_mutable_tree_can_be_written():
+    grads = tdfunc.grad(lambda p: (p["a"] + p["b"]).sum())(TensorDict(a=torch.ones(2), b=torch.ones(2)))
+    grads["a"].zero_()
+    assert grads["b"].tolist() == [1, 1]
 
 
 @given(trees(kinds=ALL_KINDS, cls=TensorDict, min_batch_dims=1, finer=False), st.data())
@@ -84,6 +125,8 @@ def test_row_methods(td):
     td.masked_fill_(torch.tensor([False, False, True]), 5).fill_("agents", 2)
     want["x"][0], want["count"][1], want["x"][2], want["count"][2] = 1, 7, 5, 5
     same(td, want.set(("agents", "obs"), torch.full((3, 2, 4), 2.0)))
+    assert td.set_at_("x", 4.0, (1, 0))["x"][1, 0] == 4
+    assert torch.stack([want[2], want[1], want[0]], out=td) is td and td["count"].tolist() == [5, 7, 0]
     assert td.get_at("count", 1) == 7 and td.get_at("absent", 1) is None
 
 
@@ -132,8 +175,8 @@ def test_a_tied_tensor_is_updated_once():
 
 def test_apply(td):
     same(td.apply(torch.sub, td.copy().set("more", td["x"])), td * 0)
-    assert list(td.apply(lambda x: x if x.ndim == 1 else None).keys(True)) == ["agents", "count"]
-    assert list(td.apply(lambda x: x if x.ndim == 1 else None, filter_empty=True).keys(True)) == ["count"]
+    assert list(td.apply(lambda x: x if x.ndim == 1 else None, filter_empty=False).keys(True)) == ["agents", "count"]
+    assert list(td.apply(lambda x: x if x.ndim == 1 else None).keys(True)) == ["count"]
     seen = []
     td.named_apply(lambda key, x: seen.append(key)), td.named_apply(lambda key, x: seen.append(key), nested_keys=True)
     assert seen == ["x", "obs", "count", "x", ("agents", "obs"), "count"]
@@ -217,6 +260,9 @@ GOOD = torch.full((3, 2), 9.0)
         (lambda t: t.mul_(0.5), RuntimeError, "'count'"),
         (lambda t: t.add_(t.clone().set("count", GOOD.long())), ValueError, "'count'"),
         (lambda t: t.add_(t.exclude("count")), KeyError, "count"),
+        (lambda t: t.replace(w=GOOD.clone().requires_grad_()[:]).add_(1), RuntimeError, "'w'.*no_grad"),
+        (lambda t: t.update({"x": GOOD}, update_batch_size=True), TypeError, "migration"),
+        (lambda t: t.replace(**{"agents.obs": GOOD}).load_state_dict({"x": GOOD}, False), KeyError, "collide"),
         (lambda t: t.copy().set("w", GOOD.clone().requires_grad_()).zero_(), RuntimeError, "'w'.*no_grad"),
         (lambda t: t.copy().set("e", torch.ones(1).expand(3)).__setitem__(0, 1), RuntimeError, "'e'.*clone"),
         (lambda t: t["agents"].set(("a", "b"), {"up": t}), (ValueError, RuntimeError), "contain itself|batch"),

@@ -191,3 +191,8 @@ def test_bad_input(call, message):
     opt, params = optim.adam(), random_params()
     with pytest.raises(ValueError, match=message):
         call(opt, params, opt.init(params))
+
+
+def test_adam_in_half_precision_keeps_small_averages():
+    params = tdfunc.freeze({"w": torch.ones(2, dtype=torch.float16)})
+    assert run(optim.adam(0.125), params, [params * 1e-3] * 16)[0]["w"].tolist() == [-1, -1]

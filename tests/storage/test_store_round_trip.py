@@ -242,7 +242,7 @@ def test_a_class_from_main_is_found_by_name_and_fields(tmp_path):
 
     define("other_fields", "y")
     with pytest.warns(UserWarning, match="Photo .* 0 such classes"):
-        assert_close(tdfunc.load(tmp_path), freeze({"x": NonTensorData(1)}))
+        assert_close(tdfunc.load(tmp_path), freeze({"x": 1}))
     define("notebook", "x")
     again = define("notebook", "x")
     assert type(tdfunc.load(tmp_path)) is again

@@ -72,6 +72,7 @@ PROGRAMS = {
         TensorDict(x=t["left"], batch_size=t.batch_size),
         Pair(t["left"], t["left"]),
     ),
+    "chunk": lambda t: (t.chunk(2), t == t, freeze({"x": t["left"]}, "auto"), freeze({"x": [1.0, 2.0]}, [2])),
     "map": lambda t: (tdfunc.map(lambda a, b: a * b, t, t), _pytree.tree_map(torch.mul, t, t[:1])),
     "operators": lambda t: [op(a, b) for op in OPERATORS for a, b in permutations([t.abs(), t["left"][:, 0].abs()])],
     "vmap": lambda t: (tdfunc.vmap(lambda row: row * 2)(t), torch.vmap(lambda row: row * 2)(t)),
@@ -153,3 +154,25 @@ def test_an_exported_program_takes_any_batch_size_after_saving(form, strict):
     torch.export.save(torch.export.export(Net(), (tree,), dynamic_shapes=shapes, strict=strict), file)
     other = sample(form, 7)
     assert_close(torch.export.load(io.BytesIO(file.getvalue())).module()(other), Net()(other))
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda t: t.div_(t["a"]),
+        lambda t: t.update_({"a": t["b"], "b": t["a"]}),
+        lambda t: t.__setitem__(slice(1, None), t[:-1]),
+        lambda t: t.replace(tied=t["a"]).add_(1),
+    ],
+)
+def test_compiled_writes_read_their_operands_first(write):
+    got = TensorDict({"a": torch.rand(3), "b": torch.rand(3)}, [3])
+    want = got.clone()
+    torch.compile(write, fullgraph=True, backend="aot_eager")(got), write(want)
+    assert_close(got, want)
+
+
+def test_replacing_a_field():
+    record = sample("record")
+    out = torch.compile(lambda r: r.replace(left=-r.left), fullgraph=True, backend="eager")(record)
+    assert_close(out, Pair(-record.left, record.right, batch_size=[4]))

@@ -255,3 +255,28 @@ def test_a_gradient_can_be_differentiated_by_whatever_watches_it():
         and not unused.requires_grad
         and pickle.loads(pickle.dumps(unused)).sum() == 0
     )
+
+
+@pytest.mark.parametrize("op", [torch.sqrt, torch.log, lambda t: 1 / t, lambda t: t**0.5])
+def test_an_unused_packed_leaf_gets_no_gradient_from_a_singularity(op):
+    tree = freeze({"x": torch.ones(3), "y": torch.zeros(3)}, [3])
+    for loss in (lambda t: op(t)["x"].sum(), lambda t: tdfunc.vmap(op)(t)["x"].sum()):
+        same(tdfunc.grad(loss)(tdfunc.pack(tree)), tdfunc.grad(loss)(tree))
+
+
+def test_packing_hides_nothing_about_single_leaves():
+    tree = freeze({"x": torch.ones(1, 2, 2, 2, requires_grad=True), "y": torch.ones(1, 2, 2, 2)})
+    packed, other = tdfunc.pack(tree), tdfunc.pack(tree.select("y", "x").double())
+    total = packed + other
+    assert not packed["y"].requires_grad and tdfunc.pack(total) is total
+    same(packed.to(memory_format=torch.channels_last), tree)
+    same(tdfunc.lazy_stack([packed, other]).unbind(), (tree, tree.double()))
+    for bad in (lambda t: t & t, torch.bitwise_not):
+        with pytest.raises(RuntimeError, match="at 'x'"):
+            bad(tdfunc.pack(tree.detach()))
+
+
+def test_scan_with_a_carry_that_is_written_in_place():
+    start = TensorDict(x=torch.zeros(()))
+    _, steps = tdfunc.scan(lambda carry, x: (carry.add_(x), carry), start, torch.ones(3))
+    assert steps["x"].tolist() == [1, 2, 3] and start["x"] == 0
