@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tdfunc.core.coded import Coded
-from tdfunc.core.entry import Constant, LeafFn, Shape, data_of, detached, kept_for_spawn, same_value
+from tdfunc.core.entry import Constant, LeafFn, Shape, Viewing, kept_for_spawn, same_value
 from tdfunc.core.errors import MismatchError
 from tdfunc.core.private import is_vmapped
 from tdfunc.core.table import Table
@@ -54,7 +54,7 @@ class Column(Coded):
 
     def _map(self, fn: LeafFn) -> Self:
         # Otherwise a write into the result would reach the source's column, though not its tensors.
-        return self._with(self._codes if fn is detached or fn is data_of else self._codes.clone())
+        return self._with(fn(self._codes) if isinstance(fn, Viewing) else self._codes.clone())
 
     def _flat(self) -> list[Any]:
         return self._table.get(self._readable().flatten().tolist())

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tdfunc.core.batch import as_device, as_sizes, relabel
 from tdfunc.core.column import Column
-from tdfunc.core.entry import detached
+from tdfunc.core.entry import Viewing
 from tdfunc.core.node import Node
 from tdfunc.core.padding import to_padded
 from tdfunc.core.ragged import Ragged
@@ -91,7 +91,7 @@ class Converting(Node):
 
     def detach(self) -> Self:
         """The same data, outside autograd's graph."""
-        return self._map(detached)
+        return self._map(Viewing(lambda x: x.detach()))
 
     def contiguous(self) -> Self:
         """A tree whose tensors are contiguous. A packed tree is unpacked."""

@@ -102,14 +102,14 @@ class Leaf(Entry):
         return self._map(torch.clone)
 
 
-def detached(x: Tensor) -> Tensor:
-    """`Tensor.detach`. Given this or `data_of` to map, a column stays a view, as the tensors beside it do."""
-    return x.detach()
+class Viewing:
+    """Marks a function for `_map` that gives the same memory. A column's codes then go through it too."""
 
+    def __init__(self, fn: LeafFn) -> None:
+        self.fn = fn
 
-def data_of(x: Tensor) -> Tensor:
-    """`Tensor.data`."""
-    return x.data
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.fn(x)
 
 
 class Constant(Leaf):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tdfunc.core.arithmetic import Method, call_pointwise
-from tdfunc.core.entry import data_of
+from tdfunc.core.entry import Viewing
 from tdfunc.core.errors import MismatchError
 from tdfunc.core.keys import NestedKey
 from tdfunc.core.node import Node, walk
@@ -194,7 +194,7 @@ class ValueMutation(RowMutation):
     @property
     def data(self) -> Self:
         """A tree of each tensor's `.data`: the same memory, which autograd does not watch."""
-        return self._map(data_of)
+        return self._map(Viewing(lambda x: x.data))
 
     @property
     def grad(self) -> Self | None:

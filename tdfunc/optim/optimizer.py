@@ -12,6 +12,7 @@ from tdfunc.core.frozen import FrozenTensorDict
 from tdfunc.core.node import Node, packed_alike, walk
 from tdfunc.core.pack import pack_node
 from tdfunc.core.packed import Packed
+from tdfunc.core.private import is_transformed
 from tdfunc.core.tree import Tree, as_plain
 from tdfunc.optim.hyper import Hyper, Value, at_step, precise
 from tdfunc.transforms.autodiff import differentiable, has_gradient
@@ -37,7 +38,7 @@ class Optimizer:
     def __init__(self, hyper: dict[str, Hyper], slots: Sequence[str]) -> None:
         self._hyper, self._slots = hyper, tuple(slots)
 
-    def _terms(self, hyper: Terms, count: Tensor) -> Terms:
+    def _terms(self, hyper: Terms, count: Value) -> Terms:
         """The coefficients of `_rule` for a parameter's `count`-th update, counted from 1."""
         raise NotImplementedError
 
@@ -99,7 +100,7 @@ class _Update:
 
     def __init__(self, optimizer: Optimizer, hyper: Terms, count: Tensor) -> None:
         self.optimizer, self.hyper, self.count = optimizer, hyper, count
-        self.terms = optimizer._terms(hyper, precise(count))
+        self.terms = optimizer._terms(hyper, _as_number(count))
         self.fitted: dict[tuple[Any, ...], Terms] = {}
 
     def nodes(self, nodes: list[Any], grads: Node | None, missed: Node | None) -> tuple[list[Any], Node | None]:
@@ -145,6 +146,23 @@ class _Update:
 
     def _leaf(self, entries: list[Any], grad: Any, missed: Tensor | None) -> list[Tensor]:
         param = entries[0]
+        dtype, shape = getattr(param, "dtype", None), getattr(param, "shape", None)
+        alike = [isinstance(x, Tensor) and x.dtype is dtype and x.shape == shape for x in (*entries, grad)]
+        if not all(alike) or (dtype is not torch.float32 and dtype is not torch.float64):
+            return self._converted(entries, grad, missed)
+        kind = (dtype, param.device, param.ndim)
+        if missed is not None:
+            terms = _fit(self.optimizer._terms(self.hyper, precise(self.count - missed)), param)
+        elif kind in self.fitted:
+            terms = self.fitted[kind]
+        else:
+            terms = self.fitted[kind] = _fit(self.terms, param)
+        grad = grad.contiguous() if param.is_contiguous() else grad  # one transposition, not one for each use
+        return self.optimizer._rule(param, grad, entries[1:], terms)
+
+    def _converted(self, entries: list[Any], grad: Any, missed: Tensor | None) -> list[Tensor]:
+        """`_leaf` for complex, half-precision or mixed tensors, and the error for anything else."""
+        param = entries[0]
         for other in (*entries, grad):
             if isinstance(other, Entry) or not has_gradient(other) or other.shape != param.shape:
                 got = [(x.dtype, list(x.shape)) if isinstance(x, Tensor) else type(x).__name__ for x in (param, other)]
@@ -156,23 +174,22 @@ class _Update:
                 [torch.view_as_real(x) for x in entries], torch.view_as_real(grad.resolve_conj()), missed
             )
             return [torch.view_as_complex(x.contiguous()) for x in results]
-        dtype = torch.float64 if param.dtype == torch.float64 else torch.float32
-        if any([x.dtype != dtype for x in (*entries, grad)]):
-            results = self._leaf([x.to(dtype) for x in entries], grad.to(dtype), missed)
-            return [x.to(old.dtype) for x, old in zip(results, entries, strict=True)]
-        kind = (dtype, param.device, param.ndim)
-        if missed is not None:
-            terms = _fit(self.optimizer._terms(self.hyper, precise(self.count - missed)), param)
-        elif kind in self.fitted:
-            terms = self.fitted[kind]
-        else:
-            terms = self.fitted[kind] = _fit(self.terms, param)
-        return self.optimizer._rule(param, grad, entries[1:], terms)
+        dtype = torch.promote_types(param.dtype, torch.float32)
+        results = self._leaf([x.to(dtype) for x in entries], grad.to(dtype), missed)
+        return [x.to(old.dtype) for x, old in zip(results, entries, strict=True)]
+
+
+def _as_number(count: Tensor) -> Value:
+    """The members' one count as a float where that is free to read, which spares a dozen tiny kernels."""
+    readable = type(count) is Tensor and count.is_cpu and not torch.compiler.is_compiling() and not is_transformed()
+    counts = set(count.flatten().tolist()) if readable and count.numel() <= 1024 else ()
+    return float(*counts) if len(counts) == 1 else precise(count)
 
 
 def _fit(terms: Terms, param: Tensor) -> Terms:
-    """Terms that broadcast against `param`."""
-    return {
-        name: padded(term.to(param.device, param.dtype), param.ndim) if isinstance(term, Tensor) and term.ndim else term
-        for name, term in terms.items()
-    }
+    """Terms that broadcast against `param`. Stacking them keeps a compiler from working them out for each element."""
+    tensors = {name: term for name, term in terms.items() if isinstance(term, Tensor)}
+    if not tensors:
+        return terms
+    stacked = torch.stack(list(tensors.values())).to(param.device, param.dtype)
+    return terms | dict(zip(tensors, padded(stacked, param.ndim + 1).unbind(), strict=True))

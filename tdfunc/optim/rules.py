@@ -1,23 +1,33 @@
 """The update rules. Arguments, defaults and results are those of `torch.optim`."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
 
+from tdfunc.core.private import is_transformed
 from tdfunc.optim.hyper import Hyper, Value, check_range, is_zero
 from tdfunc.optim.optimizer import Optimizer, Terms
 
 
-def _add(x: Tensor, scale: Value, y: Tensor) -> Tensor:
+def _add(x: Tensor, scale: Value, y: Tensor, **out: Any) -> Tensor:
     """`x + scale * y`, in one pass."""
     if isinstance(scale, Tensor):
-        return torch.addcmul(x, scale, y)
-    return x if is_zero(scale) else torch.add(x, y, alpha=scale)
+        return torch.addcmul(x, scale, y, **out)
+    return x if is_zero(scale) else torch.add(x, y, alpha=scale, **out)
 
 
-def _root(x: Tensor) -> Tensor:
-    """The square root, whose own gradient would be infinite at 0, and so NaN after a gradient of 0."""
-    return x.clamp_min(torch.finfo(x.dtype).tiny).sqrt_()
+def _is_unseen(*values: Value) -> bool:
+    """Whether neither autograd, a transform nor a compiler sees these, so that temporaries may be written over."""
+    if torch.compiler.is_compiling() or is_transformed():
+        return False
+    return not any([isinstance(x, Tensor) and (x.requires_grad or type(x) is not Tensor) for x in values])
+
+
+def _root(x: Tensor, unseen: bool) -> Tensor:
+    """The square root. Its slope is infinite at 0, which would make a gradient through the step NaN."""
+    return (x if unseen else x.clamp_min(torch.finfo(x.dtype).tiny)).sqrt()
 
 
 class _Rule(Optimizer):
@@ -35,10 +45,10 @@ class _Rule(Optimizer):
 class SGD(_Rule):
     _nesterov = False
 
-    def _terms(self, hyper: Terms, count: Tensor) -> Terms:
+    def _terms(self, hyper: Terms, count: Value) -> Terms:
         terms = hyper | {"rate": -hyper["lr"]}
         if not is_zero(hyper["dampening"]):  # it spares the first step, and members with no momentum
-            terms["dampening"] = -hyper["dampening"] * ((count > 1) & (hyper["momentum"] != 0)).to(count.dtype)
+            terms["dampening"] = -(hyper["dampening"] + 0 * count) * (count > 1) * (hyper["momentum"] != 0)
         return terms
 
     def _rule(self, param: Tensor, grad: Tensor, slots: list[Tensor], terms: Terms) -> list[Tensor]:
@@ -50,26 +60,35 @@ class SGD(_Rule):
 
 
 class Adam(_Rule):
-    def _terms(self, hyper: Terms, count: Tensor) -> Terms:
-        spread = (1 - hyper["beta2"] ** count).sqrt()
+    def _terms(self, hyper: Terms, count: Value) -> Terms:
+        spread = (1 - hyper["beta2"] ** count) ** 0.5
         return {
             "mix1": 1 - hyper["beta1"],
             "mix2": 1 - hyper["beta2"],
-            "eps": hyper["eps"] * spread,
-            "rate": hyper["lr"] * spread / (hyper["beta1"] ** count - 1),
+            "eps": spread * hyper["eps"],
+            "rate": spread * hyper["lr"] / (hyper["beta1"] ** count - 1),
             "weight_decay": hyper["weight_decay"],
         }
 
     def _rule(self, param: Tensor, grad: Tensor, slots: list[Tensor], terms: Terms) -> list[Tensor]:
         grad = self._direction(param, grad, terms["weight_decay"])
-        new = [slots[0].lerp(grad, terms["mix1"]), slots[1].lerp(grad * grad, terms["mix2"])]
+        unseen = _is_unseen(param, grad, *slots, *terms.values())
+
+        def into(temporary: Tensor) -> dict[str, Any]:  # fresh memory costs more than the arithmetic
+            return {"out": temporary} if unseen else {}
+
+        mean, square = slots[0].lerp(grad, terms["mix1"]), grad * grad
+        new = [mean, torch.lerp(slots[1], square, terms["mix2"], **into(square))]
         if len(slots) > 2:
             new.append(torch.maximum(slots[2], new[1]))
-        return [_add(param, terms["rate"], new[0] / (_root(new[-1]) + terms["eps"])), *new]
+        size = _root(new[-1], unseen)
+        size = torch.add(size, terms["eps"], **into(size))
+        change = torch.div(mean, size, **into(size))
+        return [_add(param, terms["rate"], change, **into(change)), *new]
 
 
 class AdamW(Adam):
-    def _terms(self, hyper: Terms, count: Tensor) -> Terms:
+    def _terms(self, hyper: Terms, count: Value) -> Terms:
         return super()._terms(hyper, count) | {"weight_decay": 0, "shrink": -hyper["lr"] * hyper["weight_decay"]}
 
     def _rule(self, param: Tensor, grad: Tensor, slots: list[Tensor], terms: Terms) -> list[Tensor]:
@@ -77,7 +96,7 @@ class AdamW(Adam):
 
 
 class RMSprop(_Rule):
-    def _terms(self, hyper: Terms, count: Tensor) -> Terms:
+    def _terms(self, hyper: Terms, count: Value) -> Terms:
         return hyper | {"rate": -hyper["lr"], "mix": 1 - hyper["alpha"]}
 
     def _rule(self, param: Tensor, grad: Tensor, slots: list[Tensor], terms: Terms) -> list[Tensor]:
@@ -87,7 +106,7 @@ class RMSprop(_Rule):
         if "grad_avg" in self._slots:
             new.append(slots[1].lerp(grad, terms["mix"]))
             variance = variance - new[1] * new[1]
-        change = grad / (_root(variance) + terms["eps"])
+        change = grad / (_root(variance, _is_unseen(variance)) + terms["eps"])
         if "momentum_buffer" in self._slots:
             change = _add(change, terms["momentum"], slots[-1])
             new.append(change)

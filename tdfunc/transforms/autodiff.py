@@ -1,12 +1,13 @@
 """Gradients with respect to trees, from the parts of `torch.func.vjp`, whose pytree handling outweighs small models."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tdfunc.core import private
+from tdfunc.core.entry import Viewing
 from tdfunc.core.errors import MismatchError
 from tdfunc.core.node import Node
 from tdfunc.core.packed import Packed, is_watched
@@ -51,13 +52,76 @@ def collect(value: Any, wanted: Callable[[Tensor], bool]) -> list[Tensor]:
     return found
 
 
-def _scalar(value: Any) -> Tensor:
-    if not isinstance(value, Tensor) or value.ndim or not value.is_floating_point():
-        got = (
-            f"{value.dtype} of shape {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
-        )
-        raise MismatchError(f"a gradient needs a real scalar tensor, not {got}. Reduce it, vmap, or pass has_aux=True.")
-    return value
+class Gradient:
+    """The function that `grad` and `value_and_grad` return."""
+
+    def __init__(self, fn: Callable[..., Any], argnums: int | tuple[int, ...], has_aux: bool, with_value: bool) -> None:
+        self.fn, self.argnums, self.has_aux, self.with_value = fn, argnums, has_aux, with_value
+        self.__name__ = "gradient"
+
+    def positions(self, count: int) -> list[int]:
+        """Which of `count` arguments are differentiated."""
+        given = (self.argnums,) if isinstance(self.argnums, int) else self.argnums
+        positions = [i + count if i < 0 else i for i in given]
+        if not all([0 <= i < count for i in positions]) or len(set(positions)) != len(positions):
+            raise ValueError(
+                f"argnums={self.argnums} must name distinct positional arguments, of which there are {count}."
+            )
+        return positions
+
+    def _checked(self, *args: Any, **kwargs: Any) -> Any:
+        out = self.fn(*args, **kwargs)
+        if self.has_aux and (not isinstance(out, tuple) or len(out) != 2):
+            raise TypeError(f"with has_aux=True the function returns (value, aux), not a {type(out).__name__}.")
+        loss = out[0] if self.has_aux else out
+        if not isinstance(loss, Tensor) or loss.ndim or not loss.is_floating_point():
+            got = (
+                f"{loss.dtype} of shape {list(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
+            )
+            raise MismatchError(
+                f"a gradient needs a real scalar tensor, not {got}. Reduce it, vmap, or pass has_aux=True."
+            )
+        return out
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.of_sum(self._checked, args, kwargs)
+
+    def of_sum(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The result for `fn`, which is `_checked`, or a mapped form of it whose values are then summed."""
+        positions = self.positions(len(args))
+        chosen = over(_prepared, tuple([args[i] for i in positions]))
+        inputs: list[Tensor] = []
+
+        def track(x: Tensor) -> Tensor:
+            if not has_gradient(x):
+                return x
+            inputs.append(private.track_for_grad(x, level))
+            return inputs[-1]
+
+        with torch.autograd.graph.disable_saved_tensors_hooks(_NO_HOOKS), private.grad_level() as level:
+            with torch.enable_grad():
+                tracked = dict(zip(positions, map_tensors(track, chosen), strict=True))
+                if not inputs:
+                    raise ValueError(
+                        f"argument {self.argnums} holds no floating-point tensor. Convert it with float()."
+                    )
+                args = tuple([tracked[i] if i in tracked else protected(arg) for i, arg in enumerate(args)])
+                out = fn(*args, **(protected(kwargs) if kwargs else kwargs))
+                loss = out[0] if self.has_aux else out
+                loss = loss.sum() if loss.ndim else loss
+            value = map_tensors(Viewing(lambda x: private.unwrap_for_grad(x, level)), out)
+        # torch.func.grad always records the backward pass, in case the gradient is differentiated again.
+        again = torch.compiler.is_compiling() or is_watched(value[0] if self.has_aux else value)
+        gradients = iter(private.autograd_grad([loss], inputs, retain_graph=again, create_graph=again))
+        grads = over(lambda x: _filled(differentiable(x), gradients), chosen)
+        grads = grads[0] if isinstance(self.argnums, int) else grads
+        return (value, grads) if self.with_value else (grads, value[1]) if self.has_aux else grads
+
+
+def _filled(template: Any, gradients: Iterator[Tensor]) -> Any:
+    filled = map_tensors(lambda x: next(gradients) if has_gradient(x) else x, template)
+    # autograd may give one tensor, or an expanded one, for several inputs, which a write in place would trip over.
+    return filled._map(torch.clone) if isinstance(filled, Node) and not filled._frozen else filled
 
 
 def value_and_grad(
@@ -76,53 +140,9 @@ def value_and_grad(
             Leaves that have no gradient, such as integers and strings, are left out of it.
         has_aux: Whether `fn` returns a pair.
     """
-
-    def run(*args: Any, **kwargs: Any) -> Any:
-        given = (argnums,) if isinstance(argnums, int) else argnums
-        positions = [i + len(args) if i < 0 else i for i in given]
-        if not all([0 <= i < len(args) for i in positions]) or len(set(positions)) != len(positions):
-            raise ValueError(
-                f"argnums={argnums} must name distinct positional arguments, of which there are {len(args)}."
-            )
-        chosen = over(_prepared, tuple([args[i] for i in positions]))
-        inputs: list[Tensor] = []
-
-        def track(x: Tensor) -> Tensor:
-            if not has_gradient(x):
-                return x
-            inputs.append(private.track_for_grad(x, level))
-            return inputs[-1]
-
-        with torch.autograd.graph.disable_saved_tensors_hooks(_NO_HOOKS), private.grad_level() as level:
-            with torch.enable_grad():
-                tracked = dict(zip(positions, map_tensors(track, chosen), strict=True))
-                if not inputs:
-                    raise ValueError(f"argument {argnums} holds no floating-point tensor. Convert it with float().")
-                out = fn(
-                    *[tracked[i] if i in tracked else protected(arg) for i, arg in enumerate(args)],
-                    **(protected(kwargs) if kwargs else kwargs),
-                )
-            if has_aux and (not isinstance(out, tuple) or len(out) != 2):
-                raise TypeError(f"with has_aux=True the function returns (value, aux), not a {type(out).__name__}.")
-            loss = _scalar(out[0] if has_aux else out)
-            value = map_tensors(lambda x: private.unwrap_for_grad(x, level), out)
-        # torch.func.grad always records the backward pass, in case the gradient is differentiated again.
-        again = torch.compiler.is_compiling() or is_watched(value[0] if has_aux else value)
-        gradients = iter(private.autograd_grad([loss], inputs, retain_graph=again, create_graph=again))
-        grads = map_tensors(lambda x: next(gradients) if has_gradient(x) else x, over(differentiable, chosen))
-        # autograd may give one tensor, or an expanded one, for several inputs, which a write in place would trip over.
-        grads = over(lambda x: x._map(torch.clone) if isinstance(x, Node) and not x._frozen else x, grads)
-        return value, grads[0] if isinstance(argnums, int) else grads
-
-    return run
+    return Gradient(fn, argnums, has_aux, with_value=True)
 
 
 def grad(fn: Callable[..., Any], argnums: int | tuple[int, ...] = 0, has_aux: bool = False) -> Callable[..., Any]:
     """A function that returns the gradients of `fn`, or `(grads, aux)`. The arguments are those of `value_and_grad`."""
-    both = value_and_grad(fn, argnums, has_aux)
-
-    def run(*args: Any, **kwargs: Any) -> Any:
-        value, grads = both(*args, **kwargs)
-        return (grads, value[1]) if has_aux else grads
-
-    return run
+    return Gradient(fn, argnums, has_aux, with_value=False)

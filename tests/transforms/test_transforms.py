@@ -280,3 +280,18 @@ def test_scan_with_a_carry_that_is_written_in_place():
     start = TensorDict(x=torch.zeros(()))
     _, steps = tdfunc.scan(lambda carry, x: (carry.add_(x), carry), start, torch.ones(3))
     assert steps["x"].tolist() == [1, 2, 3] and start["x"] == 0
+
+
+@given(any_trees(DENSE, min_batch_dims=1, min_side=1), st.booleans(), st.sampled_from([None, 1]))
+def test_vmap_of_grad_is_the_stack_of_each_rows_gradient(tree, named, chunk_size):
+    tree = tree.update({"left": torch.randn(tree.shape)})
+    tree, scales = tree if named else tree.rename(None), torch.randn(len(tree))
+
+    def loss(row, scale, shared):
+        return (row["left"].sin() * scale * shared).sum(), row
+
+    for argnums in (0, (1, 0), (0, 2)):
+        gradient = tdfunc.value_and_grad(loss, argnums, has_aux=True)
+        rows = [gradient(row, scale, scales[0]) for row, scale in zip(tree, scales, strict=True)]
+        out = tdfunc.vmap(gradient, (0, 0, None), chunk_size=chunk_size)(tree, scales, scales[0])
+        assert_close(out, tdfunc.pytree.map(lambda *xs: torch.stack(xs), *rows, is_leaf=tdfunc.is_tensor_collection))
