@@ -55,6 +55,12 @@ def _batch_norm(layer: Any, input: Tensor) -> Tensor:
     return output
 
 
+def _is_one_sum(rows: Tensor, weight: Tensor) -> bool:
+    """Whether this is a head with one output, for which the CPU's batched product is up to three times slower."""
+    exact = rows.dtype is weight.dtype and weight.dtype.itemsize >= 4 and not torch.is_autocast_enabled("cpu")
+    return weight.is_cpu and weight.shape[1:] == (1, rows.shape[2]) and exact
+
+
 def _linear(layer: Any, input: Tensor) -> Tensor:
     """Allocates one result for all members, where vmap's own rule has a product, a scaled bias and their sum."""
     weight, bias, level = layer.weight, layer.bias, private.transform_level()
@@ -67,7 +73,11 @@ def _linear(layer: Any, input: Tensor) -> Tensor:
     if w_dim != 0 or b_dim != 0 or x_dim not in (0, None):
         return linear(input, weight, bias)
     x = x.expand(len(w), *x.shape) if x_dim is None else x
-    output = torch.baddbmm(b.unsqueeze(1), x.flatten(1, -2), w.mT)
+    rows = x if x.ndim == 3 else x.flatten(1, -2)
+    if _is_one_sum(rows, w):
+        output = (rows * w).sum(-1, keepdim=True) + b.unsqueeze(1)
+    else:
+        output = torch.baddbmm(b.unsqueeze(1), rows, w.mT)
     return private.add_batch_dim(output if x.ndim == 3 else output.unflatten(1, x.shape[1:-1]), 0, level)
 
 
