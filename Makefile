@@ -2,9 +2,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 DEVICE ?= cpu
+BASE ?= main
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint notebooks docs bench
+.PHONY: demo test lint notebooks docs bench bench-compare
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/digits_ensemble.py $(ARGS)
@@ -29,6 +30,9 @@ bench: $(VENV)/.bench
 	mkdir -p .benchmarks
 	$(BIN)/pytest -q benchmarks --device=$(DEVICE) --benchmark-quiet --benchmark-json=.benchmarks/results.json $(ARGS)
 	$(BIN)/python benchmarks/report.py .benchmarks/results.json --plot .benchmarks/ensembles.png
+
+bench-compare: $(VENV)/.bench
+	$(BIN)/python benchmarks/compare.py $(BASE)
 
 # A stamp file for each extra.
 $(VENV)/.%: pyproject.toml constraints.txt

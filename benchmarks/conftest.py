@@ -7,6 +7,7 @@ import torch
 
 os.environ.setdefault("XLA_FLAGS", "--xla_cpu_multi_thread_eigen=false intra_op_parallelism_threads=1")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+torch.set_num_threads(1)
 
 
 def pytest_addoption(parser):
