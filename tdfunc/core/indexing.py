@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tdfunc.core import dims
+from tdfunc.core.at import At
 from tdfunc.core.edit import lookup
 from tdfunc.core.entry import Constant, Entry, beside, padded
 from tdfunc.core.errors import MismatchError
@@ -15,7 +16,6 @@ from tdfunc.core.index import ITERATION, index_node, probe
 from tdfunc.core.keys import NestedKey, as_path, is_key
 from tdfunc.core.node import Node
 from tdfunc.core.read import unwrap
-from tdfunc.core.rows import At
 
 
 class Indexing(Node):

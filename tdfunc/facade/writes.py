@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
+from tdfunc.core.at import Rows
 from tdfunc.core.coded import Coded
 from tdfunc.core.column import Column, as_column
 from tdfunc.core.edit import Edit
@@ -16,7 +17,7 @@ from tdfunc.core.index import on_device
 from tdfunc.core.node import Node, walk
 from tdfunc.core.private import view_base
 from tdfunc.core.ragged import as_ragged
-from tdfunc.core.rows import Plan, Rows, Write, is_dense
+from tdfunc.core.rows import Plan, Write, is_dense
 from tdfunc.facade.guards import check_writable, may_overlap, memories_of, memory_of
 from tdfunc.storage.arrays import as_numpy
 from tdfunc.storage.regions import check_current

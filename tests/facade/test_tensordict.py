@@ -130,6 +130,11 @@ def test_row_methods(td):
     assert td.get_at("count", 1) == 7 and td.get_at("absent", 1) is None
 
 
+def test_defaults(td):
+    assert td.setdefault(("n", "a"), [1, 2, 3]).tolist() == td.set_default(("n", "a"), [0, 0, 0]).tolist() == [1, 2, 3]
+    assert td.sorted_keys == ["agents", "count", "n", "x"] and td["agents"].ndimension() == 2
+
+
 def test_update_options(td):
     x, new = td["x"], torch.ones(3, 2)
     td.update({"x": new, "y": new, "z": new}, inplace=True, keys_to_update=["x", "y"])
