@@ -48,7 +48,8 @@ class SGD(_Rule):
     def _terms(self, hyper: Terms, count: Value) -> Terms:
         terms = hyper | {"rate": -hyper["lr"]}
         if not is_zero(hyper["dampening"]):  # it spares the first step, and members with no momentum
-            terms["dampening"] = -(hyper["dampening"] + 0 * count) * (count > 1) * (hyper["momentum"] != 0)
+            zero = 0 * (count + hyper["momentum"])  # in double precision, if either is a tensor
+            terms["dampening"] = (zero - hyper["dampening"]) * (count > 1) * (hyper["momentum"] != 0)
         return terms
 
     def _rule(self, param: Tensor, grad: Tensor, slots: list[Tensor], terms: Terms) -> list[Tensor]:

@@ -2,7 +2,7 @@ import pickle
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import tdfunc
@@ -73,6 +73,7 @@ def run(opt, params, gradients, state=None):
 
 
 @given(SETTINGS, st.lists(st.sampled_from([(), (), ("s",), ("n",)]), min_size=1, max_size=4), st.booleans())
+@example((optim.sgd, {"lr": 0.1, "dampening": 0.3, "momentum": torch.full([3], 0.9).double()}), [(), ()], False)
 def test_every_member_follows_torch_optim_even_when_gradients_come_and_go(setting, gaps, packed):
     make, settings = setting
     form = tdfunc.pack if packed else tdfunc.freeze
