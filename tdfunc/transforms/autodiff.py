@@ -52,70 +52,14 @@ def collect(value: Any, wanted: Callable[[Tensor], bool]) -> list[Tensor]:
     return found
 
 
-class Gradient:
-    """The function that `grad` and `value_and_grad` return."""
-
-    def __init__(self, fn: Callable[..., Any], argnums: int | tuple[int, ...], has_aux: bool, with_value: bool) -> None:
-        self.fn, self.argnums, self.has_aux, self.with_value = fn, argnums, has_aux, with_value
-        self.__name__ = "gradient"
-
-    def positions(self, count: int) -> list[int]:
-        """Which of `count` arguments are differentiated."""
-        given = (self.argnums,) if isinstance(self.argnums, int) else self.argnums
-        positions = [i + count if i < 0 else i for i in given]
-        if not all([0 <= i < count for i in positions]) or len(set(positions)) != len(positions):
-            raise ValueError(
-                f"argnums={self.argnums} must name distinct positional arguments, of which there are {count}."
-            )
-        return positions
-
-    def _checked(self, *args: Any, **kwargs: Any) -> Any:
-        out = self.fn(*args, **kwargs)
-        if self.has_aux and (not isinstance(out, tuple) or len(out) != 2):
-            raise TypeError(f"with has_aux=True the function returns (value, aux), not a {type(out).__name__}.")
-        loss = out[0] if self.has_aux else out
-        if not isinstance(loss, Tensor) or loss.ndim or not loss.is_floating_point():
-            got = (
-                f"{loss.dtype} of shape {list(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
-            )
-            raise MismatchError(
-                f"a gradient needs a real scalar tensor, not {got}. Reduce it, vmap, or pass has_aux=True."
-            )
-        return out
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.of_sum(self._checked, args, kwargs)
-
-    def of_sum(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """The result for `fn`, which is `_checked`, or a mapped form of it whose values are then summed."""
-        positions = self.positions(len(args))
-        chosen = over(_prepared, tuple([args[i] for i in positions]))
-        inputs: list[Tensor] = []
-
-        def track(x: Tensor) -> Tensor:
-            if not has_gradient(x):
-                return x
-            inputs.append(private.track_for_grad(x, level))
-            return inputs[-1]
-
-        with torch.autograd.graph.disable_saved_tensors_hooks(_NO_HOOKS), private.grad_level() as level:
-            with torch.enable_grad():
-                tracked = dict(zip(positions, map_tensors(track, chosen), strict=True))
-                if not inputs:
-                    raise ValueError(
-                        f"argument {self.argnums} holds no floating-point tensor. Convert it with float()."
-                    )
-                args = tuple([tracked[i] if i in tracked else protected(arg) for i, arg in enumerate(args)])
-                out = fn(*args, **(protected(kwargs) if kwargs else kwargs))
-                loss = out[0] if self.has_aux else out
-                loss = loss.sum() if loss.ndim else loss
-            value = map_tensors(Viewing(lambda x: private.unwrap_for_grad(x, level)), out)
-        # torch.func.grad always records the backward pass, in case the gradient is differentiated again.
-        again = torch.compiler.is_compiling() or is_watched(value[0] if self.has_aux else value)
-        gradients = iter(private.autograd_grad([loss], inputs, retain_graph=again, create_graph=again))
-        grads = over(lambda x: _filled(differentiable(x), gradients), chosen)
-        grads = grads[0] if isinstance(self.argnums, int) else grads
-        return (value, grads) if self.with_value else (grads, value[1]) if self.has_aux else grads
+def _loss(out: Any, has_aux: bool) -> Tensor:
+    if has_aux and (not isinstance(out, tuple) or len(out) != 2):
+        raise TypeError(f"with has_aux=True the function returns (value, aux), not a {type(out).__name__}.")
+    loss = out[0] if has_aux else out
+    if not isinstance(loss, Tensor) or loss.ndim or not loss.is_floating_point():
+        got = f"{loss.dtype} of shape {list(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
+        raise MismatchError(f"a gradient needs a real scalar tensor, not {got}. Reduce it, vmap, or pass has_aux=True.")
+    return loss
 
 
 def _filled(template: Any, gradients: Iterator[Tensor]) -> Any:
@@ -140,9 +84,44 @@ def value_and_grad(
             Leaves that have no gradient, such as integers and strings, are left out of it.
         has_aux: Whether `fn` returns a pair.
     """
-    return Gradient(fn, argnums, has_aux, with_value=True)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        positions = [i + len(args) if i < 0 else i for i in ((argnums,) if isinstance(argnums, int) else argnums)]
+        if not all([0 <= i < len(args) for i in positions]) or len(set(positions)) != len(positions):
+            raise ValueError(f"argnums={argnums} must name distinct positional arguments, out of {len(args)}.")
+        chosen = over(_prepared, tuple([args[i] for i in positions]))
+        inputs: list[Tensor] = []
+
+        def track(x: Tensor) -> Tensor:
+            if not has_gradient(x):
+                return x
+            inputs.append(private.track_for_grad(x, level))
+            return inputs[-1]
+
+        with torch.autograd.graph.disable_saved_tensors_hooks(_NO_HOOKS), private.grad_level() as level:
+            with torch.enable_grad():
+                tracked = dict(zip(positions, map_tensors(track, chosen), strict=True))
+                if not inputs:
+                    raise ValueError(f"argument {argnums} holds no floating-point tensor. Convert it with float().")
+                args = tuple([tracked[i] if i in tracked else protected(arg) for i, arg in enumerate(args)])
+                out = fn(*args, **(protected(kwargs) if kwargs else kwargs))
+            loss = _loss(out, has_aux)
+            value = map_tensors(Viewing(lambda x: private.unwrap_for_grad(x, level)), out)
+        # torch.func.grad always records the backward pass, in case the gradient is differentiated again.
+        again = torch.compiler.is_compiling() or is_watched(value[0] if has_aux else value)
+        gradients = iter(private.autograd_grad([loss], inputs, retain_graph=again, create_graph=again))
+        grads = over(lambda x: _filled(differentiable(x), gradients), chosen)
+        return value, grads[0] if isinstance(argnums, int) else grads
+
+    return run
 
 
 def grad(fn: Callable[..., Any], argnums: int | tuple[int, ...] = 0, has_aux: bool = False) -> Callable[..., Any]:
     """A function that returns the gradients of `fn`, or `(grads, aux)`. The arguments are those of `value_and_grad`."""
-    return Gradient(fn, argnums, has_aux, with_value=False)
+    both = value_and_grad(fn, argnums, has_aux)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        value, grads = both(*args, **kwargs)
+        return (grads, value[1]) if has_aux else grads
+
+    return run

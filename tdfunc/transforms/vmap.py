@@ -17,7 +17,6 @@ from tdfunc.core.entry import Shape, inserted, removed
 from tdfunc.core.errors import MismatchError
 from tdfunc.core.join import cat_nodes
 from tdfunc.core.node import Node
-from tdfunc.transforms.autodiff import Gradient
 from tdfunc.transforms.structure import over, protected
 
 R = TypeVar("R")
@@ -93,15 +92,6 @@ def _run(
         return over(leave, out, out_dims[0] if single else out_dims)
 
 
-def _each_has_its_own(gradient: Gradient, args: tuple[Any, ...], in_dims: Any) -> bool:
-    """Whether the rows' gradients are the gradient of their sum, whose backward pass needs no vmap and so is faster."""
-    for i in gradient.positions(len(args)):
-        dim = in_dims[i] if isinstance(in_dims, (tuple, list)) else in_dims
-        if dim != 0 or not (isinstance(args[i], Tensor) or (isinstance(args[i], Node) and not args[i]._names)):
-            return False
-    return True
-
-
 def _chunk(value: Any, dim: Any, start: int, length: int) -> Any:
     if dim is None or value is None:
         return value
@@ -146,8 +136,6 @@ def vmap(
     def mapped(*args: Any, **kwargs: Any) -> Any:
         size = mapped_size(args, in_dims)
         if chunk_size is None or size <= chunk_size:
-            if isinstance(fn, Gradient) and out_dims == 0 and _each_has_its_own(fn, args, in_dims):
-                return fn.of_sum(lambda *a, **k: _run(fn._checked, a, k, in_dims, 0, size, randomness), args, kwargs)
             return _run(fn, args, kwargs, in_dims, out_dims, size, randomness)
         outs = []
         for start in range(0, size, chunk_size):

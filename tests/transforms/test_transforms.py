@@ -295,3 +295,22 @@ def test_vmap_of_grad_is_the_stack_of_each_rows_gradient(tree, named, chunk_size
         rows = [gradient(row, scale, scales[0]) for row, scale in zip(tree, scales, strict=True)]
         out = tdfunc.vmap(gradient, (0, 0, None), chunk_size=chunk_size)(tree, scales, scales[0])
         assert_close(out, tdfunc.pytree.map(lambda *xs: torch.stack(xs), *rows, is_leaf=tdfunc.is_tensor_collection))
+
+
+def reversed_by_a_hook(w):
+    hidden = w * 2
+    hidden.register_hook(torch.neg)
+    return hidden.square().sum()
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        reversed_by_a_hook,
+        lambda w: (w - w.detach()).max(),
+        lambda w: torch.nn.functional.embedding(w[:, 0].detach().argsort(), w, padding_idx=0).sin().sum(),
+    ],
+)
+def test_vmap_of_grad_is_not_merely_grad_of_the_mapped_sum(loss):
+    weights = torch.randn(3, 5, 2)
+    assert_close(tdfunc.vmap(tdfunc.grad(loss))(weights), torch.stack([tdfunc.grad(loss)(w) for w in weights]))
