@@ -89,7 +89,7 @@ def _unequal_values(args: Sequence[Any], batch: Shape) -> Any:
 def choose_rows(args: Sequence[Any], batch: Shape) -> Any:
     """`where` takes each row's string or ragged tensor from the side that the condition names."""
     condition, *sides = args
-    special = [isinstance(side, (Constant, Column, Ragged)) or (bool(batch) and is_jagged(side)) for side in sides]
+    special = [isinstance(side, (Constant, Column, Ragged)) or (len(batch) > 0 and is_jagged(side)) for side in sides]
     if isinstance(condition, (Constant, Column)) and all(special):  # a tree of masks passed it through
         equal = _equal_values(sides, batch)
         if equal is NotImplemented or not equal.all():

@@ -56,7 +56,7 @@ class Join:
                 blame(error, key)
                 raise
         names = shared_names(nodes)
-        if names and self.rename:
+        if names and self.rename is not None:
             names = self.rename(names[: self.n]) + names[self.n :]
         joined = (first._repacked if packed else first._like)(data, self.new + first._batch[self.n :], names)
         if first._device is not None and any(node._device not in (None, first._device) for node in nodes):

@@ -93,7 +93,7 @@ class Node(Entry):
         self._check_led_by(old)
         n = len(old)
         names = self._names
-        if names and rename:
+        if names and rename is not None:
             names = tidy(rename(names[:n]) + names[n:])
         return new + self._batch[n:], names
 

@@ -231,9 +231,9 @@ def pointwise(op: Callable[..., Any], operands: Sequence[Any], special: Special 
             if all([isinstance(entry, Node) for entry in entries]):
                 alike = not rowwise and all([entry._batch == batch for entry in entries])
                 data[key] = pointwise(op, args if alike else _children(args, batch), special)
-            elif special and (out := special(args, batch)) is not NotImplemented:
+            elif special is not None and (out := special(args, batch)) is not NotImplemented:
                 data[key] = out
-            elif _needs_rows(entries, bool(rowwise), batch):
+            elif _needs_rows(entries, len(rowwise) > 0, batch):
                 holders = [first._like({key: a}, batch, None) if i in paired else a for i, a in enumerate(args)]
                 data[key] = by_block(lambda parts: pointwise(op, parts, special), first, key, holders)
             elif any([isinstance(entry, Entry) for entry in entries]):

@@ -49,7 +49,10 @@ class Shaping(Node):
     def _reshape(self, op: Callable[..., Tensor], new: Shape, rename: Callable[[Names], Names] | None = None) -> Self:
         old, n = self._batch, len(self._batch)
         return self._move(
-            lambda x: op(x, new + x.shape[n:]), old, new, rename or (lambda names: _kept_names(names, old, new))
+            lambda x: op(x, new + x.shape[n:]),
+            old,
+            new,
+            (lambda names: _kept_names(names, old, new)) if rename is None else rename,
         )
 
     def reshape(self, *shape: Any) -> Self:
