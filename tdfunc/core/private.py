@@ -11,6 +11,8 @@ from torch._C import _functorch
 from torch._functorch import eager_transforms as _grad
 from torch._functorch import vmap as _vmap
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.instancenorm import _InstanceNorm
+from torch.nn.utils import parametrize
 from torch.nn.utils.parametrizations import _SpectralNorm
 from torch.utils.data._utils.collate import default_collate_fn_map
 
@@ -93,7 +95,7 @@ COMPILED_CALL, COMPILED_CHILD = "_compiled_call_impl", "_orig_mod"
 #: The name under which attention layers have their `reset_parameters`.
 RESET_PARAMETERS = "_reset_parameters"
 
-BatchNorm, SpectralNorm = _BatchNorm, _SpectralNorm
+BatchNorm, InstanceNorm, SpectralNorm = _BatchNorm, _InstanceNorm, _SpectralNorm
 
 
 def check_batch_norm_input(layer: _BatchNorm, x: Tensor) -> None:
@@ -112,6 +114,28 @@ def untraced(fn: F) -> F:
     return fn
 
 
+@untraced
+def derivative_levels() -> int:
+    """How many of the transforms around this code differentiate, in either mode."""
+    kinds = (_functorch.TransformType.Grad, _functorch.TransformType.Jvp)
+    return sum([level.key() in kinds for level in _functorch.get_interpreter_stack() or ()])
+
+
+def caches_parametrizations() -> bool:
+    """Whether a `parametrize.cached()` block is open."""
+    return parametrize._cache_enabled > 0
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    """Whether a hook waits for the gradient of `tensor`."""
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def has_saved_tensors_hooks() -> bool:
+    """Whether this code runs inside `checkpoint`, `save_on_cpu` or the like."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None  # type: ignore[attr-defined]
+
+
 def was_written(tensor: Tensor) -> bool:
     """Whether an in-place operation has ever touched `tensor`, or a view of the same base."""
     return tensor._version > 0
@@ -120,3 +144,8 @@ def was_written(tensor: Tensor) -> bool:
 def view_base(tensor: Tensor) -> Tensor | None:
     """The tensor of which this one is a view, if it is one."""
     return tensor._base
+
+
+def fused_adam_(param: Tensor, grad: Tensor, slots: list[Tensor], step: Tensor, options: dict[str, Any]) -> None:
+    """The kernel of `torch.optim.Adam(fused=True)` for one parameter. It is silently wrong unless all strides agree."""
+    torch._fused_adam_([param], [grad], slots[:1], slots[1:2], slots[2:], [step], amsgrad=len(slots) > 2, **options)

@@ -6,9 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdfunc.core.private import is_transformed
+from tdfunc.core.private import fused_adam_, is_transformed
 from tdfunc.optim.hyper import Hyper, Value, check_range, is_zero
 from tdfunc.optim.optimizer import Optimizer, Terms
+
+_ALREADY_APPLIED = {"weight_decay": 0.0, "maximize": False}
 
 
 def _add(x: Tensor, scale: Value, y: Tensor, **out: Any) -> Tensor:
@@ -63,17 +65,25 @@ class SGD(_Rule):
 class Adam(_Rule):
     def _terms(self, hyper: Terms, count: Value) -> Terms:
         spread = (1 - hyper["beta2"] ** count) ** 0.5
-        return {
+        terms: dict[str, Any] = {
             "mix1": 1 - hyper["beta1"],
             "mix2": 1 - hyper["beta2"],
             "eps": spread * hyper["eps"],
             "rate": spread * hyper["lr"] / (hyper["beta1"] ** count - 1),
             "weight_decay": hyper["weight_decay"],
         }
+        if not any([isinstance(value, Tensor) for value in (count, *hyper.values())]):
+            terms["shared"] = torch.scalar_tensor(count, dtype=torch.float32, device="cpu"), hyper | _ALREADY_APPLIED  # type: ignore[arg-type]
+        return terms
 
     def _rule(self, param: Tensor, grad: Tensor, slots: list[Tensor], terms: Terms) -> list[Tensor]:
         grad = self._direction(param, grad, terms["weight_decay"])
         unseen = _is_unseen(param, grad, *slots, *terms.values())
+        if unseen and "shared" in terms and param.is_cpu and grad.is_contiguous() and param.numel():
+            # With the same numbers for all members, this is torch's own kernel, on copies. Only rounding differs.
+            new = [x.clone(memory_format=torch.contiguous_format) for x in (param, *slots)]
+            fused_adam_(new[0], grad, new[1:], *terms["shared"])  # type: ignore[misc]
+            return new
 
         def into(temporary: Tensor) -> dict[str, Any]:  # fresh memory costs more than the arithmetic
             return {"out": temporary} if unseen else {}

@@ -78,3 +78,10 @@ def test_the_parts_of_vjp():
 def test_view_base():
     x = torch.zeros(2)
     assert private.view_base(x[:]) is x and private.view_base(x) is None
+
+
+def test_fused_adam():
+    param, grad, slots = torch.ones(3), torch.randn(3), [torch.zeros(3), torch.zeros(3)]
+    options = {"lr": 0.1, "beta1": 0.9, "beta2": 0.99, "eps": 0.0, "weight_decay": 0.0, "maximize": False}
+    private.fused_adam_(param, grad, slots, torch.tensor(1.0), options)
+    torch.testing.assert_close([param, *slots], [1 - 0.1 * grad.sign(), 0.1 * grad, 0.01 * grad**2])
