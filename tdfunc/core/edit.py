@@ -89,9 +89,9 @@ class Edit(Generic[N]):
         try:
             nodes = self._open(path)
             parent = nodes[-1]
+            if self.in_place and value is not None and parent._data.get(path[-1]) is value:  # as in `td[key] += 1`
+                return
             if self.in_place and isinstance(value, Node):
-                if parent._data.get(path[-1]) is value:  # as after `td[key] += 1`
-                    return
                 self._labels.append((value, value._names, value._device))
             entry = admit(parent, parent._accept(path[-1], value), len(path))
             if self.in_place and isinstance(entry, Node):

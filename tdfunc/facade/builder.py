@@ -34,10 +34,14 @@ class Builder:
     cls: Any = None
     known: Sequence[Any] = ()
     device: torch.device | None = None
+    #: Whether a stored class that is frozen gives way to `plain`, so that its rows can be written.
+    writable: bool = False
     _found: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def __call__(self, data: dict[str, Any], batch: Shape, names: Names | None, record: Any, root: bool) -> Node:
         cls = self.cls if root and self.cls else record and self._class_of(record, data)
+        if self.writable and cls and cls._frozen and not (root and self.cls):
+            cls = None
         if not hasattr(cls, "_fields"):
             return (cls or self.plain)._make(data, batch, names, self.device)
         if extra := [key for key in data if key not in cls._fields]:

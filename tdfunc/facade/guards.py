@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from tdfunc.core.private import view_base
+from tdfunc.core.ragged import is_jagged
+from tdfunc.storage.regions import region_of
 
 
 def _is_view_of_a_leaf(tensor: Tensor) -> bool:
@@ -33,13 +35,22 @@ def check_writable(target: Tensor) -> None:
 
 
 def memory_of(tensor: Any) -> int:
-    """A number that is equal for tensors that share their storage, or 0 if that cannot be told."""
+    """A number that is equal for tensors that share their storage or map one file, or 0 if that cannot be told."""
     if torch.compiler.is_compiling() or not isinstance(tensor, Tensor):
         return 0
     try:
-        return tensor.untyped_storage().data_ptr()
+        region = getattr(storage := tensor.untyped_storage(), "tdfunc_region", None)
+        return region.place() if region else storage.data_ptr()
     except RuntimeError:  # wrappers, as under vmap, have no storage
         return 0
+
+
+def is_seen_outside(leaf: Any) -> bool:
+    """Whether `leaf` lies in a file or in shared memory, where others see its values but not the keys of its tree."""
+    if not isinstance(leaf, Tensor):
+        return bool(getattr(leaf, "_read_only", None))
+    leaf = leaf.values() if is_jagged(leaf) else leaf
+    return bool(region_of(leaf) or (memory_of(leaf) and leaf.is_cpu and leaf.is_shared()))
 
 
 def memories_of(tensors: Iterable[Any]) -> set[int]:

@@ -13,6 +13,10 @@ from tdfunc.core.keys import NestedKey, as_path
 from tdfunc.core.node import Node, walk
 from tdfunc.core.read import MISSING
 from tdfunc.core.tree import Tree
+from tdfunc.facade.guards import is_seen_outside
+
+#: The value of `_locked` in a tree with leaves in files or in shared memory. Its views are locked too.
+WITH_VIEWS = 2
 
 
 def _auto_sized(node: Node, batch_dims: int | None) -> Node:
@@ -27,9 +31,11 @@ def _auto_sized(node: Node, batch_dims: int | None) -> Node:
 
 
 def _lock(tree: Node, locked: bool = True) -> None:
-    for node in [tree] + [entry for _, entry in walk(tree, branches=True)]:
+    entries = [tree] + [entry for _, entry in walk(tree, branches=True)]
+    outside = locked and not torch.compiler.is_compiling() and any(map(is_seen_outside, entries))
+    for node in entries:
         if isinstance(node, KeyMutation):
-            node._locked = locked
+            node._locked = WITH_VIEWS if outside else locked
 
 
 def _unlock(tree: Node) -> None:
@@ -39,7 +45,7 @@ def _unlock(tree: Node) -> None:
 class KeyMutation(Tree):
     """The methods that rebind keys. Aliasing is a dict's: children are held by reference."""
 
-    _locked = False
+    _locked: int = False
     #: Undoes the call that returned this tree, if a `with` block is opened on it. Open blocks keep theirs in `_exits`.
     _on_exit: Callable[[Any], Any] | None = None
     _exits: tuple[Callable[[Any], Any], ...] = ()
@@ -47,8 +53,21 @@ class KeyMutation(Tree):
     def _check_unlocked(self) -> None:
         if self._frozen:
             raise self._frozen_error()
+        if self._locked == WITH_VIEWS:
+            raise RuntimeError(
+                "cannot change the keys of a locked tree or view whose leaves lie in files or in shared memory, since "
+                "the change would not reach them. Write in place with set_ or td[index] = value, or change a copy()."
+            )
         if self._locked:
             raise RuntimeError("cannot change the keys of a locked tree. Write in place with set_, or call unlock_().")
+
+    def _locked_if_view(self, result: Self) -> Self:
+        """Lock a tree made from this one if it has new views of its leaves. A copy of the nesting has the same ones."""
+        for key, entry in result._data.items():
+            if entry is not self._data.get(key) and (getattr(entry, "_locked", False) or is_seen_outside(entry)):
+                _lock(result)
+                break
+        return result
 
     def _edit(self) -> Edit[Self]:
         return Edit(self, in_place=not self._frozen)
@@ -190,7 +209,7 @@ class KeyMutation(Tree):
     @property
     def is_locked(self) -> bool:
         """Whether keys can no longer be added, removed or rebound. Writes into tensors still work."""
-        return self._locked or self._frozen
+        return bool(self._locked or self._frozen)
 
     @is_locked.setter
     def is_locked(self, locked: bool) -> None:

@@ -53,8 +53,9 @@ class Memmap(ValueMutation):
         _check_options(options)
         if prefix is not None and not existsok and formats.is_store(prefix):
             raise FileExistsError(f"{prefix} already holds a store. Pass existsok=True to replace it.")
-        root = type(self._like({}, (), None))
-        tree: Any = formats.create(self, prefix, Builder(self._plain(), root, classes_in(self), _CPU), blank)
+        root = None if blank and self._frozen else type(self._like({}, (), None))
+        plain = _tensordict_class() if blank else self._plain()
+        tree: Any = formats.create(self, prefix, Builder(plain, root, classes_in(self), _CPU, writable=blank), blank)
         return tree.lock_()
 
     def _stays(self, prefix: FilePath | None, copy_existing: bool) -> bool:
@@ -98,7 +99,10 @@ class Memmap(ValueMutation):
         if self._frozen:
             raise self._frozen_error()
         if type(self._like({}, (), None)) is not type(self):
-            raise RuntimeError("a view of some rows cannot be mapped in place. Use memmap, or map the whole tree.")
+            raise RuntimeError(
+                f"a {type(self).__name__} cannot be mapped in place, since its tensors belong to a module or to "
+                "another tree. Use memmap, which returns a mapped copy."
+            )
         _take_leaves(self, self.memmap(prefix, copy_existing, existsok=existsok, **options), set())
         return self.lock_()
 
@@ -130,8 +134,8 @@ class Memmap(ValueMutation):
         """
         _check_options(options)
         plain = _tensordict_class()
-        build = Builder(plain, None if cls is plain else cls, device=_CPU)
         shared = not os.fspath(prefix).endswith(formats.FILE_SUFFIXES) if mode is None else is_writing(mode)
+        build = Builder(plain, None if cls is plain else cls, device=_CPU, writable=shared)
         try:
             tree: Any = formats.open_path(prefix, shared, build, bool(allow_pickle))
         except (OSError, NotWritableError) as error:

@@ -36,7 +36,9 @@ def load(path: FilePath, mode: str = "r", cls: Any = None, *, allow_pickle: bool
         raise TypeError(f"cls is a tensorclass, TensorDict or FrozenTensorDict, not {cls!r}.")
     if cls is not None and not is_tensorclass(cls):
         plain = FrozenTensorDict if cls._frozen else TensorDict
-    tree: Any = formats.open_path(path, shared, Builder(plain, cls), allow_pickle)
+    tree: Any = formats.open_path(
+        path, shared, Builder(plain, cls, writable=shared and not (cls and cls._frozen)), allow_pickle
+    )
     return tree if tree._frozen else tree.lock_()
 
 
@@ -57,5 +59,6 @@ def allocate(path: FilePath | None, like: Any, batch_size: int | Sequence[int], 
     """
     row = like if isinstance(like, Node) else freeze(like)
     rows = expand_to(row, row._batch, as_batch(batch_size) + row._batch)
-    tree: Any = formats.create(rows, path, Builder(TensorDict, known=classes_in(row)), blank=True, sparse=sparse)
+    build = Builder(TensorDict, known=classes_in(row), writable=True)
+    tree: Any = formats.create(rows, path, build, blank=True, sparse=sparse)
     return tree.lock_()

@@ -16,6 +16,7 @@ from tdfunc.core.frozen import FrozenTensorDict
 from tdfunc.core.join import stack_nodes
 from tdfunc.core.node import Node
 from tdfunc.core.read import unwrap
+from tdfunc.facade.keys import WITH_VIEWS
 from tdfunc.facade.mutable import Mutable
 from tdfunc.facade.tensordict import TensorDict
 
@@ -188,7 +189,7 @@ class TensorClass(Mutable, metaclass=_Meta):
         record = self._make(data, batch, names, self._device)
         if self._frozen != record._frozen:
             record._frozen = self._frozen
-        return record
+        return self._locked_if_view(record) if self._locked == WITH_VIEWS else record
 
     def _recast(self, plain: type[Node]) -> Node:
         """A record keeps its class. Inside a frozen tree, this one instance is frozen too."""

@@ -10,6 +10,7 @@ from tdfunc.core.index import index_node, indexed_batch, normalize
 from tdfunc.core.keys import NestedKey
 from tdfunc.core.node import Node
 from tdfunc.core.tree import TensorDictBase, Tree
+from tdfunc.facade.keys import WITH_VIEWS
 from tdfunc.facade.mutable import Mutable
 
 
@@ -51,6 +52,13 @@ class TensorDict(Mutable, TensorDictBase):
 
     def _plain(self) -> type[Node]:
         return TensorDict
+
+    def _like(self, data: Any, batch: Shape, names: Names | None) -> Self:
+        """`Node._like` is written out, since a call to it would slow every operation."""
+        node = object.__new__(type(self))
+        node._data, node._batch, node._names = data, batch, names
+        node._device = self._device
+        return self._locked_if_view(node) if self._locked == WITH_VIEWS else node
 
     @classmethod
     def from_dict(

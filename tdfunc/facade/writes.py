@@ -66,6 +66,11 @@ def _replacement(rows: Rows[Any], write: Write, in_view: Callable[[], bool]) -> 
             "the new value differs from this constant, and these rows are a view, whose source would keep the old "
             "one. Write through the source, as in td[index] = value, or clone() the view."
         )
+    if getattr(write.holder, "_locked", False):
+        raise RuntimeError(
+            "a constant or a jagged tensor is replaced, not written into, and this tree is locked. Exclude it from the "
+            "value, or write into a copy() of the tree and save that."
+        )
     return rows._written(write) if rows._items else write.source.clone()
 
 

@@ -121,10 +121,12 @@ def write_array(file: BinaryIO, array: Array, sparse: bool = False, advance: Cal
 
 
 @contextlib.contextmanager
-def new_file(path: str) -> Iterator[BinaryIO]:
-    """A file that did not exist, which is on the disk once the block ends."""
+def new_file(path: str, like: str) -> Iterator[BinaryIO]:
+    """A file that did not exist, which is on the disk once the block ends. Others may use it as they may `like`."""
     try:
         with open(path, "xb") as file:
+            with contextlib.suppress(OSError):  # there is no `like` yet, or the file system has no modes
+                os.chmod(path, os.stat(like).st_mode & 0o777 | 0o600)
             yield file
             file.flush()
             os.fsync(file.fileno())

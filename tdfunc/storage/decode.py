@@ -28,7 +28,7 @@ class Decoder:
 
     def __init__(self, fetch: Fetch, build: Build) -> None:
         self.fetch, self.build = fetch, build
-        self._mapped: dict[int, tuple[Any, Tensor]] = {}
+        self._mapped: dict[int, tuple[Any, Tensor, bool]] = {}
 
     def node(self, found: Any, depth: int = 1) -> Node:
         """The tree that `found` describes."""
@@ -42,13 +42,17 @@ class Decoder:
             raise ValueError(f"a {record.name} has a key that is not among its fields")
         return self.build(data, batch, check_node(data, batch, found["names"]), record, depth == 1)
 
-    def _array(self, found: Any, dtype: torch.dtype | None = None, ndim: int | None = None) -> Tensor:
+    def _array(
+        self, found: Any, dtype: torch.dtype | None = None, ndim: int | None = None, shared: bool = False
+    ) -> Tensor:
         name, own, shape = field(found, "file", str), dtype_named(field(found, "dtype", str)), sizes(found, "shape")
         if not _FILE.fullmatch(name):
             raise ValueError(f"it names the file {name!r}, which is outside its own numbered files")
         number = int(name.removesuffix(".npy"))
         if number not in self._mapped:
-            self._mapped[number] = found, self.fetch(number, own, shape)
+            self._mapped[number] = found, self.fetch(number, own, shape), shared
+        elif not (shared and self._mapped[number][2]):
+            raise ValueError(f"it names {name} twice, and only the offsets of jagged tensors share a file")
         if dtype not in (None, own) or ndim not in (None, len(shape)) or self._mapped[number][0] != found:
             raise ValueError(f"{name} has the wrong dtype or shape for its place")
         return self._mapped[number][1]
@@ -78,7 +82,7 @@ class Decoder:
         return Column._of(codes, TextTable(text, offsets, encoding == "json"))
 
     def _jagged(self, found: Any) -> Tensor:
-        values, offsets = self._array(found["values"]), self._array(found["offsets"], torch.int64, 1)
+        values, offsets = self._array(found["values"]), self._array(found["offsets"], torch.int64, 1, shared=True)
         dim, longest = field(found, "dim", int), field(found, "longest", int)
         if not 1 <= dim <= values.ndim or not 0 <= longest <= offsets[-1] <= values.shape[dim - 1]:
             raise ValueError("the parts of a jagged tensor do not belong together")

@@ -55,7 +55,9 @@ class Region:
     def map(self, dtype: torch.dtype = torch.uint8, header: bytes | None = None) -> Tensor:
         """The bytes as a flat tensor. With `header`, the file must hold just that and the region."""
         if isinstance(self.file, Scratch):
-            return self._tensor(self.file.file.fileno(), dtype)
+            found = os.fstat(fd := self.file.file.fileno())
+            self.identity = found.st_dev, found.st_ino
+            return self._tensor(fd, dtype)
         (fd, found), end = open_file(self.file, self.shared, self.follow), self.offset + self.size
         try:
             if self.identity not in (None, (found.st_dev, found.st_ino)):
@@ -71,6 +73,10 @@ class Region:
             raise
         finally:
             os.close(fd)
+
+    def place(self) -> int:
+        """A number that is equal for mappings that may hold the same bytes. A temporary file's regions lie apart."""
+        return hash((self.identity, self.offset if isinstance(self.file, Scratch) else 0))
 
     def _tensor(self, fd: int, dtype: torch.dtype) -> Tensor:
         if torch.is_inference_mode_enabled():  # whose tensors can be written only there, and do not count their edits

@@ -1,5 +1,6 @@
 """`.safetensors` files. We map them ourselves, since the library's loader cannot open one that exceeds the memory."""
 
+import contextlib
 import os
 from typing import Any
 
@@ -11,7 +12,7 @@ from tdfunc.core.errors import KeyMismatchError, show
 from tdfunc.core.extras import require
 from tdfunc.core.node import Node, walk
 from tdfunc.core.rows import is_dense
-from tdfunc.storage.arrays import Array, dtype_named, replacing
+from tdfunc.storage.arrays import Array, dtype_named, new_file, replacing
 from tdfunc.storage.checks import Build, field, read_json, reading, sizes
 from tdfunc.storage.decode import Decoder
 from tdfunc.storage.encode import Encoder
@@ -44,7 +45,11 @@ def write_safetensors(tree: Node, path: str) -> None:
             storages.add(tensor.untyped_storage().data_ptr())  # the library refuses tensors that overlap
     layout = dumps({"format": "tdfunc", "version": VERSION, "tensors": list(tensors), "tree": description})
     with replacing(path) as draft:
+        with new_file(draft, path):
+            mode = os.stat(draft).st_mode
         library.save_file(tensors, draft, {"format": "pt", "tdfunc": layout.decode()})
+        with contextlib.suppress(OSError):
+            os.chmod(draft, mode)  # the library puts a private file in its place
         with open(draft, "r+b") as file:
             os.fsync(file.fileno())
 

@@ -49,12 +49,15 @@ def _read_manifest(folder: str) -> dict[str, Any]:
     return manifest
 
 
-def _sweep(folder: str) -> None:
-    """Delete the files that saves made and the manifest does not name. What stays now, a later save deletes."""
+def _sweep(folder: str, own: str) -> None:
+    """Delete the files that saves made and the manifest does not name. What stays now, a later save deletes.
+
+    With no manifest, any generation but this save's `own` may be the only copy of a tree.
+    """
     current = _read_manifest(folder)["generation"] if os.path.lexists(os.path.join(folder, MANIFEST)) else None
     for name in os.listdir(folder):
         match, path = _GENERATION.fullmatch(name), os.path.join(folder, name)
-        if match and name != current and not os.path.islink(path):
+        if match and (name != current if current else name == own) and not os.path.islink(path):
             for file in [_DRAFT, *[f"{i}.npy" for i in range(int(match[1]))]]:
                 with contextlib.suppress(OSError):
                     os.unlink(os.path.join(path, file))
@@ -74,17 +77,18 @@ def _bar(total: int, shown: bool) -> Iterator[Callable[[int], Any]]:
 def _commit(folder: str, generation: str, arrays: list[Array], text: bytes, sparse: bool, advance: Any) -> None:
     if not sparse:
         check_space(folder, arrays)
+    manifest = os.path.join(folder, MANIFEST)
     os.mkdir(inner := os.path.join(folder, generation))
     for i, array in enumerate(arrays):
-        with new_file(os.path.join(inner, f"{i}.npy")) as file:
+        with new_file(os.path.join(inner, f"{i}.npy"), manifest) as file:
             file.write(npy_header(array.dtype, array.shape))
             write_array(file, array, sparse, advance)
-    with new_file(draft := os.path.join(inner, _DRAFT)) as file:
+    with new_file(draft := os.path.join(inner, _DRAFT), manifest) as file:
         file.write(text)
     for path in (inner, folder, os.path.dirname(folder)):
         with contextlib.suppress(PermissionError):  # the parent need not be ours to read
             system.sync_folder(path)
-    os.replace(draft, os.path.join(folder, MANIFEST))
+    os.replace(draft, manifest)
     system.sync_folder(folder)
 
 
@@ -103,7 +107,7 @@ def write_store(
         os.makedirs(folder, exist_ok=True)
         with system.locked(os.path.join(folder, "tdfunc.lock")):
             try:
-                _sweep(folder)
+                _sweep(folder, generation)
             except StoreError as error:
                 raise FileExistsError(
                     f"{os.path.join(folder, MANIFEST)} is not a version {VERSION} manifest, so it is not replaced. "
@@ -112,7 +116,7 @@ def write_store(
             try:
                 _commit(folder, generation, encoder.arrays, text, sparse, advance)
             finally:
-                _sweep(folder)
+                _sweep(folder, generation)
             return build and _open(folder, manifest, True, build)
 
 

@@ -1,5 +1,6 @@
 """The type of a file-backed leaf."""
 
+import functools
 import math
 import os
 from collections.abc import Sequence
@@ -66,7 +67,7 @@ class MemoryMappedTensor(Tensor, metaclass=_Meta):
         path = os.path.realpath(filename)
         if not existsok and os.path.exists(path):
             raise FileExistsError(f"{path} exists. Open it with from_filename, or pass existsok=True to replace it.")
-        with replacing(path) as draft, new_file(draft) as file:
+        with replacing(path) as draft, new_file(draft, path) as file:
             check_space(os.path.dirname(path), [array])
             write_array(file, array)
         return map_tensor(Region(path, 0, array.nbytes, True), array.dtype, array.shape)
@@ -85,7 +86,15 @@ class MemoryMappedTensor(Tensor, metaclass=_Meta):
         like = torch.empty(as_sizes(shape), dtype=dtype, device="meta")
         return MemoryMappedTensor.from_tensor(like, filename=filename, existsok=existsok, copy_data=False)
 
+    @staticmethod
+    def full(*shape: Any, fill_value: Any, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
+        """As `zeros`, filled with a number."""
+        value = torch.full((), fill_value, dtype=dtype, device="cpu")
+        return MemoryMappedTensor.zeros(*shape, dtype=value.dtype, **options).fill_(value)
+
     empty = zeros
+    ones = staticmethod(functools.partial(full, fill_value=1.0))
+    zeros_like = empty_like = staticmethod(functools.partial(from_tensor, copy_data=False))
 
     @staticmethod
     def from_filename(

@@ -1,9 +1,11 @@
-"""Python values as JSON. What comes back is equal and has the same types, and any other value is refused."""
+"""Python values as JSON. What comes back is equal and has the same types, but for NumPy's scalars."""
 
 import base64
 import json
 import math
 from typing import Any
+
+import numpy as np
 
 MAX_VALUE_DEPTH = 32
 
@@ -16,6 +18,8 @@ def _check_depth(depth: int) -> None:
 def to_json(value: Any, depth: int = 0) -> Any:
     """Plain JSON stands for itself. An object has one key, which says what it stands for."""
     _check_depth(depth)
+    if isinstance(value, np.generic) and value.dtype.kind in "biufSU":
+        value = value.item()
     kind = type(value)
     if value is None or kind in (bool, int, str):
         return value

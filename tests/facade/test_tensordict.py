@@ -225,7 +225,7 @@ def test_locking(td):
         td.set_("count", torch.ones(3)).add_(1)
         for change in (
             lambda: td["agents"].pop("obs"),
-            lambda: td.set("x", td["x"]),
+            lambda: td.set("x", td["x"].clone()),
             lambda: td.__setitem__(0, {"y": 1}),
         ):
             with pytest.raises(RuntimeError, match="locked"):

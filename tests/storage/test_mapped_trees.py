@@ -344,3 +344,15 @@ def test_5000_leaves_with_256_descriptors(tmp_path):
             assert [int(leaf) for leaf in mapped.values()] == list(range(5000))
 
     assert in_child(cramped) == 0
+
+
+@linux
+def test_wide_batches_leave_a_worker_under_the_file_system_strategy():
+    def cramped():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+        torch.multiprocessing.set_sharing_strategy("file_system")
+        td = TensorDict({str(i): torch.tensor([i, -i]) for i in range(600)}, [2]).memmap()
+        loader = DataLoader(td, batch_size=1, num_workers=1, timeout=60, multiprocessing_context="fork")
+        assert tdfunc.cat(list(loader))["599"].tolist() == [599, -599]
+
+    assert in_child(cramped) == 0
