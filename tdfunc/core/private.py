@@ -133,7 +133,7 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
 
 def has_saved_tensors_hooks() -> bool:
     """Whether this code runs inside `checkpoint`, `save_on_cpu` or the like."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None  # type: ignore[attr-defined]
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def was_written(tensor: Tensor) -> bool:

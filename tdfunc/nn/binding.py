@@ -1,11 +1,14 @@
 """Shallow copies of a module that hold other tensors."""
 
+import contextlib
+import copy
 from collections import OrderedDict
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
+from torch.nn.utils.parametrize import is_parametrized
 
 from tdfunc.core.private import (
     BACKWARD_HOOKS,
@@ -18,6 +21,7 @@ from tdfunc.core.private import (
     MODULES,
     PARAMETERS,
     TRANSIENT_BUFFERS,
+    caches_parametrizations,
 )
 from tdfunc.nn.references import ATOMS, Rebinder
 from tdfunc.nn.state import LAZY, held
@@ -31,6 +35,15 @@ HOOKS = (FORWARD_PRE_HOOKS, FORWARD_HOOKS, BACKWARD_PRE_HOOKS, BACKWARD_HOOKS)
 
 def _is_sizes(value: Any) -> bool:
     return type(value) is tuple and all([type(x) is int for x in value])
+
+
+def _part_classes(twins: list[Any]) -> None:
+    """Give each parametrized copy a class of its own. The one it has caches its weights as the original's."""
+    for twin in filter(is_parametrized, twins):
+        kind, state = type(twin), dict(vars(type(twin)))
+        for name in twin.parametrizations:
+            state[name] = state[name].getter(lambda self, name=name: self.parametrizations[name]())
+        twin.__class__ = type(kind.__name__, kind.__bases__, state)
 
 
 class Binding:
@@ -49,6 +62,8 @@ class Binding:
         self._holders: list[tuple[Module, list[str]]] = []
         given = set(replaced)
         self.module = self._copy(module)
+        if caches_parametrizations():
+            _part_classes(self.twins)
         if self._holders:
             tensors = held(module).values()
             replaced.update({id(x): x for x in tensors if id(x) not in replaced})
@@ -79,9 +94,10 @@ class Binding:
         for name, value in state.items():
             if name not in STANDARD and type(value) not in ATOMS and not _is_sizes(value):
                 names.append(name)
-        state[FORWARD_HOOKS], state[FORWARD_PRE_HOOKS] = state[FORWARD_HOOKS].copy(), state[FORWARD_PRE_HOOKS].copy()
-        if state[FORWARD_HOOKS] or state[FORWARD_PRE_HOOKS] or state[BACKWARD_HOOKS] or state[BACKWARD_PRE_HOOKS]:
-            names += HOOKS
+        for name in HOOKS:
+            if state[name]:
+                names.append(name)
+            state[name] = state[name].copy() if state[name] else OrderedDict()
         if names:
             self._holders.append((twin, names))
         if state.get("max_norm") is not None:  # embeddings then rescale their rows in place
@@ -109,10 +125,19 @@ class Binding:
                 state[name] = self._writable(value)
 
 
-def standalone(module: M, replaced: dict[int, Tensor]) -> M:
-    """A copy with other tensors that is fit to be kept: it shares no table of hooks with `module`."""
+def standalone(module: M, replaced: dict[int, Tensor], memo: dict[int, Any] | None = None) -> M:
+    """A copy with other tensors that is fit to be kept. With a deep copy's `memo`, attributes are copied too."""
     binding = Binding(module, replaced, clone_buffers=False)
+    _part_classes(binding.twins)
+    if memo is not None:
+        memo.update(replaced | {id(x): x for x in replaced.values()})
     for twin in binding.twins:
         state = twin.__dict__
         state.update({name: state[name].copy() for name in STANDARD if isinstance(state.get(name), OrderedDict)})
+        if memo is not None and COMPILED_CHILD not in state[MODULES]:
+            for name in [name for name in state.keys() - STANDARD if type(state[name]) not in ATOMS]:
+                trial = dict(memo)  # a copy that fails leaves unfinished parts there
+                with contextlib.suppress(TypeError, RuntimeError):  # a lock, a file or an activation stays shared
+                    state[name] = copy.deepcopy(state[name], trial)
+                    memo.update(trial)
     return binding.module  # type: ignore[return-value]

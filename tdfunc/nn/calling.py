@@ -48,10 +48,10 @@ def _replacements(places: list[Place]) -> dict[int, Tensor]:
     return replaced
 
 
-def bind(module: Module, replaced: dict[int, Tensor]) -> Module:
-    """A copy of `module` for one call."""
+def bind(module: Module, replaced: dict[int, Tensor], inputs: Any) -> Module:
+    """A copy of `module` for one call with `inputs`."""
     binding = Binding(module, replaced)
-    adapt(binding.twins)
+    adapt(binding.twins, inputs)
     return binding.module
 
 
@@ -70,7 +70,7 @@ def call(module: Module, params: Any, /, *args: Any, **kwargs: Any) -> Any:
         kwargs: Its keyword arguments.
     """
     require_module(module)
-    return bind(module, _replacements(locate(module, params, [])))(*args, **kwargs)
+    return bind(module, _replacements(locate(module, params, [])), (args, kwargs))(*args, **kwargs)
 
 
 def call_with_state(module: Module, params: Any, buffers: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
@@ -91,7 +91,7 @@ def call_with_state(module: Module, params: Any, buffers: Any, /, *args: Any, **
         kwargs: Its keyword arguments.
     """
     require_module(module)
-    twin = bind(module, _replacements(locate(module, buffers, locate(module, params, []))))
+    twin = bind(module, _replacements(locate(module, buffers, locate(module, params, []))), (args, kwargs))
     output = twin(*args, **kwargs)
     kind = buffers._plain() if isinstance(buffers, Node) else FrozenTensorDict
     new = nest(kind, distinct(held(twin, (private.BUFFERS,))))

@@ -18,9 +18,10 @@ from tdfunc.core.frozen import FrozenTensorDict
 from tdfunc.core.join import stack_nodes
 from tdfunc.core.node import Node
 from tdfunc.core.read import MISSING
+from tdfunc.core.tree import Tree
 from tdfunc.nn.binding import standalone
 from tdfunc.nn.calling import bind
-from tdfunc.nn.layers import keep_unflattened
+from tdfunc.nn.layers import is_plain, keep_unflattened
 from tdfunc.nn.members import check_settings, stack_tensors
 from tdfunc.nn.state import distinct, held, nest
 from tdfunc.transforms.structure import over, protected
@@ -38,7 +39,36 @@ def _row(value: Any, dim: Any, index: int) -> Any:
 def _stack(*values: Any) -> Any:
     if isinstance(values[0], Node):
         return stack_nodes(values)
-    return None if values[0] is None else torch.stack(values)
+    if isinstance(values[0], str) and len(set(values)) > 1:
+        raise MismatchError(f"the members returned different strings, {list(values)}. Return a tensor instead.")
+    return values[0] if values[0] is None or isinstance(values[0], str) else torch.stack(values)
+
+
+def _refuse_number(value: Any) -> None:
+    if isinstance(value, (int, float, complex)):
+        raise TypeError(
+            f"a member returned the {type(value).__name__} {value}, which cannot be stacked. Return a tensor."
+        )
+
+
+def _cloned(inputs: Any) -> Any:
+    """Copies of the tensors and trees in `inputs`. One that is given twice is copied once."""
+    copies: dict[int, Any] = {}
+
+    def clone(x: Any) -> Any:
+        if isinstance(x, (Tensor, Tree)) and id(x) not in copies:
+            copies[id(x)] = x.clone()
+        return copies.get(id(x), x)
+
+    return over(clone, inputs)
+
+
+def _without_checkpoints(module: Module, args: Any, kwargs: Any) -> Any:
+    """Refuse in the forward pass what would fail, with no layer's name, in the backward pass."""
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled() or private.has_saved_tensors_hooks():
+        return module(*args, **kwargs)
+    with torch.autograd.graph.disable_saved_tensors_hooks("vmap supports no checkpoint or other saved-tensor hooks."):
+        return module(*args, **kwargs)
 
 
 def _loop(fn: Callable[..., Any], in_dims: Any, *args: Any) -> Any:
@@ -104,6 +134,7 @@ class Ensemble(Module):
             keep_unflattened(layer)
         self.size, self.in_dims, self.chunk_size, self.vectorize = len(members), in_dims, chunk_size, vectorize
         self.training = members[0].training
+        self._plain = all(is_plain(x) and not getattr(x, "inplace", False) for x in self.stacked.modules())
 
     def __len__(self) -> int:
         return self.size
@@ -113,7 +144,7 @@ class Ensemble(Module):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         # Python's own copy would leave the closures that a member holds pointing at this ensemble.
-        return standalone(self, {id(x): copy.deepcopy(x, memo) for x in held(self).values()})
+        return standalone(self, {id(x): copy.deepcopy(x, memo) for x in held(self).values()}, memo)
 
     @property
     def params(self) -> FrozenTensorDict:
@@ -128,7 +159,7 @@ class Ensemble(Module):
         for x in distinct(held(self.stacked)).values():
             row = x.detach()[index].clone()
             rows[id(x)] = Parameter(row, x.requires_grad) if isinstance(x, Parameter) else row
-        module = standalone(self.stacked, rows)
+        module = standalone(self.stacked, rows, {})
         for layer in module.modules():
             keep_unflattened(layer, False)
         return module
@@ -142,13 +173,21 @@ class Ensemble(Module):
         kept = distinct(held(self.stacked, (private.BUFFERS,)))
 
         def run(row: Node, inputs: tuple[Any, ...]) -> tuple[Any, Node]:
-            module = bind(self.stacked, {id(x): row._data[key] for key, x in tensors.items()})
+            module = bind(self.stacked, {id(x): row._data[key] for key, x in tensors.items()}, (inputs, kwargs))
+            keywords = protected(kwargs) if kwargs else kwargs
+            if not self._plain and (self.chunk_size or not self.vectorize):  # a member may write into its input
+                inputs, keywords = _cloned((inputs, keywords))
             try:
-                output = module(*inputs, **(protected(kwargs) if kwargs else kwargs))
+                if self._plain or not self.vectorize:
+                    output = module(*inputs, **keywords)
+                else:
+                    output = _without_checkpoints(module, inputs, keywords)
             except RuntimeError as error:
                 if self.vectorize:
                     _explain(error, module)
                 raise
+            if not isinstance(output, Tensor):
+                over(_refuse_number, output)
             after = held(module, (private.BUFFERS,)) if kept else {}
             return output, FrozenTensorDict._make({".".join(path): after[path] for path in kept}, ())
 

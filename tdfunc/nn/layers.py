@@ -7,14 +7,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import batch_norm, linear, normalize
+from torch.nn.functional import batch_norm, embedding, linear, normalize
 from torch.overrides import TorchFunctionMode
 
 from tdfunc.core import private
+from tdfunc.nn.norms import NORMS
 from tdfunc.nn.recurrent import KERNELS
 
 _ATTENTION = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
-_FUSED = (nn.RNNBase, nn.RNNCellBase, *_ATTENTION, private.SpectralNorm)
+_FUSED = (nn.RNNBase, nn.RNNCellBase, nn.Embedding, *_ATTENTION, private.SpectralNorm)
+_PLAIN = {kind.__module__ for kind in (nn.Linear, nn.ReLU, nn.Sequential, nn.Dropout, nn.Conv1d, nn.Flatten)}
 
 
 def _normalize_into(*args: Any, out: Tensor | None = None, **kwargs: Any) -> Tensor:
@@ -22,17 +24,41 @@ def _normalize_into(*args: Any, out: Tensor | None = None, **kwargs: Any) -> Ten
     return result if out is None else out.copy_(result)
 
 
-class _Unfused(TorchFunctionMode):
-    """Reroutes what vmap has no rule for. Under any mode, attention avoids its fused kernels, which lack gradients."""
+def _embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None, *args: Any, **kwargs: Any) -> Tensor:
+    """vmap's rule joins the members' tables into one, where only the first has a padding row."""
+    if kwargs.get("sparse") and private.is_vmapped(weight) and torch.is_grad_enabled() and _is_recorded(weight):
+        raise RuntimeError("vmap has no sparse gradients. Give the embedding sparse=False.")
+    output = embedding(input, weight, padding_idx, *args, **kwargs)
+    if padding_idx is None:
+        return output
+    return torch.where((input == padding_idx % weight.shape[0]).unsqueeze(-1), output.detach(), output)
+
+
+_UNFUSED = KERNELS | {normalize: _normalize_into, embedding: _embedding}
+
+
+class _Rerouted(TorchFunctionMode):
+    """Calls stand-ins for torch's functions. Under any mode, attention avoids fused kernels, which lack gradients."""
+
+    def __init__(self, stand_ins: dict[Any, Callable[..., Any]]) -> None:
+        super().__init__()
+        self.stand_ins = stand_ins
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        stand_in = _normalize_into if func is normalize else KERNELS.get(func, func)
-        return stand_in(*args, **(kwargs or {}))
+        return self.stand_ins.get(func, func)(*args, **(kwargs or {}))
 
 
-def _unfused(layer: Any, *args: Any, **kwargs: Any) -> Any:
-    with _Unfused():
-        return type(layer).forward(layer, *args, **kwargs)
+def _rerouted(stand_ins: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with _Rerouted(stand_ins):
+        return forward(*args, **kwargs)
+
+
+def _instance_norm(layer: Any, input: Tensor) -> Tensor:
+    """Maps the running statistics as the input is, so that the kernel may write into them."""
+    kept = layer.__dict__[private.BUFFERS]
+    for key in ("running_mean", "running_var"):
+        kept[key] = kept[key] + input.detach().new_zeros((), dtype=kept[key].dtype)
+    return private.InstanceNorm.forward(layer, input)
 
 
 def _batch_norm(layer: Any, input: Tensor) -> Tensor:
@@ -58,7 +84,7 @@ def _batch_norm(layer: Any, input: Tensor) -> Tensor:
 def _is_one_sum(rows: Tensor, weight: Tensor) -> bool:
     """Whether this is a head with one output, for which the CPU's batched product is up to three times slower."""
     exact = rows.dtype is weight.dtype and weight.dtype.itemsize >= 4 and not torch.is_autocast_enabled("cpu")
-    return weight.is_cpu and weight.shape[1:] == (1, rows.shape[2]) and exact
+    return weight.is_cpu and weight.shape[-2:] == (1, rows.shape[-1]) and exact
 
 
 def _linear(layer: Any, input: Tensor) -> Tensor:
@@ -68,7 +94,8 @@ def _linear(layer: Any, input: Tensor) -> Tensor:
         return linear(input, weight, bias)
     if level == 2 and not private.is_batched(weight) and private.is_vmapped(weight):
         # This is `grad` inside a single vmap, so the product is mapped wherever the bias is.
-        return linear(input, weight).add_(bias)
+        one_sum = _is_one_sum(input, weight)
+        return ((input * weight).sum(-1, keepdim=True) if one_sum else linear(input, weight)).add_(bias)
     (w, w_dim), (b, b_dim), (x, x_dim) = [private.unwrap_batched(x, level) for x in (weight, bias, input)]
     if w_dim != 0 or b_dim != 0 or x_dim not in (0, None):
         return linear(input, weight, bias)
@@ -81,7 +108,7 @@ def _linear(layer: Any, input: Tensor) -> Tensor:
     return private.add_batch_dim(output if x.ndim == 3 else output.unflatten(1, x.shape[1:-1]), 0, level)
 
 
-def _through(forward: Callable[..., Any], layer: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
+def _through(forward: Callable[..., Any], layer: Callable[[], Any], /, *args: Any, **kwargs: Any) -> Any:
     return forward(layer(), *args, **kwargs)
 
 
@@ -90,6 +117,12 @@ def _replace_forward(layer: nn.Module, forward: Callable[..., Any]) -> None:
         layer.__dict__["forward"] = functools.partial(forward, layer)
     else:  # a cycle would keep the weights alive until the next garbage collection
         layer.__dict__["forward"] = functools.partial(_through, forward, weakref.ref(layer))
+
+
+def _reroute(layer: nn.Module, stand_ins: dict[Any, Callable[..., Any]]) -> None:
+    if "forward" not in layer.__dict__:
+        _replace_forward(layer, type(layer).forward)
+    layer.__dict__["forward"] = functools.partial(_rerouted, stand_ins, layer.__dict__["forward"])
 
 
 def _do_nothing() -> None:
@@ -104,21 +137,56 @@ def keep_unflattened(layer: nn.Module, keep: bool = True) -> None:
             del layer.flatten_parameters
 
 
-def adapt(layers: list[nn.Module]) -> None:
-    """Prepare the copies of a module's layers for one call."""
-    transformed = private.is_transformed()
+def is_plain(layer: nn.Module) -> bool:
+    """Whether this is one of torch's simplest layers, which run no code of the user's and need no stand-in."""
+    return type(layer).__module__ in _PLAIN and not isinstance(layer, nn.MultiheadAttention)
+
+
+def _is_recorded(value: Any) -> bool:
+    """Whether ordinary autograd follows `value`, outside all transforms."""
+    return isinstance(value, Tensor) and (torch.compiler.is_compiling() or torch.func.debug_unwrap(value).requires_grad)
+
+
+def _is_second_order(layers: list[nn.Module], inputs: Any) -> bool:
+    """Whether the gradient that a transform takes of this call may be differentiated again."""
+    levels = private.derivative_levels()
+    if levels != 1 or torch.compiler.is_compiling():
+        return levels > 0
+    own = [
+        x for layer in layers for table in (private.PARAMETERS, private.BUFFERS) for x in vars(layer)[table].values()
+    ]
+    return any(map(_is_recorded, own + private.torch_pytree.tree_leaves(inputs)))
+
+
+@private.untraced
+def _names_embedding(kind: Any) -> bool:
+    return "embedding" in getattr(getattr(kind.forward, "__code__", None), "co_names", ())
+
+
+def adapt(layers: list[nn.Module], inputs: Any) -> None:
+    """Prepare the copies of a module's layers, the root first, for one call with `inputs`."""
+    transformed, plain = private.is_transformed(), True
     for layer in layers:
         keep_unflattened(layer)
-        if not transformed or "forward" in layer.__dict__:
+        if not transformed:
             continue
-        if type(layer) is nn.Linear:
-            weight = layer.__dict__[private.PARAMETERS].get("weight")
+        kind, state = type(layer), layer.__dict__
+        if "forward" in state:
+            plain = False
+        elif kind is nn.Linear:
+            weight = state[private.PARAMETERS].get("weight")
             if weight is not None and not torch.compiler.is_compiling() and private.is_vmapped(weight):
                 _replace_forward(layer, _linear)
-        elif isinstance(layer, _FUSED):
-            _replace_forward(layer, _unfused)
-            for switch in ("activation_relu_or_gelu", "use_nested_tensor"):  # compiled code does not see the mode
-                if switch in layer.__dict__:
-                    layer.__dict__[switch] = False
-        elif isinstance(layer, private.BatchNorm) and type(layer).forward is private.BatchNorm.forward:
-            _replace_forward(layer, _batch_norm)
+        elif not is_plain(layer):
+            plain = False
+            if isinstance(layer, _FUSED) or _names_embedding(kind):
+                _reroute(layer, _UNFUSED)
+                for switch in ("activation_relu_or_gelu", "use_nested_tensor"):  # compiled code does not see the mode
+                    if switch in state:
+                        state[switch] = False
+            elif kind.forward is private.BatchNorm.forward:
+                _replace_forward(layer, _batch_norm)
+            elif kind.forward is private.InstanceNorm.forward and layer.training and layer.running_mean is not None:
+                _replace_forward(layer, _instance_norm)
+    if not plain and _is_second_order(layers, inputs):
+        _reroute(layers[0], NORMS)

@@ -1,7 +1,8 @@
 """Checking that modules differ only in the values of their tensors, and stacking those."""
 
+import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch.nn import Module, Parameter
 
 from tdfunc.core.errors import KeyMismatchError, MismatchError, show
 from tdfunc.core.keys import Path
-from tdfunc.core.private import COMPILED_CALL, COMPILED_CHILD, MODULES, uncompiled
+from tdfunc.core.private import COMPILED_CALL, COMPILED_CHILD, MODULES, has_gradient_hooks, uncompiled
 from tdfunc.nn.binding import HOOKS, STANDARD
 from tdfunc.nn.references import ATOMS, is_derived
 from tdfunc.nn.state import distinct, held
@@ -71,7 +72,7 @@ class _Values:
 class _Settings:
     """All that a module holds besides parameters and buffers, in a form that compares across members."""
 
-    def __init__(self, module: Module) -> None:
+    def __init__(self, module: Module, common: set[type]) -> None:
         layers = {tuple(name.split(".")) if name else (): x for name, x in module.named_modules(remove_duplicate=False)}
         tensors = held(module)
         self.tensors = list(tensors.values())
@@ -81,6 +82,9 @@ class _Settings:
         for path, layer in layers.items():
             state = vars(layer) | {"training": layer.training}
             self.found[(*path, "__class__")] = type(layer).__qualname__
+            for kind in [kind for kind in type(layer).__mro__ if kind not in common]:  # a factory makes namesakes
+                own = {name: x for name, x in vars(kind).items() if name == "__call__" or not name.startswith("__")}
+                self.found |= {(*path, f"{kind.__name__}.{name}"): self.summary(x) for name, x in own.items()}
             names = [] if COMPILED_CHILD in state[MODULES] else sorted(state.keys() - STANDARD - {COMPILED_CALL})
             for name in (*names, "training", *HOOKS):
                 self.found[(*path, name)] = self.summary(list(state[name].values()) if name in HOOKS else state[name])
@@ -110,16 +114,35 @@ class _Settings:
         if isinstance(value, FunctionType):
             cells = [] if uncompiled(value) is not value else [c.cell_contents for c in value.__closure__ or ()]
             return value.__code__, self.summary([cells, value.__defaults__, value.__kwdefaults__])
+        if isinstance(value, (staticmethod, classmethod)):
+            return self.summary(value.__func__)
         if hasattr(value, "__name__"):  # a class or a builtin
             return value.__name__
         if hasattr(value, "tolist"):  # NumPy
             return repr(value.tolist())
-        return type(value).__qualname__, self.summary(getattr(value, "__dict__", None))
+        state = getattr(value, "__dict__", None)
+        if state is None:  # a slice, a range, an object with slots: what pickle would keep of it
+            with contextlib.suppress(TypeError, RuntimeError):
+                state = [list(x) if isinstance(x, Iterator) else x for x in value.__reduce_ex__(2)[1:]]
+        return type(value).__qualname__, self.summary(state)
+
+
+def refuse_gradient_hooks(module: Module) -> None:
+    """Refuse a module whose tensors have hooks, since copies of them would not."""
+    for path, x in held(module).items():
+        if has_gradient_hooks(x):
+            raise ValueError(
+                f"{show(path)} has a gradient hook, which an ensemble would lose. Remove it, and register one on the "
+                "stacked parameter in ensemble.params."
+            )
 
 
 def check_settings(members: Sequence[Module]) -> None:
     """Refuse members that would compute differently with equal tensors, since all will run as the first does."""
-    first = _Settings(members[0]).found
+    for member in members:
+        refuse_gradient_hooks(member)
+    common = set.intersection(*[{kind for x in member.modules() for kind in type(x).__mro__} for member in members])
+    first = _Settings(members[0], common).found
     for i, member in enumerate(members[1:], 1):
         remedy = "All members run the code of the first. Make them alike, or keep the difference in a buffer."
-        _compare(first, _Settings(member).found, i, remedy)
+        _compare(first, _Settings(member, common).found, i, remedy)

@@ -6,7 +6,7 @@ import gc
 import logging
 import weakref
 from collections import OrderedDict
-from collections.abc import Container
+from collections.abc import Callable, Container
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NoReturn
 
@@ -99,6 +99,32 @@ def is_derived(tensor: Tensor, *sources: Tensor) -> bool:
     return any(private.is_alias(tensor, x) for x in sources)
 
 
+def _is_plain_object(value: Any) -> bool:
+    """Whether all that `value` holds is in its `__dict__`."""
+    kind: Any = type(value)
+    plain = kind.__new__ is object.__new__ and kind not in weakref.ProxyTypes and not getattr(kind, "__slots__", ())
+    return plain and hasattr(value, "__dict__")
+
+
+@private.untraced
+def _holds_derived(value: Any, *sources: Tensor) -> bool:
+    """Whether containers and plain objects lead to a derived tensor. What only a hook holds is its record, not data."""
+    seen, stack = set(), [value]
+    while stack:
+        value = stack.pop()
+        if type(value) in ATOMS or id(value) in seen or isinstance(value, Module):
+            continue
+        seen.add(id(value))
+        if isinstance(value, Tensor):
+            if value.grad_fn is not None and is_derived(value, *sources):
+                return True
+        elif type(value) in (list, tuple, dict):
+            stack += value.values() if type(value) is dict else value
+        elif _is_plain_object(value):
+            stack += vars(value).values()
+    return False
+
+
 def _has_identity(value: Any) -> bool:
     """Whether `id(value)` can be asked, which the compiler allows only for instances of the user's classes."""
     return not torch.compiler.is_compiling() or type(value).__module__ not in ("builtins", "collections", "functools")
@@ -154,13 +180,28 @@ class Rebinder:
                 f"{name} is a view of the module's own tensors or was computed from them, so it would not follow other "
                 "ones. Compute it in forward, or detach and clone it."
             )
-        if kind is dict and any([isinstance(x, Tensor) for x in value.values()]):
+        if kind is dict and any([self._is_suspect(x) for x in value.values()]):
             return {self.rebind(key, name): self.attribute(x, name) for key, x in value.items()}
-        if kind in (list, tuple) and any([isinstance(x, Tensor) for x in value]):
+        if kind in (list, tuple) and any([self._is_suspect(x) for x in value]):
             return kind([self.attribute(x, name) for x in value])
+        if not isinstance(value, Tensor) and kind not in (list, tuple, dict) and self._is_suspect(value):
+            return (
+                self.copies[id(value)] if id(value) in self.copies else self._copy_object(value, name, self.attribute)
+            )
         if self.leads_back(value):
             return self.rebind(value, name)
         return value.copy() if kind in (list, dict, set) else value
+
+    def _is_suspect(self, value: Any) -> bool:
+        """Whether `value` is a tensor, or holds one that was computed from the old weights."""
+        if isinstance(value, (Tensor, Module)) or type(value) in ATOMS or not _has_identity(value):
+            return isinstance(value, Tensor)
+        return _holds_derived(value, *self.sources)
+
+    def _copy_object(self, value: Any, name: str, each: Callable[[Any, str], Any]) -> Any:
+        copy = self._blank(value, object.__new__(type(value)))
+        copy.__dict__.update({key: each(x, name) for key, x in value.__dict__.items()})
+        return copy
 
     def _blank(self, value: Any, blank: Any) -> Any:
         """Note a copy before it is filled, since its parts may lead back to it."""
@@ -191,11 +232,7 @@ class Rebinder:
             return weakref.ref(self.rebind(value(), name))
         if isinstance(value, tuple) and hasattr(kind, "_make"):
             return kind._make([self.rebind(x, name) for x in value])
-        if kind.__new__ is object.__new__ and kind not in weakref.ProxyTypes and not getattr(kind, "__slots__", ()):
-            copy = self._blank(value, object.__new__(kind))
-            copy.__dict__.update({key: self.rebind(x, name) for key, x in value.__dict__.items()})
-            return copy
-        return _refusal(value, name)
+        return self._copy_object(value, name, self.rebind) if _is_plain_object(value) else _refusal(value, name)
 
     def _copy_function(self, fn: FunctionType, name: str) -> Any:
         if (inner := private.uncompiled(fn)) is not fn:

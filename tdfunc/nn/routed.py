@@ -43,6 +43,7 @@ class TensorDictModuleBase(Module):
     _out_keys: list[NestedKey]
     _selected: list[NestedKey] | None = None
     _hooked = False
+    _may_remove = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -137,6 +138,9 @@ class TensorDictModuleBase(Module):
             if result._batch != tree._batch:  # an ensemble or several samples; what stays are the inputs, expanded
                 target = result.select(*[key for key in tree.keys(True, True) if key in result])
                 target = target.freeze() if tree._frozen else target
+            elif self._may_remove and self._selected is None and self.inplace is True:  # as from a mutable tree
+                gone = [key for key in tree.keys(True) if key not in result]
+                target = tree.exclude(*gone) if gone else tree
             target = target if self.inplace is True else target._rekeyed()
         return target.update({key: find(result, as_path(key)) for key in self._written(result)})
 

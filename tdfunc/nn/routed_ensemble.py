@@ -10,6 +10,7 @@ from tdfunc.core.keys import NestedKey
 from tdfunc.core.private import RESET_PARAMETERS
 from tdfunc.nn.binding import standalone
 from tdfunc.nn.ensemble import Ensemble
+from tdfunc.nn.members import refuse_gradient_hooks
 from tdfunc.nn.routed import TensorDictModuleBase
 from tdfunc.nn.state import distinct, held
 
@@ -66,6 +67,7 @@ class EnsembleModule(TensorDictModuleBase):
         if not hasattr(module, "in_keys"):
             raise TypeError(f"a {type(module).__name__} has no in_keys. Wrap it in TensorDictModule, or use Ensemble.")
         self.in_keys, self.out_keys = list(module.in_keys), list(module.out_keys)  # type: ignore[arg-type]
+        refuse_gradient_hooks(module)
         members = [_fresh(module) for _ in range(num_copies)]
         in_dims = None if expand_input else 0
         self.ensemble = Ensemble(members, in_dims=in_dims, chunk_size=chunk_size, vectorize=vectorize)

@@ -1,7 +1,7 @@
 """Key-routed modules in a row."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 from torch.nn import Module, ModuleDict, ModuleList
 
@@ -48,6 +48,8 @@ class TensorDictSequential(TensorDictModuleBase):
         inplace: With `False` or `"empty"`, return a new tree that has only the outputs.
     """
 
+    _may_remove = True
+
     def __init__(
         self,
         *modules: Any,
@@ -65,14 +67,25 @@ class TensorDictSequential(TensorDictModuleBase):
         else:
             self.module = ModuleList([m if isinstance(m, Module) else _Function(m) for m in given])
         self.partial_tolerant, self.inplace = partial_tolerant, True if inplace is None else inplace
+        self._find_keys()
+        if selected_out_keys is not None:
+            self.select_out_keys(*selected_out_keys)
+
+    def _find_keys(self) -> None:
         reads: list[NestedKey] = []
         writes: list[NestedKey] = []
         for step in self:
             reads += [key for key in _keys(step, "in_keys") if not _overlaps(key, writes)]
             writes = [key for key in writes if key not in _keys(step, "out_keys")] + _keys(step, "out_keys")
-        self.in_keys, self.out_keys = list(dict.fromkeys(reads)), writes
-        if selected_out_keys is not None:
-            self.select_out_keys(*selected_out_keys)
+        self.in_keys, self._out_keys = list(dict.fromkeys(reads)), writes
+
+    def append(self, step: Any) -> Self:
+        """Add a step at the end. Returns the sequence itself."""
+        if isinstance(self.module, ModuleDict):
+            raise TypeError("the steps of this sequence have names. Build a new one from a dict with all of them.")
+        self.module.append(step if isinstance(step, Module) else _Function(step))
+        self._find_keys()
+        return self
 
     def _steps(self) -> list[Any]:
         return list(self.module.values() if isinstance(self.module, ModuleDict) else self.module)

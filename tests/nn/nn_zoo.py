@@ -28,6 +28,15 @@ class Net(nn.Module):
         return self.layer(x)
 
 
+class Lookup(nn.Module):
+    def __init__(self, table):
+        super().__init__()
+        self.table = nn.Parameter(table)
+
+    def forward(self, x):
+        return nn.functional.embedding(x, self.table, -2)
+
+
 def mlp():
     return nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 4))
 
@@ -115,6 +124,11 @@ LAYERS = {
     "no parameters": (nn.Tanh, ROWS),
     "conv": (lambda: nn.Sequential(nn.Conv2d(2, 4, 3, groups=2), nn.BatchNorm2d(4)), floats(2, 2, 4, 4)),
     "tied": (tied, tokens),
+    "padding": (lambda: nn.Embedding(2, 3, padding_idx=-1), lambda: torch.randperm(4) % 2),
+    "padding, functional": (
+        lambda: Lookup(torch.randn(2, 3)),
+        lambda: torch.randperm(4) % 2,
+    ),
     "used twice": (used_twice, ROWS),
     "frozen": (frozen, ROWS),
     "hooks": (hooked, ROWS),

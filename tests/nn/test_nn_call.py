@@ -246,3 +246,40 @@ def test_copies_are_freed_without_the_garbage_collector():
         assert [ref() for ref in copies] == [None] * 3
     finally:
         gc.enable()
+
+
+def _normal(net):
+    return torch.distributions.Normal(0.0, net.layer.bias.exp())
+
+
+@pytest.mark.parametrize(
+    ("store", "use"),
+    [
+        (_normal, lambda held, x: held.log_prob(x[:3])),
+        (lambda net: [torch.distributions.Independent(_normal(net), 1)], lambda held, x: held[0].log_prob(x[:3])),
+        (lambda net: net.layer.weight.matmul, lambda held, x: held(x)),
+    ],
+)
+def test_objects_that_hold_the_old_weights_are_refused_by_name(store, use):
+    net = referring(store, use)
+    with pytest.raises(TypeError, match="Net.held"):
+        call(net, parameters(net), torch.ones(4))
+
+
+def test_a_hook_still_reaches_a_list_of_earlier_activations():
+    net, seen = mlp(), []
+    net[0].register_forward_hook(lambda _, args, out: seen.append(out))
+    net(torch.ones(4)), call(net, parameters(net), torch.ones(4))
+    assert len(seen) == 2
+
+
+@pytest.mark.parametrize("register", ["register_full_backward_hook", "register_full_backward_pre_hook"])
+def test_backward_hooks_that_forward_registers_go_with_the_copy(register):
+    def run(self, x):
+        getattr(self.layer, register)(lambda *_: seen.append(1))
+        return self.layer(x)
+
+    net, seen, x = Net(run, layer=nn.Linear(4, 1)), [], torch.ones(4, requires_grad=True)
+    call(net, {}, x).backward()
+    net.layer(x).backward()
+    assert seen == [1]

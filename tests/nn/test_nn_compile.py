@@ -47,7 +47,7 @@ def test_a_training_loop(compiled, kind, form):
     assert_close([flat(tree) for tree in got], [flat(tree) for tree in want])
 
 
-@pytest.mark.parametrize("kind", ["conv", "attention, eval", "encoder, eval", "gru cell"])
+@pytest.mark.parametrize("kind", ["conv", "attention, eval", "encoder, eval", "gru cell", "padding", "instance norm"])
 def test_an_ensemble(compiled, kind):
     make, draw = LAYERS[kind]
     ensemble, x = Ensemble(build(make, 2)), draw()

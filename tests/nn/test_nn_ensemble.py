@@ -1,13 +1,18 @@
 """`nn.Ensemble` and `nn.EnsembleModule`."""
 
 import copy
+import operator
 import pickle
+import threading
+import types
 
 import pytest
 import torch
 from nn_zoo import LAYERS, Net, build, flat, frozen, hooked, loop, mlp, score, stacked, tied
 from torch import nn
+from torch.nn.utils import parametrizations, parametrize
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import tdfunc
 from tdfunc.nn import Ensemble, EnsembleModule, TensorDictModule
@@ -120,6 +125,14 @@ def _with(net, **attributes):
     return net
 
 
+def _from_factory(by):
+    class Scale(nn.Module):
+        def forward(self, x):
+            return x * by
+
+    return Scale()
+
+
 def _scaled(by):
     return _with(mlp(), fn=lambda x: x * by)
 
@@ -139,6 +152,10 @@ def _scaled(by):
         (_with(mlp(), mask=torch.zeros(2)), _with(mlp(), mask=torch.ones(2)), "'1', 'mask'"),
         (_with(mlp(), fn=torch.sin), _with(mlp(), fn=torch.cos), "'1', 'fn'"),
         (_scaled(1), _scaled(2), "'1', 'fn'"),
+        (_with(mlp(), at=slice(2)), _with(mlp(), at=slice(2, 4)), "'1', 'at'"),
+        (_with(mlp(), at=range(2)), _with(mlp(), at=range(3)), "'1', 'at'"),
+        (_with(mlp(), at=operator.itemgetter(0)), _with(mlp(), at=operator.itemgetter(1)), "'1', 'at'"),
+        (_from_factory(1), _from_factory(2), "'Scale.forward'"),
     ],
 )
 def test_members_that_differ_are_refused_by_key(first, second, key):
@@ -183,3 +200,80 @@ def test_ensemble_module_adds_a_batch_dim(make, expand):
         assert (type(got), got.batch_size, "out" in tree) == (type(tree), want.shape[:-1], False)
         assert_close(got["out", "y"], want)
     assert_close(module(x), want)
+
+
+def test_equal_settings_in_separate_objects_are_accepted():
+    members = [_with(nn.Sequential(mlp(), _from_factory(2)), at=slice(2), lock=threading.Lock()) for _ in range(2)]
+    x = torch.randn(4)
+    assert_close(copy.deepcopy(Ensemble(members))(x), stacked([member(x) for member in members]))
+
+
+@pytest.mark.parametrize("register", ["register_hook", "register_post_accumulate_grad_hook"])
+def test_gradient_hooks_are_refused_by_key(register):
+    net = mlp()
+    getattr(net[2].bias, register)(print)
+    for make in (lambda: Ensemble([mlp(), net]), lambda: EnsembleModule(TensorDictModule(net, "x", "y"), 2)):
+        with pytest.raises(ValueError, match="'2', 'bias'.* gradient hook"):
+            make()
+
+
+@pytest.mark.parametrize("options", [{}, {"chunk_size": 1}, {"vectorize": False}])
+def test_a_write_into_the_input_reaches_no_other_member(options):
+    members, x = [nn.Sequential(nn.LeakyReLU(0.1, inplace=True), nn.Linear(4, 2)) for _ in range(3)], -torch.ones(4)
+    assert_close(Ensemble(members, **options)(x.clone()), stacked([member(x.clone()) for member in members]))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.Embedding(3, 2, sparse=True),
+        lambda: Net(lambda self, x: checkpoint(self.layer, x, use_reentrant=False), layer=nn.Embedding(3, 2)),
+    ],
+)
+def test_what_would_fail_in_backward_is_named_in_forward(make):
+    members, x = [nn.Sequential(make()) for _ in range(2)], torch.arange(3)
+    with pytest.raises(RuntimeError, match="layer '0'.*vectorize=False"):
+        Ensemble(members)(x)
+    with torch.no_grad():
+        assert_close(Ensemble(members)(x), stacked([member(x) for member in members]))
+
+
+def test_a_checkpoint_around_the_ensemble():
+    members, x = [nn.LayerNorm(4) for _ in range(2)], torch.randn(3, 4)
+    ensemble = Ensemble(members)
+    score(checkpoint(ensemble, x, use_reentrant=False)).backward()
+    assert_close(ensemble.stacked.weight.grad, loop(members, [x, x])[1]["weight"])
+
+
+def test_copies_are_independent():
+    def make():
+        layer, config = parametrizations.weight_norm(nn.Linear(4, 2)), types.SimpleNamespace(k=2)
+        return Net(lambda self, x: self.layer(x) * self.config.k * self.t, layer=layer, config=config, t=torch.ones(2))
+
+    members, x = [make(), make()], torch.randn(4)
+    ensemble = Ensemble(members)
+    want = stacked([member(x) for member in members])
+    duplicate, inner = copy.deepcopy((ensemble, ensemble.stacked))
+    assert duplicate.stacked is inner
+    for other in (inner, ensemble.member(0)):
+        other.config.k = 5
+        other.t.mul_(3)
+    parametrize.remove_parametrizations(ensemble.member(0).layer, "weight")
+    assert_close((ensemble(x), duplicate(x)), (want, 7.5 * want))
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_cached_parametrizations(way):
+    members, x = [parametrizations.weight_norm(nn.Linear(4, 2)) for _ in range(3)], torch.randn(4)
+    ensemble, want = Ensemble(members, **WAYS[way]), stacked([member(x) for member in members])
+    with parametrize.cached():
+        assert_close(ensemble(x, in_dims=None), want)
+        assert_close(stacked([tdfunc.nn.call(members[0], tdfunc.nn.parameters(m), x) for m in members]), want)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_outputs_that_are_not_tensors(way):
+    x = torch.ones(3)
+    assert Ensemble([Net(lambda _, x: (x, "tag"))] * 3, **WAYS[way])(x)[1] == "tag"
+    with pytest.raises(TypeError, match="the int 1.*Return a tensor"):
+        Ensemble([Net(lambda _, x: (x, 1))] * 3, **WAYS[way])(x)

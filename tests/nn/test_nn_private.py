@@ -70,3 +70,27 @@ def test_seeing_through_transforms():
     torch.vmap(check, 1)(x)
     assert not private.is_transformed() and not private.is_batched(x)
     assert private.is_alias(x, x[1].data) and not private.is_alias(x, x.clone())
+
+
+def test_counting_the_transforms_that_differentiate():
+    seen, x = [], torch.ones(2)
+    for transform in (torch.vmap, torch.func.grad, torch.func.jacfwd, torch.func.hessian):
+        transform(lambda x: seen.append(private.derivative_levels()) or x.sum())(x)
+    assert seen == [0, 1, 1, 2] and private.derivative_levels() == 0
+
+
+def test_instance_norms_share_a_forward():
+    assert nn.InstanceNorm1d.forward is nn.InstanceNorm3d.forward is private.InstanceNorm.forward
+
+
+def test_seeing_hooks_and_caches():
+    x = torch.ones(1, requires_grad=True)
+    for block, is_open in [
+        (nn.utils.parametrize.cached, private.caches_parametrizations),
+        (torch.autograd.graph.save_on_cpu, private.has_saved_tensors_hooks),
+        (lambda: x.register_hook(print), lambda: private.has_gradient_hooks(x)),
+        (lambda: x.register_post_accumulate_grad_hook(print), lambda: private.has_gradient_hooks(x)),
+    ]:
+        with block():
+            assert is_open()
+        assert not is_open()

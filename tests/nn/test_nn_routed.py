@@ -214,3 +214,28 @@ def test_fallbacks_for_distributions_that_lack_a_statistic():
 )
 def test_scale_mappings(mapping, scales):
     assert_close(NormalParamExtractor(mapping)(torch.tensor([1.0, 2.0, 0.0, -50.0])), (X, torch.tensor(scales)))
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda t: t.exclude("x", "n").set("y", t["x"]),
+        lambda t: t.rename_key_("x", "y"),
+        TensorDictModule(torch.neg, "x", "y", inplace=False),
+    ],
+)
+def test_steps_remove_keys_from_frozen_and_mutable_trees_alike(step):
+    net, entries = TensorDictSequential(step), {"x": X, "n": {"z": X}}
+    got = net(tdfunc.freeze(entries))
+    assert "x" not in got
+    assert_close(got.to_dict(), net(TensorDict(entries)).to_dict())
+
+
+def test_appending_a_step():
+    net = TensorDictSequential(TensorDictModule(torch.neg, "x", "h")).append(
+        TensorDictModule(torch.mul, ["h", "k"], "y")
+    )
+    assert (net.in_keys, net.out_keys) == (["x", "k"], ["h", "y"])
+    assert_close(net(X, X)[1], -X * X)
+    with pytest.raises(TypeError, match="have names"):
+        TensorDictSequential({"first": net}).append(net)
