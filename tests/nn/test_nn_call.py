@@ -281,5 +281,4 @@ def test_backward_hooks_that_forward_registers_go_with_the_copy(register):
 
     net, seen, x = Net(run, layer=nn.Linear(4, 1)), [], torch.ones(4, requires_grad=True)
     call(net, {}, x).backward()
-    net.layer(x).backward()
-    assert seen == [1]
+    assert seen == [1] and not net.layer._backward_hooks and not net.layer._backward_pre_hooks
