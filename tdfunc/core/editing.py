@@ -59,9 +59,13 @@ class Editing(Node):
 
     def select(self, *keys: NestedKey, strict: bool = True) -> Self:
         """A tree with only these keys, in this order. Unless `strict`, missing keys are passed over."""
-        data = self._data
-        if all([type(key) is str and key in data for key in keys]):
-            return self._like({key: data[key] for key in keys}, self._batch, self._names)
+        data, top = self._data, {}
+        for key in keys:
+            if type(key) is not str or key not in data:
+                break
+            top[key] = data[key]
+        else:
+            return self._like(top, self._batch, self._names)
         paths = [as_path(key) for key in keys]
         found = [path for path in paths if (lookup if strict else find)(self, path) is not None]
         return pick(self, found)

@@ -75,7 +75,7 @@ class Join:
 
     def entries(self, entries: Sequence[Any], leads: Sequence[Shape]) -> Any:
         """Join the entries under one key, from nodes whose batch sizes are `leads`."""
-        kinds = {type(entry) for entry in entries}
+        kinds = set(map(type, entries))
         if kinds == {Tensor} and not self.lazy:
             return self._tensors(entries)
         for entry, lead in zip(entries, leads, strict=True):

@@ -81,6 +81,9 @@ def map_nodes(fn: Callable[..., Any], nodes: Sequence[N], path: Path | None = No
         try:
             if simple and type(value) is Tensor:
                 out = fn(value)
+            elif simple and isinstance(value, Node):
+                data[key] = map_nodes(fn, (value,), None, prune)
+                continue
             else:
                 entries = [node._data[key] for node in nodes]
                 below = None if path is None else (*path, key)
@@ -207,12 +210,17 @@ def pointwise(op: Callable[..., Any], operands: Sequence[Any], special: Special 
         operands: Trees, which pair by key; tensors, which broadcast against the batch size; and scalars.
         special: Has the first word on entries that are not plain tensors.
     """
-    paired = [i for i, operand in enumerate(operands) if isinstance(operand, Node)]
-    rowwise = [i for i, operand in enumerate(operands) if isinstance(operand, Tensor) and operand.ndim]
-    batch = operands[paired[0]]._batch
-    if rowwise or any([operands[i]._batch != batch for i in paired]):
+    nodes, paired, rowwise, uneven = [], [], [], False
+    for i, operand in enumerate(operands):
+        if isinstance(operand, Node):
+            nodes.append(operand)
+            paired.append(i)
+            uneven = uneven or operand._batch != nodes[0]._batch
+        elif isinstance(operand, Tensor) and operand.ndim:
+            rowwise.append(i)
+    if rowwise or uneven:
         operands = broadcast(operands)
-    nodes = [operands[i] for i in paired]
+        nodes = [operands[i] for i in paired]
     first, batch = nodes[0], nodes[0]._batch
     packed = packed_alike(nodes) and _promotes_alike(nodes, operands)
     datas = [node._data.parts if packed else node._data for node in nodes]
@@ -227,9 +235,12 @@ def pointwise(op: Callable[..., Any], operands: Sequence[Any], special: Special 
             if plain:
                 data[key] = op(*args)
                 continue
-            entries = [args[i] for i in paired]
-            if all([isinstance(entry, Node) for entry in entries]):
-                alike = not rowwise and all([entry._batch == batch for entry in entries])
+            entries, nested, alike = [], True, not rowwise
+            for i in paired:
+                entries.append(args[i])
+                nested = nested and isinstance(args[i], Node)
+                alike = alike and nested and args[i]._batch == batch
+            if nested:
                 data[key] = pointwise(op, args if alike else _children(args, batch), special)
             elif special is not None and (out := special(args, batch)) is not NotImplemented:
                 data[key] = out
