@@ -12,15 +12,16 @@ import sys
 import tempfile
 
 ROOT = pathlib.Path(__file__).resolve().parents[1]
-CASES = "(test_containers or test_step) and tdfunc and not 10000 and not large and not compiled"
+CASES = "(test_containers or test_step) and not 10000 and not large"
 
 
 def best_times(folder):
     """`python -m` puts `folder` first on the path, so its copy of tdfunc is the one that runs."""
     output = folder / "results.json"
     command = [sys.executable, "-m", "pytest", "-q", "benchmarks", "-k", CASES, "--benchmark-quiet"]
-    subprocess.run([*command, "--benchmark-max-time=0.3", f"--benchmark-json={output}"], cwd=folder, check=True)
-    return {result["name"]: result["stats"]["min"] for result in json.loads(output.read_bytes())["benchmarks"]}
+    subprocess.run([*command, "--sides=^tdfunc(?!.*compiled)", f"--benchmark-json={output}"], cwd=folder, check=True)
+    infos = [result["extra_info"] for result in json.loads(output.read_bytes())["benchmarks"]]
+    return {f"{info['row']}: {side}": best for info in infos for side, best in info["best"].items()}
 
 
 def main():

@@ -1,6 +1,9 @@
 """Benchmarks run on one thread, on the device given by `--device`. Compare figures only within one run."""
 
 import os
+import re
+import statistics
+import time
 
 import pytest
 import torch
@@ -12,11 +15,7 @@ torch.set_num_threads(1)
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the tensors live, such as cpu or cuda")
-
-
-def pytest_collection_modifyitems(items):
-    # Importing tensordict patches torch.vmap, and JAX starts threads, so everything else is timed first.
-    items.sort(key=lambda item: ("JAX" in item.name, "tensordict" in item.name))
+    parser.addoption("--sides", default="", help="a regular expression for the sides to time")
 
 
 def pytest_benchmark_update_machine_info(config, machine_info):
@@ -44,19 +43,34 @@ def one_core():
 
 
 @pytest.fixture
+def wanted(request):
+    """Keeps those of some sides that `--sides` asks for."""
+    return lambda sides: [side for side in sides if re.search(request.config.getoption("--sides"), side)]
+
+
+@pytest.fixture
 def measure(benchmark, device, one_core):
-    """`measure(fn, table, row, side)` times `fn`, for one cell of a table in the report."""
+    """`measure(sides, table, row)` times each function in `sides`. They take turns, since a machine's speed drifts."""
 
-    def run(fn, table, row, side):
-        def finished():
+    def seconds(fn, calls):
+        start = time.perf_counter()
+        for _ in range(calls):
             fn()
-            if device.type != "cpu":
-                torch.accelerator.synchronize(device)
+        if device.type != "cpu":
+            torch.accelerator.synchronize(device)
+        return (time.perf_counter() - start) / calls
 
-        for _ in range(3):
-            finished()
-        benchmark.group = f"{table}: {row}"
-        benchmark.extra_info.update(table=table, row=row, side=side)
-        benchmark(finished)
+    def run(sides, table, row):
+        once = {side: min(seconds(fn, 1) for _ in range(3)) for side, fn in sides.items()}
+        times = {side: [] for side in sides}
+
+        def one_round():
+            for side, fn in sides.items():
+                seconds(fn, 1)  # to bring its data back into the cache
+                times[side].append(1e3 * seconds(fn, max(1, int(0.003 / once[side]))))
+
+        benchmark.pedantic(one_round, rounds=max(7, min(101, int(1.5 / sum(t + 0.003 for t in once.values())))))
+        cells = {side: statistics.median(values) for side, values in times.items()}
+        benchmark.extra_info.update(table=table, row=row, cells=cells, best={s: min(v) for s, v in times.items()})
 
     return run

@@ -14,7 +14,7 @@ def tables_of(results):
     for result in results:
         info = result["extra_info"]
         if "table" in info:
-            tables[info["table"]][info["row"]][info["side"]] = info.get("megabytes", result["stats"]["median"] * 1e3)
+            tables[info["table"]][info["row"]].update(info["cells"])
     return tables
 
 

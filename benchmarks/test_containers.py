@@ -45,10 +45,10 @@ SIDES = {
 }
 
 
-@pytest.mark.parametrize("side", SIDES)
 @pytest.mark.parametrize("leaves", [16, 1000, 10_000])
 @pytest.mark.parametrize("operation", ["construct", "index int", "index tensor", "reshape", "add", "stack", "vmap"])
-def test_containers(measure, device, operation, leaves, side):
+def test_containers(measure, wanted, device, operation, leaves):
     source = {f"g{i}": {f"k{j}": torch.rand(ROWS, 4, device=device) for j in range(4)} for i in range(leaves // 4)}
     index = torch.randint(ROWS, (16,), device=device)
-    measure(SIDES[side](source, index)[operation], "containers", f"{operation}, {leaves:,} leaves", side)
+    sides = {side: SIDES[side](source, index)[operation] for side in wanted(SIDES)}
+    measure(sides, "containers", f"{operation}, {leaves:,} leaves")

@@ -10,14 +10,18 @@ import torch
 from ensemble_steps import SIDES, SIZES, loop, problem
 
 
-@pytest.mark.parametrize("side", SIDES)
 @pytest.mark.parametrize("size", SIZES)
-def test_step(measure, device, size, side):
+def test_step(measure, wanted, device, size):
     torch.compiler.reset()
-    step, reference = SIDES[side](*problem(size, device)), loop(*problem(size, device))
+    steps, reference = (
+        {side: SIDES[side](*problem(size, device)) for side in wanted(SIDES)},
+        loop(*problem(size, device)),
+    )
     for _ in range(3):  # every side must do the same training
-        assert step().tolist() == pytest.approx(reference().tolist(), rel=1e-2)
-    measure(step, "ensembles", size, side)
+        losses = reference().tolist()
+        for side, step in steps.items():
+            assert step().tolist() == pytest.approx(losses, rel=1e-2), side
+    measure(steps, "ensembles", size)
 
 
 def resident(field):
@@ -49,4 +53,4 @@ def test_peak_memory(benchmark, device, side, monkeypatch):
     with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         peak = benchmark.pedantic(lambda: pool.submit(peak_bytes, side, device).result(), rounds=1)
     benchmark.group = "peak memory (see the report; these times mean nothing)"
-    benchmark.extra_info.update(table="ensembles", row="peak MB, 5 large", side=side, megabytes=peak / 1e6)
+    benchmark.extra_info.update(table="ensembles", row="peak MB, 5 large", cells={side: peak / 1e6})

@@ -7,12 +7,14 @@ import sys
 import pytest
 
 SCRIPT = """
-import time
+import gc, time
 start = time.perf_counter()
 import torch
-middle = time.perf_counter()
+first = time.perf_counter() - start
+gc.collect()  # or a full collection of torch's objects, which is due, may land in the next import
+start = time.perf_counter()
 import {}
-print((time.perf_counter() - middle) / (middle - start))
+print((time.perf_counter() - start) / first)
 """
 
 
