@@ -17,7 +17,7 @@ from tdfunc.core.spec import spec
 from tdfunc.core.tree import TensorDictBase, Tree
 from tdfunc.facade.stores import allocate, load
 from tdfunc.facade.tensorclass import TensorClass, is_tensorclass, tensorclass
-from tdfunc.facade.tensordict import TensorDict, is_tensor_collection
+from tdfunc.facade.tensordict import TensorDict, from_module, is_tensor_collection
 from tdfunc.storage.formats import save
 from tdfunc.storage.tensor import MemoryMappedTensor
 from tdfunc.transforms.autodiff import grad, value_and_grad
@@ -29,7 +29,7 @@ from tdfunc.transforms.vmap import vmap
 
 __version__ = "0.1.0"
 
-from_module, from_modules = TensorDict.from_module, TensorDict.from_modules
+from_modules = TensorDict.from_modules
 
 #: optree's API, bound to the namespace "tdfunc".
 pytree = _optree_pytree.reexport(namespace="tdfunc", module="tdfunc.pytree")

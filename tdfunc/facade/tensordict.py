@@ -95,11 +95,11 @@ class TensorDict(Mutable, TensorDictBase):
         return joins.cat(input, dim)
 
     @staticmethod
-    def from_module(module: Any, as_module: bool = False, lock: bool = True) -> "TensorDict":
+    def from_module(module: Any, as_module: bool = False, lock: bool = False) -> "TensorDict":
         """A module's own parameters and buffers. A tied weight is under each of its keys.
 
         >>> net = torch.nn.Linear(2, 3)
-        >>> tdfunc.from_module(net)["weight"] is net.weight
+        >>> tdfunc.TensorDict.from_module(net)["weight"] is net.weight
         True
 
         Args:
@@ -213,3 +213,8 @@ class SubTensorDict(TensorDict):
 def is_tensor_collection(value: Any) -> bool:
     """Whether `value` is a tree of any kind, or the class of one."""
     return issubclass(value if isinstance(value, type) else type(value), Tree)
+
+
+def from_module(module: Any, as_module: bool = False, lock: bool = True) -> TensorDict:
+    """`TensorDict.from_module`, but locked by default, as in tensordict."""
+    return TensorDict.from_module(module, as_module, lock)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, no_grad
 from torch.nn import Module, Parameter
 
 from tdfunc.core.admit import admit
@@ -61,7 +61,8 @@ class TensorDictParams(TensorDict, Module):
     (['table.layer.w'], ['table.steps', 'table.layer.w'])
 
     It follows the `to`, `state_dict` and `deepcopy` of the module that holds it. Its own pure methods, `to` and `clone`
-    among them, give a plain `TensorDict`.
+    among them, give a plain `TensorDict`. `update_`, `copy_`, `set_`, `set_at_`, `update_at_`, `fill_`, `zero_` and
+    `apply_` write outside autograd, as `load_state_dict` does.
 
     Args:
         parameters: A tree or mapping of tensors, whose memory is shared. Floating-point ones become parameters, and
@@ -74,6 +75,13 @@ class TensorDictParams(TensorDict, Module):
     __setstate__ = Module.__setstate__
     state_dict = Module.state_dict  # type: ignore[assignment]
     load_state_dict = Module.load_state_dict
+
+    update_ = no_grad()(TensorDict.update_)
+    set_at_ = no_grad()(TensorDict.set_at_)
+    update_at_ = no_grad()(TensorDict.update_at_)
+    fill_ = no_grad()(TensorDict.fill_)
+    zero_ = no_grad()(TensorDict.zero_)
+    apply_ = no_grad()(TensorDict.apply_)  # type: ignore[assignment]
 
     def __init__(self, parameters: Any = None, *, no_convert: bool = False, lock: bool = False, **fields: Any) -> None:
         Module.__init__(self)

@@ -19,6 +19,7 @@ def test_from_module_lists_the_modules_own_tensors_under_every_key():
     tree, state = from_module(net), net.state_dict(keep_vars=True)
     assert {key: id(x) for key, x in flat(tree).items()} == {key: id(x) for key, x in state.items()}
     assert tree.is_locked and not from_module(net, lock=False).is_locked
+    assert not TensorDict.from_module(net).is_locked
 
 
 @pytest.mark.parametrize("as_module", [False, True])
@@ -127,3 +128,25 @@ def test_call_rebinds_params():
     reader, other = Reader(), _owner()
     reader.table = _owner().table
     assert_close(tdfunc.nn.call(reader, tdfunc.nn.parameters(other)), other.table["a", "w"])
+
+
+@pytest.mark.parametrize(
+    ("write", "expected"),
+    [
+        (lambda p, new: p.update_(new), [5, 5]),
+        (lambda p, new: p.copy_(new), [5, 5]),
+        (lambda p, new: p.set_(("layer", "w"), new["layer", "w"]), [5, 5]),
+        (lambda p, new: p["layer"].update_(new["layer"]), [5, 5]),
+        (lambda p, new: p.set_at_(("layer", "w"), 5.0, 0), [5, 1]),
+        (lambda p, new: p.update_at_(new[0], 1), [1, 5]),
+        (lambda p, new: p.fill_(("layer", "w"), 5), [5, 5]),
+        (lambda p, new: p.zero_(), [0, 0]),
+        (lambda p, new: p.apply_(lambda x: x * 3), [3, 3]),
+    ],
+)
+def test_params_are_overwritten_outside_autograd(write, expected):
+    params = TensorDictParams(TensorDict({"layer": {"w": torch.ones(2)}}, [2]))
+    weight = params["layer", "w"]
+    write(params, TensorDict({"layer": {"w": torch.full([2], 5.0, requires_grad=True)}}, [2]))
+    assert params["layer", "w"] is weight and weight.tolist() == expected
+    assert weight.is_leaf and weight.requires_grad and torch.is_grad_enabled()
