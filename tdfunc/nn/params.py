@@ -80,8 +80,8 @@ class TensorDictParams(TensorDict, Module):
     set_at_ = no_grad()(TensorDict.set_at_)
     update_at_ = no_grad()(TensorDict.update_at_)
     fill_ = no_grad()(TensorDict.fill_)
-    zero_ = no_grad()(TensorDict.zero_)
-    apply_ = no_grad()(TensorDict.apply_)  # type: ignore[assignment]
+    zero_ = no_grad()(TensorDict.zero_)  # type: ignore[assignment]
+    apply_ = no_grad()(TensorDict.apply_)
 
     def __init__(self, parameters: Any = None, *, no_convert: bool = False, lock: bool = False, **fields: Any) -> None:
         Module.__init__(self)
