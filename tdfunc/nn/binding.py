@@ -1,6 +1,5 @@
 """Shallow copies of a module that hold other tensors."""
 
-import contextlib
 import copy
 from collections import OrderedDict
 from typing import Any, TypeVar
@@ -125,6 +124,17 @@ class Binding:
                 state[name] = self._writable(value)
 
 
+def _copied(value: Any, memo: dict[int, Any]) -> Any:
+    """A deep copy, or `value` itself if it has none, like a lock, a file or an activation."""
+    known = len(memo)
+    try:
+        return copy.deepcopy(value, memo)  # not with a scratch memo: Python enters its id, which is later reused
+    except (TypeError, RuntimeError):
+        for key in list(memo)[known:]:  # unfinished parts
+            del memo[key]
+        return value
+
+
 def standalone(module: M, replaced: dict[int, Tensor], memo: dict[int, Any] | None = None) -> M:
     """A copy with other tensors that is fit to be kept. With a deep copy's `memo`, attributes are copied too."""
     binding = Binding(module, replaced, clone_buffers=False)
@@ -136,8 +146,5 @@ def standalone(module: M, replaced: dict[int, Tensor], memo: dict[int, Any] | No
         state.update({name: state[name].copy() for name in STANDARD if isinstance(state.get(name), OrderedDict)})
         if memo is not None and COMPILED_CHILD not in state[MODULES]:
             for name in [name for name in state.keys() - STANDARD if type(state[name]) not in ATOMS]:
-                trial = dict(memo)  # a copy that fails leaves unfinished parts there
-                with contextlib.suppress(TypeError, RuntimeError):  # a lock, a file or an activation stays shared
-                    state[name] = copy.deepcopy(state[name], trial)
-                    memo.update(trial)
+                state[name] = _copied(state[name], memo)
     return binding.module  # type: ignore[return-value]

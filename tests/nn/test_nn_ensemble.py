@@ -262,6 +262,21 @@ def test_copies_are_independent():
     assert_close((ensemble(x), duplicate(x)), (want, 7.5 * want))
 
 
+@pytest.mark.parametrize("count", [1, 2, 5, 20])
+@pytest.mark.parametrize("duplicate", [lambda e: copy.deepcopy(e).stacked, lambda e: e.member(0)])
+def test_copies_share_only_what_cannot_be_copied(duplicate, count):
+    def make():
+        guarded = types.SimpleNamespace(lock=threading.Lock())
+        tensors = {f"t{i}": torch.ones(2) for i in range(count)}
+        configs = {f"c{i}": types.SimpleNamespace(k=2) for i in range(count)}
+        return _with(nn.Sequential(nn.ReLU(), nn.Linear(2, 2)), guarded=guarded, again=guarded, **tensors, **configs)
+
+    ensemble = Ensemble([make(), make()])
+    old, new = ensemble.stacked[1], duplicate(ensemble)[1]
+    assert [name for i in range(count) for name in (f"t{i}", f"c{i}") if getattr(new, name) is getattr(old, name)] == []
+    assert new.guarded is old.guarded and new.again is old.guarded
+
+
 @pytest.mark.parametrize("way", WAYS)
 def test_cached_parametrizations(way):
     members, x = [parametrizations.weight_norm(nn.Linear(4, 2)) for _ in range(3)], torch.randn(4)
