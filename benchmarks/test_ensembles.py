@@ -13,10 +13,8 @@ from ensemble_steps import SIDES, SIZES, loop, problem
 @pytest.mark.parametrize("size", SIZES)
 def test_step(measure, wanted, device, size):
     torch.compiler.reset()
-    steps, reference = (
-        {side: SIDES[side](*problem(size, device)) for side in wanted(SIDES)},
-        loop(*problem(size, device)),
-    )
+    steps = {side: SIDES[side](*problem(size, device)) for side in wanted(SIDES)}
+    reference = loop(*problem(size, device))
     for _ in range(3):  # every side must do the same training
         losses = reference().tolist()
         for side, step in steps.items():

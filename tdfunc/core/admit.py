@@ -138,12 +138,12 @@ def admit(parent: Node, value: Any, depth: int) -> Any:
     batch, device = parent._batch, parent._device
     if type(value) is not dict and not isinstance(value, (Tensor, Entry, Branch)):
         value = _convert(parent, value)
-    if type(value) is dict:
-        return fill(parent._plain()._make({}, batch, parent._names, device), value, depth + 1)
     if isinstance(value, Node):
         return _adopt(parent, value, depth)
-    if isinstance(value, Branch):
+    if isinstance(value, (dict, Branch)):
         child = parent._plain()._make({}, batch, parent._names, device)
+        if isinstance(value, dict):
+            return fill(child, value, depth + 1)
         if value.like is not None and value.like._batch[: len(batch)] == batch:
             child._batch, child._names = value.like._batch, value.like._names
         return fill(child, group(value.pairs), depth + 1)

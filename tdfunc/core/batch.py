@@ -24,8 +24,6 @@ def as_sizes(sizes: Sequence[Any]) -> Shape:
 
 def as_batch(batch_size: Any) -> Shape:
     """A batch size given as an int or a sequence of ints."""
-    if type(batch_size) is list and len(batch_size) == 1 and type(batch_size[0]) is int and batch_size[0] >= 0:
-        return (batch_size[0],)
     try:
         many = isinstance(batch_size, (list, tuple)) or getattr(batch_size, "ndim", 0) > 0
         batch = as_sizes(list(batch_size) if many else [batch_size])

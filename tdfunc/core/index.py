@@ -141,8 +141,10 @@ def index_node(node: N, index: Any) -> N:
         return node._move(lambda x: x[index], batch, batch[1:], lambda names: names[1:])
     if batch and type(index) is slice:
         if torch.compiler.is_compiling() or index.step is not None or type(batch[0]) is not int:
-            return node._move(lambda x: x[index], batch, tuple(probe(batch)[index].shape))
-        return node._move(lambda x: x[index], batch, (len(range(batch[0])[index]), *batch[1:]))
+            new = tuple(probe(batch)[index].shape)
+        else:  # a probe costs more than slicing a packed tree does
+            new = (len(range(batch[0])[index]), *batch[1:])
+        return node._move(lambda x: x[index], batch, new)
     items = (index,) if batch and type(index) is Tensor and index.dtype is torch.int64 else normalize(index, batch)
     if len(items) == 1 and type(items[0]) is Tensor and items[0].ndim == 1 and items[0].is_cpu:
         gathered = None if torch.compiler.is_compiling() else _gather(node, items[0])

@@ -100,16 +100,14 @@ class Node(Entry):
     def _move(self, fn: LeafFn, old: Shape, new: Shape, rename: Rename = None) -> Self:
         batch, names = (new, None) if self._batch == old and not self._names else self._led_by(old, new, rename)
         packed = type(self._data) is Packed
-        data: dict[str, Any] = {}
+        data = {}
         for key, value in (self._data.parts if packed else self._data).items():
             try:
                 if type(value) is Tensor:
                     data[key] = fn(value)
                     continue
-                if isinstance(value, Node):
-                    data[key] = value._move(fn, old, new, rename)
-                    continue
-                value = lift(value, self._batch)
+                if not isinstance(value, Entry):
+                    value = lift(value, self._batch)
                 value = value._move(fn, old, new, rename) if isinstance(value, Entry) else fn(value)
                 if value is not None:
                     data[key] = value

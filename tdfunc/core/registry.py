@@ -72,10 +72,7 @@ def _concrete(shape: Any) -> Any:
         from torch.fx.experimental.symbolic_shapes import has_static_value
 
         return tuple([int(size) if size is not None and has_static_value(size) else None for size in shape])
-    for size in shape:
-        if not isinstance(size, int):
-            return tuple([size if isinstance(size, int) else None for size in shape])
-    return shape
+    return tuple([size if isinstance(size, int) else None for size in shape])
 
 
 def flatten(node: Node) -> tuple[list[Any], Context]:
