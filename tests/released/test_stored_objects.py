@@ -1,0 +1,50 @@
+"""What each release pickled still opens. The folders beside this file were written by the commits they are named for."""
+
+import pickle
+from pathlib import Path
+
+import pytest
+import stored_objects as stored
+import torch
+
+from tdfunc.testing import assert_close
+
+RELEASES = ["0025fd2"]
+
+
+@pytest.fixture(params=RELEASES)
+def folder(request):
+    return Path(__file__).with_name(request.param)
+
+
+def test_trees(folder):
+    saved = torch.load(folder / "trees.pt", weights_only=True)
+    pickled = pickle.loads((folder / "objects.pkl").read_bytes())["trees"]
+    for loaded in (saved, pickled):
+        assert_close(loaded, stored.trees())
+        assert list(map(type, loaded.values())) == list(map(type, stored.trees().values()))
+
+
+def test_values_and_errors(folder):
+    loaded = pickle.loads((folder / "objects.pkl").read_bytes())
+    assert loaded["values"] == stored.values()
+    assert list(map(type, loaded["errors"])) == list(map(type, stored.errors()))
+
+
+def test_whole_modules(folder):
+    fresh = stored.modules()
+    for name, (module, output) in torch.load(folder / "modules.pt", weights_only=False).items():
+        fresh[name].load_state_dict(module.state_dict())
+        torch.testing.assert_close(stored.output(module), output)
+        torch.testing.assert_close(stored.output(fresh[name]), output)
+
+
+def test_optimizers_resume(folder):
+    for name, (optimizer, midway, final) in torch.load(folder / "optimizers.pt", weights_only=False).items():
+        for each in (optimizer, stored.optimizers()[name]):
+            torch.testing.assert_close(stored.train(each, *midway, range(3, 6))[0].to_dict(), final)
+
+
+def test_an_exported_program(folder):
+    tree = stored.trees()["frozen"] + 1
+    assert_close(torch.export.load(folder / "program.pt2").module()(tree), stored.Exported()(tree))
