@@ -6,26 +6,35 @@ from typing import Any as _Any
 
 import optree.pytree as _optree_pytree
 
-from tdfunc.core.column import Column as NonTensorStack
-from tdfunc.core.column import column
-from tdfunc.core.entry import Constant as NonTensorData
-from tdfunc.core.frozen import FrozenTensorDict, freeze
-from tdfunc.core.joins import cat, lazy_stack, split, stack, unbind, where
-from tdfunc.core.keys import NestedKey, unravel_key
+from tdfunc._legacy import install as _install_legacy_paths
+from tdfunc._public import publish as _publish
 from tdfunc.core.padding import pad, pad_sequence
-from tdfunc.core.spec import spec
-from tdfunc.core.tree import TensorDictBase, Tree
-from tdfunc.facade.stores import allocate, load
-from tdfunc.facade.tensorclass import TensorClass, is_tensorclass, tensorclass
-from tdfunc.facade.tensordict import TensorDict, from_module, is_tensor_collection
+from tdfunc.errors import BadKeyError as _BadKeyError  # noqa: F401
+from tdfunc.errors import KeyMismatchError, MismatchError, StoreError
+from tdfunc.keys import NestedKey, unravel_key
+from tdfunc.leaves.column import Column as NonTensorStack
+from tdfunc.leaves.column import column
+from tdfunc.leaves.column import restore_column as _restore_column  # noqa: F401
+from tdfunc.leaves.constant import Constant as NonTensorData
+from tdfunc.leaves.ragged import Ragged
+from tdfunc.leaves.ragged import restore_ragged as _restore_ragged  # noqa: F401
+from tdfunc.mutable.stores import allocate, load
+from tdfunc.mutable.tensorclass import TensorClass, is_tensorclass, tensorclass
+from tdfunc.mutable.tensordict import TensorDict, from_module, is_tensor_collection
 from tdfunc.storage.formats import save
 from tdfunc.storage.tensor import MemoryMappedTensor
-from tdfunc.transforms.autodiff import grad, value_and_grad
+from tdfunc.transforms.batching import cat, lazy_stack, split, stack, unbind, where
 from tdfunc.transforms.flat import pack, ravel
-from tdfunc.transforms.mapping import map, map_with_path
+from tdfunc.transforms.grad import grad, value_and_grad
+from tdfunc.transforms.map import map, map_with_path
 from tdfunc.transforms.partition import combine, partition
 from tdfunc.transforms.scan import scan
 from tdfunc.transforms.vmap import vmap
+from tdfunc.tree.base import TensorDictBase, Tree
+from tdfunc.tree.frozen import FrozenTensorDict, freeze
+from tdfunc.tree.pickling import restore_tree as _restore_tree  # noqa: F401
+from tdfunc.tree.pytree import Context as _Context  # noqa: F401
+from tdfunc.tree.spec import Spec, spec
 
 __version__ = "0.1.0"
 
@@ -36,10 +45,15 @@ pytree = _optree_pytree.reexport(namespace="tdfunc", module="tdfunc.pytree")
 
 __all__ = [
     "FrozenTensorDict",
+    "KeyMismatchError",
     "MemoryMappedTensor",
+    "MismatchError",
     "NestedKey",
     "NonTensorData",
     "NonTensorStack",
+    "Ragged",
+    "Spec",
+    "StoreError",
     "TensorClass",
     "TensorDict",
     "TensorDictBase",
@@ -77,9 +91,15 @@ __all__ = [
     "where",
 ]
 
-if not _TYPE_CHECKING:
+_publish(globals(), __all__)
+_publish(globals(), ["_BadKeyError", "_Context", "_restore_column", "_restore_ragged", "_restore_tree"])  # in pickles
+_install_legacy_paths()
+
+if _TYPE_CHECKING:
+    from tdfunc import compat, distributed, nn, optim, testing  # noqa: F401
+else:
 
     def __getattr__(name: str) -> _Any:
-        if name in ("compat", "distributed", "nn", "optim", "testing"):
+        if name in ("compat", "distributed", "nn", "optim", "random", "testing"):
             return _importlib.import_module(f"tdfunc.{name}")
         raise AttributeError(f"module 'tdfunc' has no attribute {name!r}")

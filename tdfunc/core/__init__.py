@@ -1,1 +1,1 @@
-"""The node, its leaf kinds, and every pure operation on it."""
+"""The node that every tree is made of, and the walks with which each operation on it is written once."""

@@ -6,13 +6,15 @@ from typing import Any
 
 import torch
 
-from tdfunc.core.coded import Coded
-from tdfunc.core.column import as_rows
-from tdfunc.core.entry import Constant, Names, Shape
-from tdfunc.core.errors import blame, misfit
-from tdfunc.core.node import N, Node, tidy, walk
+from tdfunc.core.node import N, Node, names_or_none
 from tdfunc.core.packed import Packed
-from tdfunc.core.ragged import is_jagged
+from tdfunc.core.traverse import walk
+from tdfunc.errors import blame, misfit
+from tdfunc.leaves.coded import Coded
+from tdfunc.leaves.column import as_rows
+from tdfunc.leaves.constant import Constant
+from tdfunc.leaves.ragged import is_jagged
+from tdfunc.typing import Names, Shape
 
 
 def as_sizes(sizes: Sequence[Any]) -> Shape:
@@ -44,7 +46,7 @@ def as_names(names: Sequence[str | None] | None, batch: Shape) -> Names | None:
         raise ValueError(f"the batch size {list(batch)} needs a list with a name or None for each dim, not {names!r}.")
     if len(set(given)) != len(given):
         raise ValueError(f"the dim names {list(names)} are not distinct.")
-    return tidy(names)
+    return names_or_none(names)
 
 
 def as_device(device: Any) -> torch.device | None:
@@ -92,7 +94,7 @@ def fit_names(names: Names | None, old: Shape, new: Shape) -> Names | None:
     if not names:
         return None
     kept = len(common_prefix([old, new]))
-    return tidy(names[:kept] + (None,) * (len(new) - kept))
+    return names_or_none(names[:kept] + (None,) * (len(new) - kept))
 
 
 def rebatch(node: N, batch: Shape) -> N:

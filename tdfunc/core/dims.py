@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 
-from tdfunc.core.coded import Coded
-from tdfunc.core.entry import Entry, Shape
-from tdfunc.core.errors import blame
-from tdfunc.core.node import N, Node, walk
+from tdfunc.core.node import N, Node
+from tdfunc.core.traverse import walk
+from tdfunc.errors import blame
+from tdfunc.leaves.base import Entry
+from tdfunc.leaves.coded import Coded
+from tdfunc.typing import Shape
 
 
 def _is_instance(value: Any, name: str) -> bool:

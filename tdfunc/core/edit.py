@@ -3,11 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Generic
 
-from tdfunc.core.admit import admit, fields_of
 from tdfunc.core.batch import relabel_
-from tdfunc.core.errors import blame, missing, show
-from tdfunc.core.keys import Path, as_path, check_depth
-from tdfunc.core.node import N, Node, walk
+from tdfunc.core.construct import admit, fields_of
+from tdfunc.core.node import N, Node
+from tdfunc.core.traverse import walk
+from tdfunc.errors import blame, missing, show
+from tdfunc.keys import Path, as_path, check_depth
 
 
 def find(node: Node, path: Path) -> Any:

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from tdfunc.core.dims import is_dim, refuse_coded
-from tdfunc.core.entry import Names, Shape, beside
 from tdfunc.core.node import N, Node
+from tdfunc.leaves.base import on_device_of
+from tdfunc.typing import Names, Shape
 
 ITERATION = (
     "Iteration goes over rows; for keys, use keys() or items(). A DataLoader with batch_size=None iterates for keys "
@@ -78,7 +79,7 @@ def normalize(index: Any, batch: Shape) -> tuple[Any, ...]:
 
 def on_device(items: tuple[Any, ...], x: Tensor) -> tuple[Any, ...]:
     """An index whose tensors are where `x` can use them."""
-    return tuple([beside(item, x) if isinstance(item, Tensor) and not item.is_cpu else item for item in items])
+    return tuple([on_device_of(item, x) if isinstance(item, Tensor) and not item.is_cpu else item for item in items])
 
 
 def index_device(items: tuple[Any, ...]) -> torch.device | None:

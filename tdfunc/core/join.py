@@ -7,11 +7,14 @@ import torch
 from torch import Tensor
 
 from tdfunc.core.batch import as_names, lead_shape
-from tdfunc.core.column import Column, as_column
-from tdfunc.core.entry import Constant, Entry, Names, Rename, Shape, inserted
-from tdfunc.core.errors import MismatchError, blame
-from tdfunc.core.node import N, Node, packed_alike, unequal_keys
-from tdfunc.core.ragged import Ragged, as_ragged, is_jagged
+from tdfunc.core.node import N, Node, unequal_keys
+from tdfunc.core.packed import packed_alike
+from tdfunc.errors import MismatchError, blame
+from tdfunc.leaves.base import Entry, Rename, inserted
+from tdfunc.leaves.column import Column, as_column
+from tdfunc.leaves.constant import Constant
+from tdfunc.leaves.ragged import Ragged, as_ragged, is_jagged
+from tdfunc.typing import Names, Shape
 
 _REMEDY = "tdfunc.lazy_stack keeps rows that differ, and tdfunc.pad_sequence pads them"
 

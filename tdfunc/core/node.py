@@ -6,22 +6,32 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor
 
-from tdfunc.core.entry import Entry, LeafFn, Names, Rename, Shape, SplitFn
-from tdfunc.core.errors import KeyMismatchError, MismatchError, blame
-from tdfunc.core.keys import Path
-from tdfunc.core.packed import Packed
-from tdfunc.core.ragged import lift
+from tdfunc.errors import KeyMismatchError, MismatchError, blame
+from tdfunc.leaves.base import Entry, LeafFn, Rename, SplitFn
+from tdfunc.leaves.ragged import jagged_to_ragged
+from tdfunc.typing import Names, Shape
 
 N = TypeVar("N", bound="Node")
+
+
+class Buffered:
+    """Stands in for the dict of a node whose tensors lie in a few buffers. `core/packed.py` has the one such class."""
+
+    #: The buffers, and the entries that fit in none. All have the node's batch dims, so any batch operation applies.
+    parts: dict[str, Any]
+
+    def with_parts(self, parts: dict[str, Any], batch: Shape, names: Names | None, device: torch.device | None) -> Self:
+        """The same layout over other buffers."""
+        raise NotImplementedError
 
 
 class Node(Entry):
     """A mapping from keys to entries, whose shapes all start with `_batch`.
 
-    Nothing here validates. Whatever comes from a user passes through `tdfunc.core.admit` first.
+    Nothing here validates. Whatever comes from a user passes through `tdfunc.core.construct` first.
     """
 
-    #: A dict, or a `Packed` that reads like one.
+    #: A dict, or a `Buffered` that reads like one.
     _data: Any
     _batch: Shape
     #: One name or `None` for each batch dim; `None` as a whole if no dim is named.
@@ -47,7 +57,7 @@ class Node(Entry):
 
     def _repacked(self, parts: dict[str, Any], batch: Shape, names: Names | None) -> Self:
         """`_like` for a packed node, given new buffers."""
-        return self._like(Packed(self._data.layout, parts, batch, names, self._device), batch, names)
+        return self._like(self._data.with_parts(parts, batch, names, self._device), batch, names)
 
     def _plain(self) -> type["Node"]:
         """The type that a nested mapping takes inside this node."""
@@ -94,12 +104,12 @@ class Node(Entry):
         n = len(old)
         names = self._names
         if names and rename is not None:
-            names = tidy(rename(names[:n]) + names[n:])
+            names = names_or_none(rename(names[:n]) + names[n:])
         return new + self._batch[n:], names
 
     def _move(self, fn: LeafFn, old: Shape, new: Shape, rename: Rename = None) -> Self:
         batch, names = (new, None) if self._batch == old and not self._names else self._led_by(old, new, rename)
-        packed = type(self._data) is Packed
+        packed = type(self._data) is not dict and isinstance(self._data, Buffered)
         data = {}
         for key, value in (self._data.parts if packed else self._data).items():
             try:
@@ -107,7 +117,7 @@ class Node(Entry):
                     data[key] = fn(value)
                     continue
                 if not isinstance(value, Entry):
-                    value = lift(value, self._batch)
+                    value = jagged_to_ragged(value, self._batch)
                 value = value._move(fn, old, new, rename) if isinstance(value, Entry) else fn(value)
                 if value is not None:
                     data[key] = value
@@ -120,11 +130,11 @@ class Node(Entry):
 
     def _split(self, fn: SplitFn, old: Shape, news: Sequence[Shape], rename: Rename = None) -> list[Self]:
         extra, names = self._led_by(old, (), rename)
-        packed = type(self._data) is Packed
+        packed = type(self._data) is not dict and isinstance(self._data, Buffered)
         datas: list[dict[str, Any]] = [{} for _ in news]
         for key, value in (self._data.parts if packed else self._data).items():
             if type(value) is not Tensor:
-                value = lift(value, self._batch)
+                value = jagged_to_ragged(value, self._batch)
             pieces = value._split(fn, old, news, rename) if isinstance(value, Entry) else fn(value)
             for data, piece in zip(datas, pieces, strict=True):
                 if piece is not None:
@@ -133,7 +143,7 @@ class Node(Entry):
         return [build(data, new + extra, names) for data, new in zip(datas, news, strict=True)]
 
     def _map(self, fn: LeafFn) -> Self:
-        packed = type(self._data) is Packed
+        packed = type(self._data) is not dict and isinstance(self._data, Buffered)
         data = {}
         for key, value in (self._data.parts if packed else self._data).items():
             try:
@@ -165,32 +175,9 @@ class Node(Entry):
         return dim + n if dim < 0 else dim
 
 
-def tidy(names: Sequence[str | None]) -> Names | None:
+def names_or_none(names: Sequence[str | None]) -> Names | None:
     """Names as a node stores them."""
     return tuple(names) if any(name is not None for name in names) else None
-
-
-def walk(node: Node, prefix: Path = (), branches: bool = False) -> list[tuple[Path, Any]]:
-    """Every leaf with its path, in insertion order. With `branches`, each child too, before its own entries."""
-    found = []
-    for key, value in node._data.items():
-        nested = isinstance(value, Node)
-        if branches or not nested:
-            found.append(((*prefix, key), value))
-        if nested:
-            found += walk(value, (*prefix, key), branches)
-    return found
-
-
-def packed_alike(nodes: Sequence[Node]) -> bool:
-    """Whether all `nodes` are packed in one layout, so that their buffers pair up."""
-    first = nodes[0]._data
-    if type(first) is not Packed:
-        return False
-    for node in nodes:
-        if type(node._data) is not Packed or node._data.layout.signature != first.layout.signature:
-            return False
-    return True
 
 
 def unequal_keys(first: Any, other: Any, position: int, remedy: str = "") -> KeyMismatchError:

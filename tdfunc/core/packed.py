@@ -1,16 +1,19 @@
 """The packed form of a node: one buffer for each dtype and device, read through views."""
 
 import math
-from collections.abc import ItemsView, Iterator, KeysView, ValuesView
+from collections.abc import ItemsView, Iterator, KeysView, Mapping, Sequence, ValuesView
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from tdfunc.core.entry import Names, Shape
-from tdfunc.core.private import transform_level
+from tdfunc._torch import transform_level
+from tdfunc.core.node import Buffered, N, Node
+from tdfunc.core.traverse import walk
+from tdfunc.typing import Names, Shape
 
 
-def is_watched(tensor: torch.Tensor) -> bool:
+def may_be_differentiated(tensor: torch.Tensor) -> bool:
     """Whether autograd, or a transform at any level, may differentiate `tensor`."""
     while not tensor.requires_grad:
         inner = tensor if torch.compiler.is_compiling() else torch.func.debug_unwrap(tensor, recurse=False)
@@ -35,13 +38,18 @@ class Layout:
         self.has_scalars = any(() in group for group in shapes.values())
 
 
-class Packed:
+class Packed(Buffered):
     """Stands in for the dict of a frozen node. `parts` has the tree's batch dims, so any batch operation applies."""
 
     def __init__(self, layout: Layout, parts: dict[str, Any], batch: Shape, names: Names | None, device: Any) -> None:
         self.layout, self.parts = layout, parts
         self.batch, self.names, self.device = batch, names, device
         self._cache: tuple[int | None, dict[str, Any]] | None = None
+
+    def with_parts(
+        self, parts: dict[str, Any], batch: Shape, names: Names | None, device: torch.device | None
+    ) -> "Packed":
+        return Packed(self.layout, parts, batch, names, device)
 
     def views(self) -> dict[str, Any]:
         """The node's entries."""
@@ -102,3 +110,101 @@ class Packed:
 
     def copy(self) -> dict[str, Any]:
         return self.views().copy()
+
+
+def is_packable(leaf: Any) -> bool:
+    """A dense tensor whose type adds no behaviour of its own, as DTensor's does."""
+    if not isinstance(leaf, Tensor) or leaf.layout != torch.strided or leaf.is_quantized:
+        return False
+    return not hasattr(leaf, "__tensor_flatten__")
+
+
+class _Packer:
+    """Sorts the leaves of one tree into buffers, in sorted key order, so that the order of insertion does not count."""
+
+    def __init__(self, batch: Shape) -> None:
+        self.batch = batch
+        self.parts: dict[Any, str] = {}
+        self.groups: dict[str, list[Tensor]] = {}
+        self.whole: dict[str, Any] = {}
+        self.signature: list[Any] = []
+
+    def plan(self, node: Node) -> dict[str, Any]:
+        plan: dict[str, Any] = dict.fromkeys(node._data.keys())
+        n = len(self.batch)
+        for key in sorted(plan):
+            value = node._data[key]
+            # Joins need to know the batch size around a constant, so a finer child that has one stays whole.
+            if isinstance(value, Node) and (
+                value._batch == self.batch or all([is_packable(v) for _, v in walk(value)])
+            ):
+                blank = value._like({}, value._batch[n:], value._names[n:] if value._names else None)
+                self.signature.append((key, type(value).__qualname__, id(type(value)), blank._batch, blank._names))
+                plan[key] = blank, self.plan(value)
+            elif is_packable(value):
+                kind = value.dtype, value.device, may_be_differentiated(value)
+                part = self.parts.setdefault(kind, f"buffer {len(self.parts)}")
+                group = self.groups.setdefault(part, [])
+                plan[key] = part, len(group)
+                group.append(value)
+                self.signature.append((key, part, tuple(value.shape[n:])))
+            else:
+                part = f"entry {len(self.whole)}"
+                plan[key], self.whole[part] = (part, None), value.clone()
+                self.signature.append((key,))
+        self.signature.append(())
+        return plan
+
+
+def is_packed(node: Node) -> bool:
+    """Whether a node's tensors lie in shared buffers."""
+    return type(node._data) is Packed
+
+
+def packed_as(model: Node, node: N) -> N:
+    """`node`, packed if `model` is."""
+    return pack_node(node) if is_packed(model) and not is_packed(node) else node
+
+
+def parts_of(node: Node) -> Mapping[str, Any]:
+    """What to work on, to cover a node with the fewest kernels: its buffers if it is packed, or else its entries."""
+    return node._data.parts if is_packed(node) else node._data
+
+
+def with_parts(node: N, parts: dict[str, Any]) -> N:
+    """The inverse of `parts_of`: a node like this one, made of new parts that have the same keys and shapes."""
+    return (node._repacked if is_packed(node) else node._like)(parts, node._batch, node._names)
+
+
+def pack_node(node: N) -> N:
+    """The packed form of a frozen node."""
+    batch, n, packer = node._batch, len(node._batch), _Packer(node._batch)
+    plan = packer.plan(node)
+    shapes = {part: [tuple(x.shape[n:]) for x in group] for part, group in packer.groups.items()}
+    parts = {
+        part: torch.cat([x.reshape((*batch, math.prod(x.shape[n:]))) for x in group], n)
+        for part, group in packer.groups.items()
+    }
+    layout = Layout(plan, shapes, repr(packer.signature))
+    return node._like(Packed(layout, parts | packer.whole, batch, node._names, node._device), batch, node._names)
+
+
+def unpack_for_writing(node: N) -> N:
+    """A packed node's leaves as tensors that may be changed in place one by one. They still lie in its buffers."""
+    return node._copy()._map(_own_history)
+
+
+def _own_history(x: Tensor) -> Tensor:
+    # Views of one buffer share a version counter, so a write into one would spoil a backward pass through another.
+    return x if torch.compiler.is_compiling() or transform_level() is not None or x.requires_grad else x.data
+
+
+def packed_alike(nodes: Sequence[Node]) -> bool:
+    """Whether all `nodes` are packed in one layout, so that their buffers pair up."""
+    first = nodes[0]._data
+    if type(first) is not Packed:
+        return False
+    for node in nodes:
+        if type(node._data) is not Packed or node._data.layout.signature != first.layout.signature:
+            return False
+    return True

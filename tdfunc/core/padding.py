@@ -8,13 +8,15 @@ from torch import Tensor
 
 from tdfunc.core.batch import lead_shape
 from tdfunc.core.edit import Edit, find
-from tdfunc.core.entry import Entry, Shape
-from tdfunc.core.errors import MismatchError, blame, show
 from tdfunc.core.join import cat_nodes, check_trees, stack_nodes
-from tdfunc.core.keys import NestedKey, Path, as_path
-from tdfunc.core.node import N, Node, walk
-from tdfunc.core.ragged import Ragged, lift
-from tdfunc.core.rows import filler, is_dense
+from tdfunc.core.node import N, Node
+from tdfunc.core.rows import filler
+from tdfunc.core.traverse import walk
+from tdfunc.errors import MismatchError, blame, show
+from tdfunc.keys import NestedKey, Path, as_path
+from tdfunc.leaves.base import Entry
+from tdfunc.leaves.ragged import Ragged, is_dense, jagged_to_ragged
+from tdfunc.typing import Shape
 
 
 def _pad_dim(tree: N, dim: int, before: int, after: int, value: Any) -> N:
@@ -146,7 +148,7 @@ def to_padded(tree: N, padding: Any, mask_key: NestedKey | None) -> N:
     masks = []
     with Edit(tree._copy()) as edit:
         for path, leaf in walk(tree):
-            if not is_dense(leaf) and isinstance(leaf := lift(leaf, lead_shape(leaf) or ()), Ragged):
+            if not is_dense(leaf) and isinstance(leaf := jagged_to_ragged(leaf, lead_shape(leaf) or ()), Ragged):
                 try:
                     dense, mask = _padded_rows(leaf, padding)
                 except Exception as error:

@@ -6,16 +6,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tdfunc.core.admit import admit, fields_of, is_record
 from tdfunc.core.batch import lead_shape
-from tdfunc.core.column import Column
+from tdfunc.core.construct import admit, fields_of, is_record
 from tdfunc.core.edit import find
-from tdfunc.core.entry import Constant, Entry, Shape, inserted, move, padded
-from tdfunc.core.errors import MismatchError, blame, misfit, missing
 from tdfunc.core.join import check_classes
-from tdfunc.core.keys import Path, as_path, check_depth
-from tdfunc.core.node import Node, walk
-from tdfunc.core.ragged import Ragged, is_jagged
+from tdfunc.core.node import Node
+from tdfunc.core.traverse import walk
+from tdfunc.errors import MismatchError, blame, misfit, missing
+from tdfunc.keys import Path, as_path, check_depth
+from tdfunc.leaves.base import inserted, move, with_ndim
+from tdfunc.leaves.column import Column
+from tdfunc.leaves.constant import Constant
+from tdfunc.leaves.ragged import Ragged, is_dense, is_jagged
+from tdfunc.typing import Shape
 
 
 def expand_to(entry: Any, old: Shape, new: Shape) -> Any:
@@ -47,11 +50,6 @@ def filler(entry: Any, old: Shape, new: Shape, value: Any = 0, **options: Any) -
     if isinstance(entry, Ragged) or is_jagged(entry):
         return Ragged._from_rows([None], ())._move(lambda x: x.expand(shape).clone(), (), shape) if shape else None
     return entry.new_full(shape, value, **options)
-
-
-def is_dense(entry: Any) -> bool:
-    """Whether an entry is an ordinary tensor."""
-    return not isinstance(entry, Entry) and not is_jagged(entry)
 
 
 def as_precise_as(value: Any, entry: Any) -> Any:
@@ -117,7 +115,7 @@ class Plan:
             if is_dense(leaf):
                 shape = self.lead + leaf.shape[len(self.old) :]
                 if isinstance(value, Tensor):
-                    source = padded(value, len(shape))
+                    source = with_ndim(value, len(shape))
                 else:
                     source = leaf.new_full((), value, dtype=(leaf.new_zeros(()) + value).dtype)
                 self.writes.append(Write(path, tree, leaf, source.expand(shape), self.lead))
@@ -183,7 +181,7 @@ class Plan:
             given = source.shape
             while source.ndim > len(shape) and source.shape[0] == 1:
                 source = source[0]
-            source = padded(source, len(shape), known)
+            source = with_ndim(source, len(shape), known)
             if not broadcasts(tuple(source.shape), shape):
                 raise self._unfit("a tensor of shape", given, shape)
             return source.expand(shape)

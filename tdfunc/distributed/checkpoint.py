@@ -15,18 +15,19 @@ from torch import Tensor
 from torch.distributed import checkpoint as dcp
 from torch.distributed.tensor import DTensor
 
-from tdfunc.core.errors import KeyMismatchError, MismatchError, show
-from tdfunc.core.frozen import FrozenTensorDict
-from tdfunc.core.keys import Path
-from tdfunc.core.node import Node, walk
-from tdfunc.core.ragged import is_jagged
-from tdfunc.core.tree import Tree
+from tdfunc.core.construct import require_tree
+from tdfunc.core.node import Node
+from tdfunc.core.traverse import walk
 from tdfunc.distributed.outline import outline, refill
-from tdfunc.distributed.shards import RowLoader, Rows, RowSaver
+from tdfunc.distributed.shards import RowLoader, RowRange, RowSaver
 from tdfunc.distributed.team import Alone, Team
 from tdfunc.distributed.transfer import all_gather
 from tdfunc.distributed.wire import check_dense, fingerprint
-from tdfunc.transforms.mapping import require_tree
+from tdfunc.errors import KeyMismatchError, MismatchError, show
+from tdfunc.keys import Path
+from tdfunc.leaves.ragged import is_jagged
+from tdfunc.tree.base import Tree
+from tdfunc.tree.frozen import FrozenTensorDict
 
 
 def _is_tensor(leaf: Any) -> bool:
@@ -78,7 +79,7 @@ class _Survey:
         remedy = "If each rank has rows of its own, name the tree in `sharded`; if not, make the trees alike."
         team.compare([places for places, _ in notes.all], remedy)
         counts = {name: [own[name] for _, own in notes.all] for name in sorted(sharded)}
-        self.shares = {name: Rows(sum(ns[: team.ranks.index(team.rank)]), sum(ns)) for name, ns in counts.items()}
+        self.shares = {name: RowRange(sum(ns[: team.ranks.index(team.rank)]), sum(ns)) for name, ns in counts.items()}
         self.rows = {key: self.shares[at[0]] for key, (at, _) in self.tensors.items() if at[0] in self.shares}
 
     def _add(self, verb: str, name: str, tree: Tree) -> None:
@@ -114,7 +115,7 @@ def _check(path: Path, stored: str | None, wanted: str) -> None:
         )
 
 
-def _restore(name: str, like: Tree, leaves: dict[Path, Any], values: Tree, share: Rows | None) -> Tree:
+def _restore(name: str, like: Tree, leaves: dict[Path, Any], values: Tree, share: RowRange | None) -> Tree:
     """A tree like `like`, of this rank's tensors `leaves` and its part of `values`."""
     stored, text = dict(walk(values, (name,))), "Python values or ragged rows for the batch size {}"
     batch = [share.total, *like._batch[1:]] if share else list(like._batch)

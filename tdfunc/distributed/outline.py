@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping
 from operator import itemgetter
 from typing import Any
 
-from tdfunc.core.errors import blame
-from tdfunc.core.keys import Path
-from tdfunc.core.node import N, Node, walk
-from tdfunc.core.pack import pack_node
-from tdfunc.core.packed import Packed
+from tdfunc.core.node import N, Node
+from tdfunc.core.packed import Packed, pack_node
+from tdfunc.core.traverse import walk
+from tdfunc.errors import blame
+from tdfunc.keys import Path
 
 
 def outline(tree: Node, describe: Callable[[Any], str], skip: int = 0, prefix: Path = ()) -> dict[str, str]:

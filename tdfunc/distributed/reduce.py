@@ -8,17 +8,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tdfunc.core.column import Column
-from tdfunc.core.entry import Constant
-from tdfunc.core.keys import Path
-from tdfunc.core.node import Node, walk
+from tdfunc.core.construct import require_tree
+from tdfunc.core.node import Node
 from tdfunc.core.packed import Packed
-from tdfunc.core.ragged import Ragged, is_jagged
-from tdfunc.core.tree import Tree
+from tdfunc.core.traverse import walk
 from tdfunc.distributed.outline import outline, refill
 from tdfunc.distributed.team import Team
 from tdfunc.distributed.wire import check_dense, cut, fingerprint
-from tdfunc.transforms.mapping import require_tree
+from tdfunc.keys import Path
+from tdfunc.leaves.column import Column
+from tdfunc.leaves.constant import Constant
+from tdfunc.leaves.ragged import Ragged, is_jagged
+from tdfunc.tree.base import Tree
 
 T = TypeVar("T", bound=Tree)
 F = TypeVar("F")

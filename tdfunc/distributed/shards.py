@@ -11,7 +11,7 @@ from torch.distributed.checkpoint.planner import WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 
-class Rows(NamedTuple):
+class RowRange(NamedTuple):
     """This rank has the rows from `start`, of `total` on all ranks."""
 
     start: int
@@ -29,7 +29,7 @@ class Rows(NamedTuple):
 class RowSaver(dcp.DefaultSavePlanner):
     """Writes the tensors named in `rows` as shards. By default they would count as copies, and only one be kept."""
 
-    def __init__(self, rows: Mapping[str, Rows]) -> None:
+    def __init__(self, rows: Mapping[str, RowRange]) -> None:
         super().__init__()
         self.rows = rows
 
@@ -52,7 +52,7 @@ class RowSaver(dcp.DefaultSavePlanner):
 class RowLoader(dcp.DefaultLoadPlanner):
     """Reads only this rank's part of the tensors named in `rows`."""
 
-    def __init__(self, rows: Mapping[str, Rows]) -> None:
+    def __init__(self, rows: Mapping[str, RowRange]) -> None:
         super().__init__()
         self.rows = rows
 

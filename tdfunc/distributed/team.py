@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tdfunc.core.errors import KeyMismatchError, MismatchError
-from tdfunc.core.private import transform_level
+from tdfunc._torch import transform_level
 from tdfunc.distributed.wire import as_bytes, as_tensor
+from tdfunc.errors import KeyMismatchError, MismatchError
 from tdfunc.storage.values import dumps
 
 #: What a peer's refusal is raised as: the first of these that it was.

@@ -8,14 +8,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tdfunc.core.errors import MismatchError, show
+from tdfunc.core.construct import require_tree
 from tdfunc.core.join import cat_nodes
-from tdfunc.core.node import Node, walk
-from tdfunc.core.tree import Tree
+from tdfunc.core.node import Node
+from tdfunc.core.traverse import walk
 from tdfunc.distributed.team import Pair, Team
 from tdfunc.distributed.wire import Parcel, decode, encode, layout
-from tdfunc.facade.builder import classes_in
-from tdfunc.transforms.mapping import require_tree
+from tdfunc.errors import MismatchError, show
+from tdfunc.mutable.builder import classes_in
+from tdfunc.tree.base import Tree
 
 T = TypeVar("T", bound=Tree)
 

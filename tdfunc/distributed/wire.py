@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from tdfunc.core.batch import as_device
-from tdfunc.core.column import Column
-from tdfunc.core.entry import Constant, Entry
-from tdfunc.core.errors import blame
 from tdfunc.core.node import Node
-from tdfunc.core.pack import is_packable, pack_node
-from tdfunc.core.packed import Packed
-from tdfunc.core.ragged import Ragged, is_jagged, jagged_dim, restore_ragged
-from tdfunc.core.tree import Tree
+from tdfunc.core.packed import Packed, is_packable, pack_node
+from tdfunc.errors import blame
+from tdfunc.leaves.base import Entry
+from tdfunc.leaves.column import Column
+from tdfunc.leaves.constant import Constant
+from tdfunc.leaves.ragged import Ragged, is_jagged, jagged_dim, restore_ragged
 from tdfunc.storage.values import dumps, from_json, to_json
+from tdfunc.tree.base import Tree
 
 DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 

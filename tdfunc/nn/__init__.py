@@ -1,8 +1,10 @@
 """Functional modules, ensembles and key-routed modules."""
 
-from tdfunc.nn.calling import call, call_with_state
-from tdfunc.nn.ensemble import Ensemble
-from tdfunc.nn.params import TensorDictParams
+from tdfunc._public import publish as _publish
+from tdfunc.modules.call import call, call_with_state
+from tdfunc.modules.ensemble import Ensemble
+from tdfunc.modules.state import buffers, parameters
+from tdfunc.mutable.params import TensorDictParams
 from tdfunc.nn.probabilistic import (
     NormalParamExtractor,
     ProbabilisticTensorDictModule,
@@ -11,14 +13,7 @@ from tdfunc.nn.probabilistic import (
 from tdfunc.nn.routed import TensorDictModule, TensorDictModuleBase
 from tdfunc.nn.routed_ensemble import EnsembleModule
 from tdfunc.nn.sequential import TensorDictSequential
-from tdfunc.nn.settings import (
-    InteractionType,
-    interaction_type,
-    set_interaction_type,
-    set_skip_existing,
-    skip_existing,
-)
-from tdfunc.nn.state import buffers, parameters
+from tdfunc.nn.settings import InteractionType, interaction_type, set_interaction_type, set_skip_existing, skip_existing
 
 __all__ = [
     "Ensemble",
@@ -40,3 +35,5 @@ __all__ = [
     "set_skip_existing",
     "skip_existing",
 ]
+
+_publish(globals(), __all__)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from tdfunc.core.keys import NestedKey, as_path, unravel_key
+from tdfunc.keys import NestedKey, as_path, unravel_key
 from tdfunc.nn.routed import TensorDictModuleBase, as_keys, write
 from tdfunc.nn.sequential import TensorDictSequential
 from tdfunc.nn.settings import IGNORED, InteractionType, interaction_type, skip_existing

@@ -5,14 +5,14 @@ from typing import Any, Self
 
 from torch.nn import Module
 
+from tdfunc._torch import MODULES
 from tdfunc.core.edit import find
-from tdfunc.core.errors import MismatchError
-from tdfunc.core.keys import NestedKey, as_path, unravel_key
 from tdfunc.core.node import Node
-from tdfunc.core.private import MODULES
-from tdfunc.core.tree import Tree
-from tdfunc.facade.tensordict import TensorDict
+from tdfunc.errors import MismatchError
+from tdfunc.keys import NestedKey, as_path, unravel_key
+from tdfunc.mutable.tensordict import TensorDict
 from tdfunc.nn.settings import IGNORED, kept_outputs
+from tdfunc.tree.base import Tree
 
 
 def as_keys(keys: Any) -> list[NestedKey]:

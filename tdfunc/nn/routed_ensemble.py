@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch.nn import Module, Parameter
 
-from tdfunc.core.keys import NestedKey
-from tdfunc.core.private import RESET_PARAMETERS
-from tdfunc.nn.binding import standalone
-from tdfunc.nn.ensemble import Ensemble
-from tdfunc.nn.members import refuse_gradient_hooks
+from tdfunc._torch import RESET_PARAMETERS
+from tdfunc.keys import NestedKey
+from tdfunc.modules.copy import independent_copy
+from tdfunc.modules.ensemble import Ensemble
+from tdfunc.modules.members import refuse_gradient_hooks
+from tdfunc.modules.state import distinct, module_tensors
 from tdfunc.nn.routed import TensorDictModuleBase
-from tdfunc.nn.state import distinct, held
 
 
 def _reset(layer: Any) -> None:
@@ -23,10 +23,10 @@ def _reset(layer: Any) -> None:
 
 def _fresh(module: Module) -> Module:
     """A copy whose trainable parameters are drawn anew."""
-    originals, copies = distinct(held(module)).values(), {}
+    originals, copies = distinct(module_tensors(module)).values(), {}
     for x in originals:
         copies[id(x)] = Parameter(x.detach().clone(), x.requires_grad) if isinstance(x, Parameter) else x.clone()
-    member = standalone(module, dict(copies)).apply(_reset)
+    member = independent_copy(module, dict(copies)).apply(_reset)
     for x in originals:
         if isinstance(x, Parameter) and not x.requires_grad:
             copies[id(x)].copy_(x)

@@ -5,10 +5,10 @@ from typing import Any, Self
 
 from torch.nn import Module, ModuleDict, ModuleList
 
-from tdfunc.core.keys import NestedKey, as_path
-from tdfunc.core.tree import Tree
+from tdfunc.keys import NestedKey, as_path
 from tdfunc.nn.routed import TensorDictModuleBase, as_keys
 from tdfunc.nn.settings import IGNORED
+from tdfunc.tree.base import Tree
 
 
 class _Function(Module):

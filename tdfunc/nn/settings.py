@@ -7,8 +7,8 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tdfunc.core.keys import NestedKey, unravel_key
 from tdfunc.core.node import Node
+from tdfunc.keys import NestedKey, unravel_key
 
 #: The out key of an output that is thrown away.
 IGNORED = "_"

@@ -6,11 +6,11 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from tdfunc.core.entry import padded
-from tdfunc.core.tree import Tree
+from tdfunc.core.construct import require_tree
+from tdfunc.leaves.base import with_ndim
 from tdfunc.optim.hyper import Value, check_range, for_members
-from tdfunc.transforms.autodiff import collect, has_gradient
-from tdfunc.transforms.mapping import require_tree
+from tdfunc.transforms.grad import collect, has_gradient
+from tdfunc.tree.base import Tree
 
 T = TypeVar("T", bound=Tree)
 
@@ -38,6 +38,6 @@ def clip_by_global_norm(grads: T, max_norm: Value) -> T:
     scale = (for_members("max_norm", max_norm, batch, norm.device) / (norm + 1e-6)).clamp_max(1).to(norm.dtype)
 
     def scaled(x: Tensor) -> Tensor:
-        return (x * padded(scale.to(x.device), x.ndim)).to(x.dtype) if has_gradient(x) else x
+        return (x * with_ndim(scale.to(x.device), x.ndim)).to(x.dtype) if has_gradient(x) else x
 
     return grads._map(scaled)

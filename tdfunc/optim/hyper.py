@@ -7,10 +7,10 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from tdfunc.core.entry import Shape
-from tdfunc.core.errors import MismatchError
-from tdfunc.core.private import is_vmapped
+from tdfunc._torch import is_vmapped
 from tdfunc.core.rows import broadcasts
+from tdfunc.errors import MismatchError
+from tdfunc.typing import Shape
 
 Value: TypeAlias = float | Tensor
 Hyper: TypeAlias = Value | Callable[[Tensor], Value]

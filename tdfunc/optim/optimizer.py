@@ -6,17 +6,18 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from tdfunc.core.entry import Constant, Entry, padded
-from tdfunc.core.errors import KeyMismatchError, MismatchError, blame
-from tdfunc.core.frozen import FrozenTensorDict
-from tdfunc.core.node import Node, packed_alike, walk
-from tdfunc.core.pack import pack_node
-from tdfunc.core.packed import Packed
-from tdfunc.core.private import is_transformed
-from tdfunc.core.tree import Tree, as_plain
+from tdfunc._torch import is_transformed
+from tdfunc.core.construct import require_tree
+from tdfunc.core.node import Node
+from tdfunc.core.packed import Packed, pack_node, packed_alike
+from tdfunc.core.traverse import walk
+from tdfunc.errors import KeyMismatchError, MismatchError, blame
+from tdfunc.leaves.base import Entry, with_ndim
+from tdfunc.leaves.constant import Constant
 from tdfunc.optim.hyper import Hyper, Value, at_step, precise
-from tdfunc.transforms.autodiff import differentiable, has_gradient
-from tdfunc.transforms.mapping import require_tree
+from tdfunc.transforms.grad import differentiable, has_gradient
+from tdfunc.tree.base import Tree, as_plain
+from tdfunc.tree.frozen import FrozenTensorDict
 
 T = TypeVar("T", bound=Tree)
 Terms = dict[str, Value]
@@ -192,4 +193,4 @@ def _fit(terms: Terms, param: Tensor) -> Terms:
     if not tensors:
         return terms
     stacked = torch.stack(list(tensors.values())).to(param.device, param.dtype)
-    return terms | dict(zip(tensors, padded(stacked, param.ndim + 1).unbind(), strict=True))
+    return terms | dict(zip(tensors, with_ndim(stacked, param.ndim + 1).unbind(), strict=True))

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdfunc.core.private import fused_adam_, is_transformed
+from tdfunc._torch import fused_adam_, is_transformed
 from tdfunc.optim.hyper import Hyper, Value, check_range, is_zero
 from tdfunc.optim.optimizer import Optimizer, Terms
 

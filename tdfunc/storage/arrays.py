@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdfunc.core.entry import Shape
-from tdfunc.core.private import is_vmapped
+from tdfunc._torch import is_vmapped
 from tdfunc.storage import system
 from tdfunc.storage.checks import MAX_DIMS
+from tdfunc.typing import Shape
 
 PIECE_BYTES = 1 << 24
 

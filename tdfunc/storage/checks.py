@@ -8,20 +8,16 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tdfunc.core.batch import as_names, lead_shape
-from tdfunc.core.entry import Names, Shape
-from tdfunc.core.errors import blame, misfit
 from tdfunc.core.node import Node
+from tdfunc.errors import StoreError, blame, misfit
 from tdfunc.storage import system
+from tdfunc.typing import Names, Shape
 
 MAX_MANIFEST_BYTES = 32 << 20
 #: Linux allows a process 65,530 mappings by default.
 MAX_FILES = 50_000
 MAX_DIMS = 64
 _MISREADINGS = (ValueError, TypeError, LookupError, ArithmeticError, RuntimeError)
-
-
-class StoreError(ValueError):
-    """A file cannot be read as what it should be. The message names it."""
 
 
 class Record(NamedTuple):

@@ -7,15 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tdfunc.core.column import Column
-from tdfunc.core.entry import Constant, Shape
-from tdfunc.core.keys import MAX_DEPTH
 from tdfunc.core.node import Node
-from tdfunc.core.ragged import Block, Ragged
+from tdfunc.keys import MAX_DEPTH
+from tdfunc.leaves.column import Column
+from tdfunc.leaves.constant import Constant
+from tdfunc.leaves.ragged import Block, Ragged
 from tdfunc.storage.arrays import dtype_named
 from tdfunc.storage.checks import Build, Record, check_node, field, sizes
 from tdfunc.storage.tables import READ_ONLY, BlockTable, Pack, TextTable
 from tdfunc.storage.values import from_json
+from tdfunc.typing import Shape
 
 #: Maps the array with this number, dtype and shape.
 Fetch = Callable[[int, torch.dtype, Shape], Tensor]

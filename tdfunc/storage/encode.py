@@ -8,13 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdfunc.core.column import Column
-from tdfunc.core.entry import Constant
-from tdfunc.core.errors import blame
-from tdfunc.core.keys import check_depth
 from tdfunc.core.node import Node
-from tdfunc.core.ragged import Ragged, is_jagged, jagged_dim
-from tdfunc.core.rows import is_dense
+from tdfunc.errors import blame
+from tdfunc.keys import check_depth
+from tdfunc.leaves.column import Column
+from tdfunc.leaves.constant import Constant
+from tdfunc.leaves.ragged import Ragged, is_dense, is_jagged, jagged_dim
 from tdfunc.storage.arrays import Array, array_of, cut, dtype_name, pieces_of
 from tdfunc.storage.checks import MAX_FILES, check_node
 from tdfunc.storage.values import dumps, to_json

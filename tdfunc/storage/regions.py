@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 
-from tdfunc.core.private import was_written
+from tdfunc._torch import was_written
 from tdfunc.storage import system
 from tdfunc.storage.arrays import Array, check_space, write_array
 from tdfunc.storage.checks import damaged, open_file

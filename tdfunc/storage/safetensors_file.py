@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tdfunc.core.entry import Constant, Shape
-from tdfunc.core.errors import KeyMismatchError, show
-from tdfunc.core.extras import require
-from tdfunc.core.node import Node, walk
-from tdfunc.core.rows import is_dense
+from tdfunc._extras import require
+from tdfunc.core.node import Node
+from tdfunc.core.traverse import walk
+from tdfunc.errors import KeyMismatchError, show
+from tdfunc.leaves.constant import Constant
+from tdfunc.leaves.ragged import is_dense
 from tdfunc.storage.arrays import Array, dtype_named, new_file, replacing
 from tdfunc.storage.checks import Build, field, read_json, reading, sizes
 from tdfunc.storage.decode import Decoder
@@ -19,6 +20,7 @@ from tdfunc.storage.encode import Encoder
 from tdfunc.storage.store import VERSION, check_version
 from tdfunc.storage.tensor import map_part
 from tdfunc.storage.values import dumps
+from tdfunc.typing import Shape
 
 _DTYPES = {
     **{"BOOL": "bool", "BF16": "bfloat16", "C64": "complex64", "F8_E8M0": "float8_e8m0fnu"},

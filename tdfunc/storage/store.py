@@ -11,17 +11,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tdfunc.core.entry import Shape
-from tdfunc.core.extras import require
+from tdfunc._extras import require
 from tdfunc.core.node import Node
+from tdfunc.errors import StoreError
 from tdfunc.storage import system
 from tdfunc.storage.arrays import Array, check_space, new_file, npy_header, write_array
-from tdfunc.storage.checks import MAX_MANIFEST_BYTES, Build, StoreError, check_folder, field, load_json, reading
+from tdfunc.storage.checks import MAX_MANIFEST_BYTES, Build, check_folder, field, load_json, reading
 from tdfunc.storage.decode import Decoder
 from tdfunc.storage.encode import Encoder
 from tdfunc.storage.regions import Region, scratch_regions
 from tdfunc.storage.tensor import map_tensor
 from tdfunc.storage.values import dumps
+from tdfunc.typing import Shape
 
 VERSION = 1
 MANIFEST = "manifest.json"

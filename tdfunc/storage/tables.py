@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from tdfunc.core.coded import Coded
-from tdfunc.core.column import Column
-from tdfunc.core.ragged import Block, Ragged
-from tdfunc.core.table import Table
+from tdfunc.leaves.coded import Coded, Table
+from tdfunc.leaves.column import Column
+from tdfunc.leaves.ragged import Block, Ragged
 from tdfunc.storage.values import from_json
 
 READ_ONLY = "strings and ragged rows in a store change only when the whole tree is saved again"

@@ -4,17 +4,15 @@ import functools
 import math
 import os
 from collections.abc import Sequence
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from tdfunc.core.batch import as_batch, as_sizes
-from tdfunc.core.entry import Shape
 from tdfunc.storage.arrays import Array, array_of, check_space, new_file, replacing, write_array
 from tdfunc.storage.regions import Region, is_labelled, label, scratch_regions
-
-FilePath: TypeAlias = str | os.PathLike[str]
+from tdfunc.typing import FilePath, Shape
 
 
 class _Meta(type(Tensor)):  # type: ignore[misc]

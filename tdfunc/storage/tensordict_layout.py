@@ -16,18 +16,20 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
-from tdfunc.core.column import column
-from tdfunc.core.entry import Constant, Shape
 from tdfunc.core.join import stack_nodes
-from tdfunc.core.keys import MAX_DEPTH, Path
 from tdfunc.core.node import Node
-from tdfunc.core.ragged import Ragged
+from tdfunc.errors import StoreError
+from tdfunc.keys import MAX_DEPTH, Path
+from tdfunc.leaves.column import column
+from tdfunc.leaves.constant import Constant
+from tdfunc.leaves.ragged import Ragged
 from tdfunc.storage import checks
 from tdfunc.storage.arrays import dtype_named
-from tdfunc.storage.checks import Build, Record, StoreError, check_folder, check_node, damaged, field, reading, sizes
+from tdfunc.storage.checks import Build, Record, check_folder, check_node, damaged, field, reading, sizes
 from tdfunc.storage.regions import Region
 from tdfunc.storage.tables import READ_ONLY, BlockTable, Pack
 from tdfunc.storage.tensor import map_part, map_tensor
+from tdfunc.typing import Shape
 
 META = "meta.json"
 

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdfunc.core.column import Column
-from tdfunc.core.entry import Constant
-from tdfunc.core.errors import show
 from tdfunc.core.node import Node
-from tdfunc.core.ragged import Ragged, is_jagged
+from tdfunc.errors import show
+from tdfunc.leaves.column import Column
+from tdfunc.leaves.constant import Constant
+from tdfunc.leaves.ragged import Ragged, is_jagged
 
 
 def _expect(what: str, actual: Any, expected: Any, path: tuple[Any, ...]) -> None:

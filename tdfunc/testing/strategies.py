@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from tdfunc.core.column import Column
-from tdfunc.core.entry import Shape
-from tdfunc.core.extras import require
-from tdfunc.core.frozen import freeze
-from tdfunc.core.ragged import Ragged
+from tdfunc._extras import require
+from tdfunc.leaves.column import Column
+from tdfunc.leaves.ragged import Ragged
+from tdfunc.tree.frozen import freeze
+from tdfunc.typing import Shape
 
 if TYPE_CHECKING:
     from hypothesis.strategies import SearchStrategy

@@ -8,19 +8,19 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from tdfunc.core.coded import Coded
-from tdfunc.core.entry import Constant, Shape
-from tdfunc.core.errors import MismatchError, show
-from tdfunc.core.frozen import FrozenTensorDict
-from tdfunc.core.keys import Path
-from tdfunc.core.node import Node, walk
-from tdfunc.core.pack import pack_node
-from tdfunc.core.packed import Packed
-from tdfunc.core.private import is_vmapped
-from tdfunc.core.ragged import Ragged, is_jagged
-from tdfunc.core.rows import is_dense
-from tdfunc.core.tree import Tree
-from tdfunc.transforms.mapping import require_tree
+from tdfunc._torch import is_vmapped
+from tdfunc.core.construct import require_tree
+from tdfunc.core.node import Node
+from tdfunc.core.packed import Packed, pack_node
+from tdfunc.core.traverse import walk
+from tdfunc.errors import MismatchError, show
+from tdfunc.keys import Path
+from tdfunc.leaves.coded import Coded
+from tdfunc.leaves.constant import Constant
+from tdfunc.leaves.ragged import Ragged, is_dense, is_jagged
+from tdfunc.tree.base import Tree
+from tdfunc.tree.frozen import FrozenTensorDict
+from tdfunc.typing import Shape
 
 T = TypeVar("T", bound=Tree)
 

@@ -3,28 +3,16 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from tdfunc.core.errors import KeyMismatchError, MismatchError, blame
+from tdfunc.core.construct import require_tree
 from tdfunc.core.join import check_trees, shared_names
-from tdfunc.core.keys import Path
 from tdfunc.core.node import N, Node
-from tdfunc.core.read import unwrap
-from tdfunc.core.tree import Tree
-from tdfunc.transforms.mapping import require_tree
+from tdfunc.core.traverse import divide
+from tdfunc.errors import KeyMismatchError, MismatchError, blame
+from tdfunc.keys import Path
+from tdfunc.leaves.column import unwrap
+from tdfunc.tree.base import Tree
 
 T = TypeVar("T", bound=Tree)
-
-
-def divide(node: N, chosen: Callable[[Path, Any], Any], prefix: Path = ()) -> tuple[N, N]:
-    """The entries that are `chosen`, and the others. A child that loses all its keys goes; an empty one is in both."""
-    sides: tuple[dict[str, Any], dict[str, Any]] = ({}, {})
-    for key, value in node._data.items():
-        if isinstance(value, Node):
-            for side, part in zip(sides, divide(value, chosen, (*prefix, key)), strict=True):
-                if len(part._data) or not len(value._data):
-                    side[key] = part
-        else:
-            sides[0 if chosen((*prefix, key), value) else 1][key] = value
-    return node._like(sides[0], node._batch, node._names), node._like(sides[1], node._batch, node._names)
 
 
 def partition(tree: T, predicate: Callable[[Path, Any], Any]) -> tuple[T, T]:

@@ -6,12 +6,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from tdfunc.core.column import column
 from tdfunc.core.join import stack_nodes
 from tdfunc.core.node import Node
-from tdfunc.core.tree import Tree
-from tdfunc.transforms.structure import over
+from tdfunc.leaves.column import column
+from tdfunc.transforms.structure import map_structure
 from tdfunc.transforms.vmap import mapped_dim, mapped_size
+from tdfunc.tree.base import Tree
 
 C = TypeVar("C")
 
@@ -62,12 +62,16 @@ def scan(fn: Callable[[C, Any], tuple[C, Any]], init: C, xs: Any, dim: int = 0, 
     size = mapped_size(xs, dim)
     if size == 0:
         raise ValueError("scan needs at least one row, since only a call of fn tells what y holds.")
-    inputs = over(lambda x: None if x is None else _Steps(x, dim), xs)
+    inputs = map_structure(lambda x: None if x is None else _Steps(x, dim), xs)
     carry, ys = init, []
     for i in reversed(range(size)) if reverse else range(size):
-        out = fn(*over(_own_copy, (carry, over(lambda steps, i=i: None if steps is None else steps.rows[i], inputs))))
+        out = fn(
+            *map_structure(
+                _own_copy, (carry, map_structure(lambda steps, i=i: None if steps is None else steps.rows[i], inputs))
+            )
+        )
         if not isinstance(out, tuple) or len(out) != 2:
             raise TypeError(f"scan's function returns (carry, y), not a {type(out).__name__}. For no y, give None.")
         carry = out[0]
         ys.append(out[1])
-    return carry, over(lambda *parts: _stack(dim, *parts), *(ys[::-1] if reverse else ys))
+    return carry, map_structure(lambda *parts: _stack(dim, *parts), *(ys[::-1] if reverse else ys))

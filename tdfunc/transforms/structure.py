@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
-from tdfunc.core.entry import Entry
+from tdfunc._torch import torch_pytree
 from tdfunc.core.node import Node
-from tdfunc.core.private import torch_pytree
+from tdfunc.leaves.base import Entry
 
 
-def over(fn: Callable[..., Any], value: Any, *guides: Any) -> Any:
+def map_structure(fn: Callable[..., Any], value: Any, *guides: Any) -> Any:
     """Apply `fn` to each tree, tensor or other leaf in `value`, and to what `guides` have in that place.
 
     A guide follows the structure of `value`, except that an int or `None` stands for everything below it.
@@ -23,7 +23,7 @@ def over(fn: Callable[..., Any], value: Any, *guides: Any) -> Any:
         if spec.is_leaf():
             return fn(value, *guides)
     columns = [_parts(guide, value, len(children)) for guide in guides]
-    results = [over(fn, *row) for row in zip(children, *columns, strict=True)]
+    results = [map_structure(fn, *row) for row in zip(children, *columns, strict=True)]
     return tuple(results) if spec is None else spec.unflatten(results)
 
 
@@ -43,9 +43,9 @@ def _parts(guide: Any, value: Any, count: int) -> Any:
 
 def protected(value: Any) -> Any:
     """`value` with the nesting of its mutable trees copied, so that a user's function cannot change their keys."""
-    return over(lambda x: x._copy() if isinstance(x, Node) and not x._frozen else x, value)
+    return map_structure(lambda x: x._copy() if isinstance(x, Node) and not x._frozen else x, value)
 
 
 def map_tensors(fn: Callable[[Tensor], Tensor], value: Any) -> Any:
     """Apply `fn` to the tensors in `value`, always in one order. A packed tree gives its buffers."""
-    return over(lambda x: fn(x) if isinstance(x, Tensor) else x._map(fn) if isinstance(x, Entry) else x, value)
+    return map_structure(lambda x: fn(x) if isinstance(x, Tensor) else x._map(fn) if isinstance(x, Entry) else x, value)

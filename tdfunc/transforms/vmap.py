@@ -11,13 +11,14 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from tdfunc.core import private
-from tdfunc.core.coded import Coded
-from tdfunc.core.entry import Shape, inserted, removed
-from tdfunc.core.errors import MismatchError
+from tdfunc import _torch
 from tdfunc.core.join import cat_nodes
 from tdfunc.core.node import Node
-from tdfunc.transforms.structure import over, protected
+from tdfunc.errors import MismatchError
+from tdfunc.leaves.base import inserted, removed
+from tdfunc.leaves.coded import Coded
+from tdfunc.transforms.structure import map_structure, protected
+from tdfunc.typing import Shape
 
 R = TypeVar("R")
 
@@ -50,7 +51,7 @@ def mapped_size(values: Any, dims: Any) -> int:
             shape, at = mapped_dim(value, dim)
             sizes.append(shape[at])
 
-    over(note, values, dims)
+    map_structure(note, values, dims)
     if not sizes:
         raise ValueError("there is no tree or tensor to map over. Give at least one a dim other than None.")
     if any([size != sizes[0] for size in sizes]):
@@ -66,8 +67,8 @@ def _run(
             return protected(value)
         old, at = mapped_dim(value, dim)
         if isinstance(value, Tensor):
-            return private.add_batch_dim(value, at, level)
-        return value._move(lambda x: private.add_batch_dim(x, at, level), old, old[:at] + old[at + 1 :], removed(at))
+            return _torch.add_batch_dim(value, at, level)
+        return value._move(lambda x: _torch.add_batch_dim(x, at, level), old, old[:at] + old[at + 1 :], removed(at))
 
     def leave(value: Any, dim: Any) -> Any:
         if value is None or isinstance(value, str):  # a constant, which is the same for all rows
@@ -76,20 +77,20 @@ def _run(
             return value._move(unmapped, (), ()) if isinstance(value, (Node, Coded)) else unmapped(value)
         old, at = mapped_dim(value, dim, 1)
         if isinstance(value, Tensor):
-            return private.remove_batch_dim(value, level, size, at)
+            return _torch.remove_batch_dim(value, level, size, at)
         new = (*old[:at], size, *old[at:])
-        return value._move(lambda x: private.remove_batch_dim(x, level, size, at), old, new, inserted(at))
+        return value._move(lambda x: _torch.remove_batch_dim(x, level, size, at), old, new, inserted(at))
 
     def unmapped(x: Any) -> Any:
-        if isinstance(x, Tensor) and private.is_mapped_at(x, level):
+        if isinstance(x, Tensor) and _torch.is_mapped_at(x, level):
             raise ValueError("an output whose out_dims is None depends on a mapped input. Give it a dim.")
         return x
 
-    private.load_vmap_rules()
-    with private.vmap_level(size, randomness) as level:
-        out = fn(*over(enter, args, in_dims), **(protected(kwargs) if kwargs else kwargs))
+    _torch.load_vmap_rules()
+    with _torch.vmap_level(size, randomness) as level:
+        out = fn(*map_structure(enter, args, in_dims), **(protected(kwargs) if kwargs else kwargs))
         single = isinstance(out, (Tensor, Node)) and isinstance(out_dims, tuple) and len(out_dims) == 1
-        return over(leave, out, out_dims[0] if single else out_dims)
+        return map_structure(leave, out, out_dims[0] if single else out_dims)
 
 
 def _chunk(value: Any, dim: Any, start: int, length: int) -> Any:
@@ -140,12 +141,12 @@ def vmap(
         outs = []
         for start in range(0, size, chunk_size):
             length = min(chunk_size, size - start)
-            part = over(functools.partial(_chunk, start=start, length=length), args, in_dims)
+            part = map_structure(functools.partial(_chunk, start=start, length=length), args, in_dims)
             if randomness == "same" and start + length < size:
                 with torch.random.fork_rng():  # the next chunk draws the same numbers
                     outs.append(_run(fn, part, kwargs, in_dims, out_dims, length, randomness))
             else:
                 outs.append(_run(fn, part, kwargs, in_dims, out_dims, length, randomness))
-        return over(_rejoin, outs[0], out_dims, *outs[1:])
+        return map_structure(_rejoin, outs[0], out_dims, *outs[1:])
 
     return mapped

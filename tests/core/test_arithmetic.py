@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from oracle import leaves, same, tensor_trees
 
 import tdfunc
-from tdfunc.core.arithmetic import POINTWISE
 from tdfunc.testing import assert_close, trees
+from tdfunc.tree.arithmetic import POINTWISE
 
 OPERATORS = [getattr(operator, name) for name in "add sub mul truediv lt le gt ge eq ne".split()]
 INTEGER_OPERATORS = [getattr(operator, name) for name in "floordiv mod pow and_ or_ xor lshift rshift".split()]

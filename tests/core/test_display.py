@@ -18,9 +18,10 @@ from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
 import tdfunc
-from tdfunc.core import display, printing
-from tdfunc.core.keys import as_path
+from tdfunc.keys import as_path
 from tdfunc.testing import trees
+from tdfunc.tree import html as display
+from tdfunc.tree import text as printing
 
 OUR_TAGS = {"pre", "div", "details", "summary", "span", "b"}
 

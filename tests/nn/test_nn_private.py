@@ -4,19 +4,19 @@ import pytest
 import torch
 from torch import nn
 
-from tdfunc.core import private
+from tdfunc import _torch
 
 
 def test_where_a_module_keeps_things():
     net, hook = nn.Module(), print
     net.p, net.b, net.m = nn.Parameter(torch.ones(1)), nn.Buffer(torch.ones(1), persistent=False), nn.ReLU()
-    tables = (private.PARAMETERS, private.BUFFERS, private.MODULES, private.TRANSIENT_BUFFERS)
+    tables = (_torch.PARAMETERS, _torch.BUFFERS, _torch.MODULES, _torch.TRANSIENT_BUFFERS)
     assert [list(vars(net)[name]) for name in tables] == [["p"], ["b"], ["m"], ["b"]]
     for name, register in [
-        (private.FORWARD_HOOKS, net.register_forward_hook),
-        (private.FORWARD_PRE_HOOKS, net.register_forward_pre_hook),
-        (private.BACKWARD_HOOKS, net.register_full_backward_hook),
-        (private.BACKWARD_PRE_HOOKS, net.register_full_backward_pre_hook),
+        (_torch.FORWARD_HOOKS, net.register_forward_hook),
+        (_torch.FORWARD_PRE_HOOKS, net.register_forward_pre_hook),
+        (_torch.BACKWARD_HOOKS, net.register_full_backward_hook),
+        (_torch.BACKWARD_PRE_HOOKS, net.register_full_backward_pre_hook),
     ]:
         with register(hook):
             assert list(vars(net)[name].values()) == [hook]
@@ -24,19 +24,19 @@ def test_where_a_module_keeps_things():
 
 def test_what_the_compiler_leaves_on_modules_and_functions():
     net = nn.ReLU()
-    assert dict(torch.compile(net, backend="eager").named_children()) == {private.COMPILED_CHILD: net}
+    assert dict(torch.compile(net, backend="eager").named_children()) == {_torch.COMPILED_CHILD: net}
     net.compile(backend="eager")
-    assert callable(vars(net)[private.COMPILED_CALL])
+    assert callable(vars(net)[_torch.COMPILED_CALL])
 
     def fn(x):
         return x
 
-    assert private.uncompiled(torch.compile(fn, backend="eager")) is private.uncompiled(fn) is fn
+    assert _torch.uncompiled(torch.compile(fn, backend="eager")) is _torch.uncompiled(fn) is fn
 
 
 def test_untraced_functions_run_at_compile_time():
     calls = []
-    count = private.untraced(lambda: calls.append(1) or 2)
+    count = _torch.untraced(lambda: calls.append(1) or 2)
     fast = torch.compile(lambda x: x * count(), fullgraph=True, backend="eager")
     assert fast(torch.ones(())) == fast(torch.ones(())) == 2 and calls == [1]
 
@@ -44,52 +44,52 @@ def test_untraced_functions_run_at_compile_time():
 def test_attention_resets_itself_under_a_private_name():
     layer = nn.MultiheadAttention(4, 1)
     before = layer.in_proj_weight.clone()
-    getattr(layer, private.RESET_PARAMETERS)()
+    getattr(layer, _torch.RESET_PARAMETERS)()
     assert not torch.equal(layer.in_proj_weight, before)
 
 
 def test_batch_norms_share_a_forward_and_check_their_input():
-    assert nn.BatchNorm1d.forward is nn.BatchNorm3d.forward is private.BatchNorm.forward
+    assert nn.BatchNorm1d.forward is nn.BatchNorm3d.forward is _torch.BatchNorm.forward
     with pytest.raises(ValueError, match="4D"):
-        private.check_batch_norm_input(nn.BatchNorm2d(2), torch.ones(2, 2))
+        _torch.check_batch_norm_input(nn.BatchNorm2d(2), torch.ones(2, 2))
 
 
 def test_the_class_of_spectral_norm():
     layer = nn.utils.parametrizations.spectral_norm(nn.Linear(2, 2))
-    assert type(layer.parametrizations.weight[0]) is private.SpectralNorm
+    assert type(layer.parametrizations.weight[0]) is _torch.SpectralNorm
 
 
 def test_seeing_through_transforms():
     x = torch.ones(2, 3)
 
     def check(row):
-        inner, dim = private.unwrap_batched(row, private.transform_level())
-        assert private.is_transformed() and private.is_batched(row) and inner is x and dim == 1
+        inner, dim = _torch.unwrap_batched(row, _torch.transform_level())
+        assert _torch.is_transformed() and _torch.is_batched(row) and inner is x and dim == 1
         return row
 
     torch.vmap(check, 1)(x)
-    assert not private.is_transformed() and not private.is_batched(x)
-    assert private.is_alias(x, x[1].data) and not private.is_alias(x, x.clone())
+    assert not _torch.is_transformed() and not _torch.is_batched(x)
+    assert _torch.is_alias(x, x[1].data) and not _torch.is_alias(x, x.clone())
 
 
 def test_counting_the_transforms_that_differentiate():
     seen, x = [], torch.ones(2)
     for transform in (torch.vmap, torch.func.grad, torch.func.jacfwd, torch.func.hessian):
-        transform(lambda x: seen.append(private.derivative_levels()) or x.sum())(x)
-    assert seen == [0, 1, 1, 2] and private.derivative_levels() == 0
+        transform(lambda x: seen.append(_torch.derivative_levels()) or x.sum())(x)
+    assert seen == [0, 1, 1, 2] and _torch.derivative_levels() == 0
 
 
 def test_instance_norms_share_a_forward():
-    assert nn.InstanceNorm1d.forward is nn.InstanceNorm3d.forward is private.InstanceNorm.forward
+    assert nn.InstanceNorm1d.forward is nn.InstanceNorm3d.forward is _torch.InstanceNorm.forward
 
 
 def test_seeing_hooks_and_caches():
     x = torch.ones(1, requires_grad=True)
     for block, is_open in [
-        (nn.utils.parametrize.cached, private.caches_parametrizations),
-        (torch.autograd.graph.save_on_cpu, private.has_saved_tensors_hooks),
-        (lambda: x.register_hook(print), lambda: private.has_gradient_hooks(x)),
-        (lambda: x.register_post_accumulate_grad_hook(print), lambda: private.has_gradient_hooks(x)),
+        (nn.utils.parametrize.cached, _torch.caches_parametrizations),
+        (torch.autograd.graph.save_on_cpu, _torch.has_saved_tensors_hooks),
+        (lambda: x.register_hook(print), lambda: _torch.has_gradient_hooks(x)),
+        (lambda: x.register_post_accumulate_grad_hook(print), lambda: _torch.has_gradient_hooks(x)),
     ]:
         with block():
             assert is_open()

@@ -1,4 +1,4 @@
-"""What each release pickled still opens. The folders beside this file were written by the commits they are named for."""
+"""What each release pickled still opens. Each folder beside this file was written by the commit it is named for."""
 
 import pickle
 from pathlib import Path

@@ -1,0 +1,161 @@
+"""Every private name of torch and optree that tdfunc uses. The tests have a check of each."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import optree.registry
+import torch
+import torch.utils._pytree as torch_pytree
+from torch import Tensor
+from torch._C import _functorch
+from torch._functorch import eager_transforms as _grad
+from torch._functorch import vmap as _vmap
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.instancenorm import _InstanceNorm
+from torch.nn.utils import parametrize
+from torch.nn.utils.parametrizations import _SpectralNorm
+from torch.utils.data._utils.collate import default_collate_fn_map
+
+__all__ = [
+    "OPTREE_GLOBAL_NAMESPACE",
+    "add_batch_dim",
+    "default_collate_fn_map",
+    "is_vmapped",
+    "load_vmap_rules",
+    "remove_batch_dim",
+    "torch_pytree",
+    "transform_level",
+    "vmap_level",
+]
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+OPTREE_GLOBAL_NAMESPACE: Any = vars(optree.registry)["__GLOBAL_NAMESPACE"]
+
+# What `torch.vmap` is made of. Its Python pytree handling costs more than a small ensemble's kernels.
+vmap_level = _vmap.vmap_increment_nesting
+add_batch_dim = _vmap._add_batch_dim
+remove_batch_dim = _vmap._remove_batch_dim
+load_vmap_rules = _vmap.lazy_load_decompositions
+
+# What `torch.func.vjp` is made of, for the same reason.
+grad_level = _grad.grad_increment_nesting
+unwrap_for_grad = _grad._unwrap_for_grad
+autograd_grad = _grad._autograd_grad
+
+
+def track_for_grad(tensor: Tensor, level: int) -> Tensor:
+    """`tensor` as an input of the gradient transform at `level`."""
+    with _grad.enable_inplace_requires_grad(True):
+        return _grad._set_tensor_requires_grad(_grad._wrap_for_grad(tensor, level))
+
+
+#: Whether this code runs inside a `torch.func` transform. Unlike `transform_level`, it can be compiled.
+is_transformed = torch._C._are_functorch_transforms_active
+#: Whether a vmap is the innermost transform that a tensor has passed through.
+is_batched = _functorch.is_batchedtensor
+#: `(tensor, level)` gives the tensor as it is outside that vmap, and its mapped dim or `None`.
+unwrap_batched = _functorch._unwrap_batched
+
+
+def transform_level() -> int | None:
+    """How deep inside `torch.func` transforms this code runs, or `None` outside them."""
+    return _functorch.maybe_current_level()
+
+
+def is_vmapped(tensor: Tensor) -> bool:
+    """Whether `tensor` stands for many values at once, so that Python cannot read it."""
+    if torch.compiler.is_compiling():
+        return _functorch.is_batchedtensor(tensor)
+    while _functorch.is_gradtrackingtensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return _functorch.is_batchedtensor(tensor)
+
+
+def is_mapped_at(tensor: Tensor, level: int) -> bool:
+    """Whether `tensor` varies along the dim of the vmap at `level`."""
+    return _functorch._unwrap_batched(tensor, level)[1] is not None
+
+
+is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
+
+
+def shares_memory(a: Tensor, b: Tensor) -> bool:
+    """Whether two tensors are views of one storage. Unlike comparing addresses, this works under transforms."""
+    return not torch.compiler.is_compiling() and is_alias(a, b)
+
+
+# Where a `torch.nn.Module` keeps things in its `__dict__`.
+PARAMETERS, BUFFERS, MODULES = "_parameters", "_buffers", "_modules"
+FORWARD_HOOKS, FORWARD_PRE_HOOKS = "_forward_hooks", "_forward_pre_hooks"
+BACKWARD_HOOKS, BACKWARD_PRE_HOOKS = "_backward_hooks", "_backward_pre_hooks"
+TRANSIENT_BUFFERS = "_non_persistent_buffers_set"
+#: What `module.compile()` adds, and the child in which `torch.compile(module)` keeps the module.
+COMPILED_CALL, COMPILED_CHILD = "_compiled_call_impl", "_orig_mod"
+#: The name under which attention layers have their `reset_parameters`.
+RESET_PARAMETERS = "_reset_parameters"
+
+BatchNorm, InstanceNorm, SpectralNorm = _BatchNorm, _InstanceNorm, _SpectralNorm
+
+
+def check_batch_norm_input(layer: _BatchNorm, x: Tensor) -> None:
+    """Raise if `x` has the wrong number of dims for `layer`."""
+    layer._check_input_dim(x)
+
+
+def uncompiled(fn: Any) -> Any:
+    """The function from which `torch.compile` made `fn`, or else `fn`."""
+    return fn._torchdynamo_orig_callable if getattr(fn, "_torchdynamo_wrapper_id", None) == id(fn) else fn
+
+
+def untraced(fn: F) -> F:
+    """`torch.compiler.assume_constant_result`, without loading the compiler."""
+    fn._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return fn
+
+
+@untraced
+def derivative_levels() -> int:
+    """How many of the transforms around this code differentiate, in either mode."""
+    kinds = (_functorch.TransformType.Grad, _functorch.TransformType.Jvp)
+    return sum([level.key() in kinds for level in _functorch.get_interpreter_stack() or ()])
+
+
+def caches_parametrizations() -> bool:
+    """Whether a `parametrize.cached()` block is open."""
+    return parametrize._cache_enabled > 0
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    """Whether a hook waits for the gradient of `tensor`."""
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def has_saved_tensors_hooks() -> bool:
+    """Whether this code runs inside `checkpoint`, `save_on_cpu` or the like."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def was_written(tensor: Tensor) -> bool:
+    """Whether an in-place operation has ever touched `tensor`, or a view of the same base."""
+    return tensor._version > 0
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    """The tensor of which this one is a view, if it is one."""
+    return tensor._base
+
+
+def fused_adam_(param: Tensor, grad: Tensor, slots: list[Tensor], step: Tensor, options: dict[str, Any]) -> None:
+    """The kernel of `torch.optim.Adam(fused=True)` for one parameter. It is silently wrong unless all strides agree."""
+    torch._fused_adam_([param], [grad], slots[:1], slots[1:2], slots[2:], [step], amsgrad=len(slots) > 2, **options)
+
+
+def same_view(a: Tensor, b: Tensor) -> bool:
+    """Whether two tensors of one storage are the same elements."""
+    return a is b or (a.storage_offset(), a.shape, a.stride(), a.dtype) == (
+        b.storage_offset(),
+        b.shape,
+        b.stride(),
+        b.dtype,
+    )

@@ -1,0 +1,263 @@
+"""Walks that pair several trees by key: `map`, and pointwise operations that broadcast."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tdfunc.core.batch import rebatch, surviving_device
+from tdfunc.core.construct import admit
+from tdfunc.core.join import check_classes, shared_names
+from tdfunc.core.node import N, Node, unequal_keys
+from tdfunc.core.packed import packed_alike
+from tdfunc.core.rows import expand_to
+from tdfunc.errors import MismatchError, blame
+from tdfunc.keys import Path
+from tdfunc.leaves.base import Entry, inserted, take, with_ndim
+from tdfunc.leaves.column import Column
+from tdfunc.leaves.constant import Constant
+from tdfunc.leaves.ragged import Ragged, is_jagged, jagged_to_ragged
+from tdfunc.typing import Shape
+
+#: Makes the result for operands among which are constants, columns or ragged rows, or returns `NotImplemented`.
+Special = Callable[[Sequence[Any], Shape], Any]
+
+
+def _check_keys(nodes: Sequence[Node], datas: Sequence[Any]) -> None:
+    check_classes(nodes)
+    for i in range(1, len(datas)):
+        if datas[i].keys() != datas[0].keys():
+            raise unequal_keys(datas[0], datas[i], i)
+
+
+def _passed(entries: Sequence[Any]) -> Any:
+    """The first tree's constant or column, which per-leaf functions pass through."""
+    if not all([isinstance(entry, (Constant, Column)) for entry in entries]):
+        kinds = ", ".join(type(entry).__name__ for entry in entries)
+        raise MismatchError(f"the trees hold different kinds of entry ({kinds}). Exclude this key, or make them alike.")
+    return entries[0]._map(lambda x: x)
+
+
+def by_block(fn: Callable[[list[Any]], Node], holder: Node, key: str, operands: Sequence[Any]) -> Any:
+    """Apply an operation on trees to ragged rows, once for each group of rows that are alike.
+
+    Args:
+        fn: Takes `operands` again, cut down to one group. A node among them has only `key`.
+        holder: A node that has the batch size of the operands.
+        key: Where the ragged rows are.
+        operands: Nodes, tensors with one dim for each batch dim, and things that pass as they are.
+    """
+    entries = [jagged_to_ragged(o._data[key], holder._batch) if isinstance(o, Node) else o for o in operands]
+    first, *others = [entry for entry in entries if isinstance(entry, Ragged)]
+    lead, groups, results = tuple(first._codes.shape), first._groups(others), []
+    for positions in groups:
+        parts = []
+        for operand, entry in zip(operands, entries, strict=True):
+            if isinstance(operand, Node):
+                rows = entry._group(positions) if isinstance(entry, Ragged) else take(entry, lead, positions)
+                operand = operand._like({} if rows is None else {key: rows}, (len(positions),), None)
+            elif isinstance(operand, Tensor) and operand.ndim:
+                operand = take(with_ndim(operand, len(lead)).expand(lead), lead, positions)
+            parts.append(operand)
+        results.append(fn(parts)._data.get(key))
+    regrouped = first._regrouped(groups, results)
+    return regrouped._settle(regrouped._codes)
+
+
+def map_nodes(fn: Callable[..., Any], nodes: Sequence[N], path: Path | None = None, prune: bool = False) -> N:
+    """Apply a user's function to the tensors of `nodes`, and check each result against the first one's batch size.
+
+    Args:
+        fn: Takes one tensor from each node, after their path if `path` is given.
+        nodes: Trees with equal keys.
+        path: The path of `nodes`.
+        prune: Leave out the keys for which `fn` returns `None`.
+    """
+    first, simple = nodes[0], len(nodes) == 1 and path is None
+    batch, n = first._batch, len(first._batch)
+    if not simple:
+        _check_keys(nodes, [node._data for node in nodes])
+    result = first._like({}, batch, first._names)
+    result._device, data = None, result._data
+    for key, value in first._data.items():
+        try:
+            if simple and type(value) is Tensor:
+                out = fn(value)
+            elif simple and isinstance(value, Node):
+                data[key] = map_nodes(fn, (value,), None, prune)
+                continue
+            else:
+                entries = [node._data[key] for node in nodes]
+                below = None if path is None else (*path, key)
+                if any([isinstance(entry, Entry) for entry in entries]):
+                    if any([isinstance(entry, Ragged) for entry in entries]):
+                        data[key] = by_block(lambda parts: map_nodes(fn, parts, path, prune), first, key, nodes)
+                    elif all([isinstance(entry, Node) for entry in entries]):
+                        data[key] = map_nodes(fn, entries, below, prune)
+                    else:
+                        data[key] = _passed(entries)
+                    continue
+                out = fn(*entries) if below is None else fn(below, *entries)
+            if out is value or (type(out) is Tensor and not out.is_nested and out.shape[:n] == batch):
+                data[key] = out
+            elif out is not None or not prune:
+                data[key] = admit(result, out, 1)
+        except Exception as error:
+            blame(error, key)
+            raise
+    result._device = surviving_device(first._device, data)
+    return result
+
+
+def map_rebatched(fn: Callable[..., Any], nodes: Sequence[N], path: Path | None, batch: Shape, prune: bool) -> N:
+    """`map_nodes` for a function that changes the batch size. Children keep their own further dims if those fit."""
+
+    def loosen(node: N) -> N:
+        return node._like({k: loosen(v) if isinstance(v, Node) else v for k, v in node._data.items()}, (), None)  # type: ignore[arg-type]
+
+    def refit(node: N, source: Node) -> N:
+        for key, child in source._data.items():
+            if isinstance(child, Node) and isinstance(node._data.get(key), Node):
+                try:
+                    node._data[key] = refit(node._data[key], child)
+                except Exception as error:
+                    blame(error, key)
+                    raise
+        try:
+            return rebatch(node, batch + source._batch[len(nodes[0]._batch) :])
+        except RuntimeError:
+            return rebatch(node, batch)
+
+    return refit(map_nodes(fn, [loosen(nodes[0]), *nodes[1:]], path, prune), nodes[0])
+
+
+def _lead(operand: Any) -> Shape | None:
+    if isinstance(operand, Node):
+        return operand._batch
+    return tuple(operand.shape) if isinstance(operand, Tensor) and operand.ndim else None
+
+
+def broadcast(operands: Sequence[Any]) -> list[Any]:
+    """Operands whose trees all have one batch size, and whose tensors have as many dims as that, or none."""
+    leads = [_lead(operand) for operand in operands]
+    shapes = [lead for lead in leads if lead is not None]
+    try:
+        batch = tuple(torch.broadcast_shapes(*shapes))
+    except RuntimeError:
+        raise MismatchError(
+            f"the batch sizes {' and '.join(str(list(shape)) for shape in shapes)} do not broadcast. A tensor operand "
+            "is matched with the batch size; to match it with feature dims, use tdfunc.map."
+        ) from None
+    return [
+        o if lead is None else expand_to(o, lead, batch) if isinstance(o, Node) else with_ndim(o, len(batch), 0)
+        for o, lead in zip(operands, leads, strict=True)
+    ]
+
+
+def _promotes_alike(nodes: Sequence[Node], operands: Sequence[Any]) -> bool:
+    """A 0-d leaf loses a contest of dtypes that its buffer would win. Is that ruled out?"""
+    if nodes[0]._batch or not nodes[0]._data.layout.has_scalars:
+        return True
+    scalars = {operand.dtype for operand in operands if isinstance(operand, Tensor)}
+    if not scalars:  # between trees, both sides of a 0-d leaf are 0-d
+        return True
+    parts = nodes[0]._data.layout.shapes
+    return all([{node._data.parts[part].dtype} == scalars for node in nodes for part in parts])
+
+
+def _unsqueezed(node: Node, at: int, count: int) -> Node:
+    old = node._batch[:at]
+    return node._move(lambda x: with_ndim(x, x.ndim + count, at), old, old + (1,) * count, inserted(at, count))
+
+
+def _children(operands: Sequence[Any], batch: Shape) -> list[Any]:
+    """Children of parents with this batch size, and tensors, with their further batch dims lined up."""
+    n = len(batch)
+    ndim = max([len(operand._batch) for operand in operands if isinstance(operand, Node)])
+    aligned = []
+    for operand in operands:
+        if isinstance(operand, Node):
+            operand._check_led_by(batch)
+        if isinstance(operand, Node) and len(operand._batch) < ndim:
+            operand = _unsqueezed(operand, n, ndim - len(operand._batch))
+        elif isinstance(operand, Tensor) and operand.ndim:
+            operand = with_ndim(operand, ndim)
+        aligned.append(operand)
+    return aligned
+
+
+def _aligned(args: list[Any], paired: Sequence[int], rowwise: Sequence[int], n: int) -> list[Any]:
+    """Tensors led by `n` batch dims, with their feature dims lined up from the right."""
+    ndim = max([args[i].ndim for i in paired])
+    for i in (*paired, *rowwise):
+        if args[i].ndim:
+            args[i] = with_ndim(args[i], ndim, n)
+    return args
+
+
+def _needs_rows(entries: Sequence[Any], rowwise: bool, batch: Shape) -> bool:
+    """Whether to go row by row. torch pairs jagged tensors only if they share their very offsets."""
+    if any([isinstance(entry, Ragged) for entry in entries]):
+        return True
+    if not batch or not any([is_jagged(entry) for entry in entries]):
+        return False
+    return rowwise or any([entry.shape != entries[0].shape for entry in entries])
+
+
+def pointwise(op: Callable[..., Any], operands: Sequence[Any], special: Special | None = None) -> Any:
+    """Apply `op` leaf by leaf. Batch dims broadcast with batch dims, and features with features.
+
+    Args:
+        op: The operation on tensors.
+        operands: Trees, which pair by key; tensors, which broadcast against the batch size; and scalars.
+        special: Has the first word on entries that are not plain tensors.
+    """
+    nodes, paired, rowwise, uneven = [], [], [], False
+    for i, operand in enumerate(operands):
+        if isinstance(operand, Node):
+            nodes.append(operand)
+            paired.append(i)
+            uneven = uneven or operand._batch != nodes[0]._batch
+        elif isinstance(operand, Tensor) and operand.ndim:
+            rowwise.append(i)
+    if rowwise or uneven:
+        operands = broadcast(operands)
+        nodes = [operands[i] for i in paired]
+    first, batch = nodes[0], nodes[0]._batch
+    packed = packed_alike(nodes) and _promotes_alike(nodes, operands)
+    datas = [node._data.parts if packed else node._data for node in nodes]
+    _check_keys(nodes, datas)
+    args, sources, data = list(operands), list(zip(paired, datas, strict=True)), {}
+    for key, value in datas[0].items():
+        try:
+            plain = type(value) is Tensor and not rowwise
+            for i, source in sources:
+                args[i] = entry = source[key]
+                plain = plain and (entry is value or (type(entry) is Tensor and entry.ndim == value.ndim))
+            if plain:
+                data[key] = op(*args)
+                continue
+            entries, nested, alike = [], True, not rowwise
+            for i in paired:
+                entries.append(args[i])
+                nested = nested and isinstance(args[i], Node)
+                alike = alike and nested and args[i]._batch == batch
+            if nested:
+                data[key] = pointwise(op, args if alike else _children(args, batch), special)
+            elif special is not None and (out := special(args, batch)) is not NotImplemented:
+                data[key] = out
+            elif _needs_rows(entries, len(rowwise) > 0, batch):
+                holders = [first._like({key: a}, batch, None) if i in paired else a for i, a in enumerate(args)]
+                data[key] = by_block(lambda parts: pointwise(op, parts, special), first, key, holders)
+            elif any([isinstance(entry, Entry) for entry in entries]):
+                data[key] = _passed(entries)
+            else:
+                data[key] = op(*_aligned(list(args), paired, rowwise, len(batch)))
+        except Exception as error:
+            if packed:  # the leaves name the key
+                return pointwise(op, [o._copy() if isinstance(o, Node) else o for o in operands], special)
+            blame(error, key)
+            raise
+    names = shared_names(nodes) if len(nodes) > 1 else first._names
+    return (first._repacked if packed else first._like)(data, batch, names)

@@ -1,1 +1,0 @@
-"""Mutation: `TensorDict` and tensorclasses. Every pure method comes from the core."""

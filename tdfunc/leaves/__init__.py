@@ -1,0 +1,1 @@
+"""What a tree holds besides tensors and children: constants, columns and ragged rows."""

@@ -1,0 +1,97 @@
+"""What a tree holds: tensors, and `Entry` objects that know how to follow a batch operation."""
+
+import math
+import multiprocessing.context
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from tdfunc.typing import Names, Shape
+
+LeafFn: TypeAlias = Callable[[Tensor], Tensor]
+SplitFn: TypeAlias = Callable[[Tensor], Sequence[Tensor]]
+#: Turns the names of the old batch dims into those of the new ones. `None` keeps them.
+Rename: TypeAlias = Callable[[Names], Names] | None
+
+
+def inserted(dim: int, count: int = 1) -> Callable[[Names], Names]:
+    """The `Rename` for `count` new dims at `dim`."""
+    return lambda names: names[:dim] + (None,) * count + names[dim:]
+
+
+def removed(dim: int) -> Callable[[Names], Names]:
+    """The `Rename` for an operation that drops `dim`."""
+    return lambda names: names[:dim] + names[dim + 1 :]
+
+
+def on_device_of(operand: Tensor, x: Tensor) -> Tensor:
+    """An index or mask on the device of `x`, which may be a leaf's codes on the CPU."""
+    return operand if operand.device == x.device else operand.to(x.device)
+
+
+def with_ndim(x: Tensor, ndim: int, at: int | None = None) -> Tensor:
+    """`x` with dims of size 1 inserted at `at` (by default, last) until it has `ndim` dims."""
+    if x.ndim >= ndim:
+        return x
+    return x[(slice(None),) * (x.ndim if at is None else at) + (None,) * (ndim - x.ndim)]
+
+
+class Entry:
+    """Anything in a tree other than a tensor: a child, a constant, a column or ragged rows."""
+
+    def _move(self, fn: LeafFn, old: Shape, new: Shape, rename: Rename = None) -> Any:
+        """Follow `fn`, which turns the leading dims `old` of any tensor into `new`. `None` means no entry."""
+        raise NotImplementedError
+
+    def _split(self, fn: SplitFn, old: Shape, news: Sequence[Shape], rename: Rename = None) -> Sequence[Any]:
+        """As `_move`, for an operation with one result for each of `news`."""
+        raise NotImplementedError
+
+    def _map(self, fn: LeafFn) -> Any:
+        """Apply `fn`, which keeps shapes, to the tensors that hold the user's data."""
+        return self
+
+
+def move(entry: Any, fn: LeafFn, old: Shape, new: Shape) -> Any:
+    """`Entry._move` for a tensor, an entry or `None`."""
+    if isinstance(entry, Entry):
+        return entry._move(fn, old, new)
+    return None if entry is None else fn(entry)
+
+
+def take(entry: Any, lead: Shape, rows: Tensor) -> Any:
+    """Gather `rows` of an entry, numbered as if its leading dims `lead` were flattened."""
+    total, n = math.prod(lead), len(lead)
+    return move(entry, lambda x: x.reshape((total, *x.shape[n:]))[rows], lead, tuple(rows.shape))
+
+
+def kept_for_spawn(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Keep tensors that were made for pickling alive until a process that is being spawned has opened their memory."""
+    starting = multiprocessing.context.get_spawning_popen()
+    if starting is not None:
+        vars(starting).setdefault("tdfunc_arguments", []).append(arguments)
+    return arguments
+
+
+class Leaf(Entry):
+    """An entry that is not a child. Code that loops over `items()` may convert it along with the tensors."""
+
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        """`Tensor.to` on any tensors inside."""
+        return self._map(lambda x: x.to(*args, **kwargs))
+
+    def clone(self) -> Any:
+        """A copy. Python values are shared."""
+        return self._map(torch.clone)
+
+
+class Viewing:
+    """Marks a function for `_map` that gives the same memory. A column's codes then go through it too."""
+
+    def __init__(self, fn: LeafFn) -> None:
+        self.fn = fn
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.fn(x)

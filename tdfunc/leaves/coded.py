@@ -1,0 +1,184 @@
+"""Leaves that are an integer tensor of row codes plus a table.
+
+Batch operations act on the codes as on any tensor. Only joins and writes look at tables.
+"""
+
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tdfunc._torch import is_vmapped, shares_memory
+from tdfunc.leaves.base import Leaf, LeafFn, Rename, SplitFn
+from tdfunc.typing import Shape
+
+_NO_TEXT = np.zeros(0, np.uint8), np.zeros(1, np.int64)
+
+
+class Table:
+    """Values by id. Every leaf derived from another shares its table, so an id in use never changes meaning.
+
+    The first ids are strings, in UTF-8 `text` cut at `offsets`, which forked workers share. The rest are `objects`.
+    """
+
+    def __init__(self, objects: Sequence[Any] = (), strings: tuple[np.ndarray, np.ndarray] = _NO_TEXT) -> None:
+        self.text, self.offsets = strings
+        #: How many ids come before the objects. `_read` gives their values.
+        self.fixed = len(self.offsets) - 1
+        self.objects = list(objects)
+        #: The leaves that use this table, or `None` once compiled code has made some that cannot be tracked.
+        self.users: weakref.WeakValueDictionary[int, Any] | None = None
+        if not torch.compiler.is_compiling():
+            self.users = weakref.WeakValueDictionary()
+        self._free: list[int] = []
+        self._collect_at = 0
+
+    @staticmethod
+    def of(values: Sequence[Any]) -> "Table":
+        """A table in which `values[i]` has the id `i`."""
+        if not values or not all(type(value) is str for value in values):
+            return Table(values)
+        encoded = [value.encode("utf-8", "surrogatepass") for value in values]
+        offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int64)
+        return Table((), (np.frombuffer(b"".join(encoded), np.uint8), offsets))
+
+    def __len__(self) -> int:
+        return self.fixed + len(self.objects)
+
+    def get(self, ids: Sequence[int]) -> list[Any]:
+        """The values with these ids."""
+        fixed = self.fixed
+        if not fixed:
+            return [self.objects[i] for i in ids]
+        if not self.objects:
+            return self._read(ids)
+        read = iter(self._read([i for i in ids if i < fixed]))
+        return [next(read) if i < fixed else self.objects[i - fixed] for i in ids]
+
+    def _read(self, ids: Sequence[int]) -> list[Any]:
+        text, at = self.text.data, self.offsets.data
+        return [str(text[at[i] : at[i + 1]], "utf-8", "surrogatepass") for i in ids]
+
+    def add(self, values: Sequence[Any]) -> list[int]:
+        """Store `values` for a write in place, and return their ids."""
+        if len(self._free) < len(values) and len(self.objects) >= self._collect_at:
+            self._collect()
+        slots = []
+        for value in values:
+            if not self._free:
+                self._free.append(len(self.objects))
+                self.objects.append(None)
+            slots.append(self._free.pop())
+            self.objects[slots[-1]] = value
+        return [self.fixed + slot for slot in slots]
+
+    def _collect(self) -> None:
+        """Free the objects that no live leaf refers to, seldom enough that a write costs O(1) on average."""
+        if self.users is None:
+            return
+        ids = torch.cat([leaf._ids().flatten() for leaf in list(self.users.values())])
+        used = set((ids[ids >= self.fixed] - self.fixed).tolist())
+        self._free = [slot for slot in range(len(self.objects)) if slot not in used]
+        for slot in self._free:
+            self.objects[slot] = None
+        self._collect_at = 2 * len(used) + len(ids) // 16 + 16
+
+
+class Coded(Leaf):
+    """The common part of columns and ragged rows. The codes stay on the CPU."""
+
+    #: A code is `id << _shift`, plus low bits that the subclass may use.
+    _shift: ClassVar[int] = 0
+    _codes: Tensor
+    _table: Table
+    #: Why this leaf and its views must not be written into, if they must not.
+    _read_only: str | None = None
+
+    @classmethod
+    def _of(cls, codes: Tensor, table: Table) -> Self:
+        leaf = object.__new__(cls)
+        leaf._bind(codes, table)
+        return leaf
+
+    def _bind(self, codes: Tensor, table: Table) -> None:
+        self._codes, self._table = codes, table
+        if torch.compiler.is_compiling():
+            table.users = None
+        elif table.users is not None and not is_vmapped(codes):
+            table.users[id(self)] = self
+
+    def _with(self, codes: Tensor, table: Table | None = None) -> Self:
+        """A leaf like this one, with other codes."""
+        leaf = self._of(codes, self._table if table is None else table)
+        if self._read_only and shares_memory(codes, self._codes):
+            leaf._read_only = self._read_only
+        return leaf
+
+    def _settle(self, codes: Tensor) -> Any:
+        """What a batch operation that gave `codes` puts in its result."""
+        return self._with(codes)
+
+    def _move(self, fn: LeafFn, old: Shape, new: Shape, rename: Rename = None) -> Any:
+        return self._settle(fn(self._codes))
+
+    def _split(self, fn: SplitFn, old: Shape, news: Sequence[Shape], rename: Rename = None) -> Sequence[Any]:
+        return [self._settle(codes) for codes in fn(self._codes)]
+
+    def _ids(self) -> Tensor:
+        return self._codes >> self._shift if self._shift else self._codes
+
+    def _readable(self) -> Tensor:
+        if is_vmapped(self._codes):
+            raise RuntimeError(
+                "inside vmap, strings and ragged rows can be moved and returned but not read, since one call stands "
+                "for every row. Turn them into tensors first, or loop over the rows."
+            )
+        return self._codes
+
+    def _used(self) -> tuple[list[Any], Tensor]:
+        """The table values in use, and codes that refer to that list."""
+        if is_vmapped(self._codes):
+            return self._table.get(range(len(self._table))), self._codes
+        ids = self._ids()
+        used, position = ids.unique(return_inverse=True) if ids.ndim else (ids[None], torch.zeros_like(ids))
+        return self._table.get(used.tolist()), self._codes + ((position - ids) << self._shift)
+
+    def _join(self, parts: Sequence["Coded"], fn: Callable[[Sequence[Tensor]], Tensor]) -> Self:
+        """Apply `fn` to the codes of `parts`. Different tables are merged, keeping only the values in use."""
+        if all(part._table is self._table for part in parts):
+            return self._with(fn([part._codes for part in parts]))
+        values: list[Any] = []
+        codes = []
+        for part in parts:
+            used, local = part._used()
+            codes.append(local + (len(values) << self._shift))
+            values += used
+        return self._with(fn(codes), Table.of(values))
+
+    def _import(self, source: "Coded") -> Tensor:
+        """Codes that mean in this leaf's table what `source` holds, to be written in place before the next import."""
+        if source._table is self._table:
+            return source._codes.clone()
+        used, local = source._used()
+        position = local >> self._shift
+        return local + ((torch.tensor(self._table.add(used), dtype=torch.int64)[position] - position) << self._shift)
+
+    @property
+    def batch_size(self) -> torch.Size:
+        """The dims that hold one value for each position."""
+        return self._codes.shape
+
+    def __len__(self) -> int:
+        return len(self._codes)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[i] for i in range(len(self)))
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._settle(self._codes[index])
+
+    def __copy__(self) -> Self:
+        return self._with(self._codes)

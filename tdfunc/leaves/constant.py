@@ -1,0 +1,95 @@
+"""Constants: one Python value for all rows of a tree."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tdfunc.leaves.base import Leaf, LeafFn, Rename, SplitFn
+from tdfunc.typing import Shape
+
+
+class Constant(Leaf):
+    """One Python value for all rows of a tree. It is exported under tensordict's name, `NonTensorData`.
+
+    Wrap a number or a list in it to keep that from becoming a tensor or a column.
+
+    >>> tdfunc.freeze({"step": tdfunc.NonTensorData(3)}, [4])[1:]["step"]
+    3
+
+    Args:
+        data: The value.
+        batch_size: The shape that the wrapper reports. In a tree, a constant fits every batch size.
+        device: Accepted for tensordict's sake.
+    """
+
+    #: Whether this came out of a batch operation, so that its tree may be a view of another.
+    _moved = False
+    #: Whether this is the value of a column in a single row. Stored in a tree, it is a column again.
+    _cell = False
+    #: Whether this is a plain list, which becomes a column if the tree is given a batch size that it matches.
+    _listed = False
+
+    def __init__(self, data: Any, batch_size: Any = None, device: Any = None) -> None:
+        self._value: Any = data._value if isinstance(data, Constant) else data
+        self._batch = () if batch_size is None else (batch_size,) if isinstance(batch_size, int) else tuple(batch_size)
+
+    @property
+    def data(self) -> Any:
+        """The value."""
+        return self._value
+
+    @property
+    def batch_size(self) -> torch.Size:
+        """The batch size of the `TensorDict` that gave out this wrapper."""
+        return torch.Size(self._batch)
+
+    @property
+    def shape(self) -> torch.Size:
+        """The same as `batch_size`."""
+        return torch.Size(self._batch)
+
+    def __getitem__(self, index: Any) -> "Constant":
+        return Constant(self._value, torch.empty(()).expand(self._batch)[index].shape)
+
+    def tolist(self) -> Any:
+        """The value once for each row of `batch_size`, in nested lists."""
+        return [self[0].tolist() for _ in range(self._batch[0])] if self._batch else self._value
+
+    def _move(self, fn: LeafFn, old: Shape, new: Shape, rename: Rename = None) -> "Constant":
+        if self._moved:
+            return self
+        moved = Constant(self._value)
+        moved._moved = True
+        return moved
+
+    def _split(self, fn: SplitFn, old: Shape, news: Sequence[Shape], rename: Rename = None) -> Sequence[Any]:
+        return [self._move(lambda x: x, old, old)] * len(news)
+
+    def _map(self, fn: LeafFn) -> "Constant":
+        return Constant(self._value) if self._moved else self
+
+    def __eq__(self, other: object) -> bool:
+        return same_value(self._value, other._value if isinstance(other, Constant) else other)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Constant, (self._value,)
+
+    def __repr__(self) -> str:
+        return f"NonTensorData({self._value!r})"
+
+
+def same_value(a: Any, b: Any) -> bool:
+    """Whether two Python values are interchangeable. In doubt, as for lists of arrays, they are not."""
+    if a is b:
+        return True
+    try:
+        if type(a) is not type(b):
+            return False
+        if isinstance(a, (Tensor, np.ndarray, np.generic)):
+            return a.dtype == b.dtype and a.shape == b.shape and bool((a == b).all())
+        return (a == b) is True
+    except (ValueError, RuntimeError):
+        return False

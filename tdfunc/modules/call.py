@@ -1,0 +1,98 @@
+"""Running a module with other tensors."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from tdfunc import _torch
+from tdfunc._torch import same_view
+from tdfunc.core.node import Node
+from tdfunc.core.packed import Packed, pack_node
+from tdfunc.core.traverse import from_paths
+from tdfunc.errors import MismatchError, show
+from tdfunc.modules.copy import Binding
+from tdfunc.modules.state import Place, distinct, locate, module_tensors, require_module
+from tdfunc.modules.vmap_rules.layers import adapt
+from tdfunc.tree.frozen import FrozenTensorDict
+
+
+def same_tensor(a: Tensor, b: Tensor) -> bool:
+    """Whether two tensors are the same elements of the same memory, seen through any transforms."""
+    if a is b or torch.compiler.is_compiling():
+        return a is b
+    a, b = torch.func.debug_unwrap(a), torch.func.debug_unwrap(b)
+    return _torch.is_alias(a, b) and same_view(a, b)
+
+
+def _replacements(places: list[Place]) -> dict[int, Tensor]:
+    """The given tensors, by the id of the module's tensor that each stands in for."""
+    replaced: dict[int, Tensor] = {}
+    for path, table, is_parameter, new in places:
+        old = table[path[-1]]
+        if old is None:
+            raise KeyError(f"the module's {show(path)} is None, so it takes no tensor. Exclude that key.")
+        if is_parameter and new.shape != old.shape:
+            raise MismatchError(
+                f"{show(path)} has the shape {list(new.shape)}, and the module's is {list(old.shape)}. "
+                "For stacked parameters, call under tdfunc.vmap, or index one member."
+            )
+        if id(old) not in replaced:
+            replaced[id(old)] = new
+        elif not same_tensor(replaced[id(old)], new):
+            first = next(other for other, home, _, _ in places if home[other[-1]] is old)
+            raise MismatchError(
+                f"{show(first)} and {show(path)} are one tensor in the module, but got two. Exclude one of them."
+            )
+    return replaced
+
+
+def bind(module: Module, replaced: dict[int, Tensor], inputs: Any) -> Module:
+    """A copy of `module` for one call with `inputs`."""
+    binding = Binding(module, replaced)
+    adapt(binding.twins, inputs)
+    return binding.module
+
+
+def call(module: Module, params: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The output of `module` with `params` in place of its own tensors. The module never changes.
+
+    >>> net = torch.nn.Linear(2, 1)
+    >>> tdfunc.nn.call(net, tdfunc.freeze({"weight": [[1.0, 2.0]], "bias": [0.5]}), torch.ones(2))
+    tensor([3.5000])
+
+    Args:
+        module: Any module. A shallow copy of it runs, so threads may share it. Updates to buffers are dropped.
+        params: A tree or mapping of parameters, and of buffers if you like. A missing entry falls back to the module's
+            own, and an unknown key raises. A tied weight needs only one of its keys.
+        args: The module's arguments.
+        kwargs: Its keyword arguments.
+    """
+    require_module(module)
+    return bind(module, _replacements(locate(module, params, [])), (args, kwargs))(*args, **kwargs)
+
+
+def call_with_state(module: Module, params: Any, buffers: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    """As `call`, and returns `(output, new_buffers)`. The given buffers are not written.
+
+    >>> net = torch.nn.BatchNorm1d(1)
+    >>> params, buffers = tdfunc.nn.parameters(net), tdfunc.nn.buffers(net)
+    >>> _, new = tdfunc.nn.call_with_state(net, params, buffers, torch.tensor([[1.0], [3.0]]))
+    >>> buffers["running_mean"], new["running_mean"]
+    (tensor([0.]), tensor([0.2000]))
+
+    Args:
+        module: Any module.
+        params: As for `call`.
+        buffers: A tree of buffers. `new_buffers` has all of the module's, in a tree that is frozen, mutable or packed
+            as this one is.
+        args: The module's arguments.
+        kwargs: Its keyword arguments.
+    """
+    require_module(module)
+    twin = bind(module, _replacements(locate(module, buffers, locate(module, params, []))), (args, kwargs))
+    output = twin(*args, **kwargs)
+    kind = buffers._plain() if isinstance(buffers, Node) else FrozenTensorDict
+    new = from_paths(kind, distinct(module_tensors(twin, (_torch.BUFFERS,))))
+    return output, pack_node(new) if isinstance(buffers, Node) and type(buffers._data) is Packed else new

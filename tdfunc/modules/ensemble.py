@@ -1,0 +1,208 @@
+"""Many modules of one structure, run as one."""
+
+import copy
+import functools
+import operator
+import re
+import traceback
+from collections.abc import Callable, Iterable
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+
+from tdfunc import _torch
+from tdfunc.core.join import stack_nodes
+from tdfunc.core.node import Node
+from tdfunc.core.traverse import from_paths
+from tdfunc.errors import MismatchError
+from tdfunc.modules.call import bind
+from tdfunc.modules.copy import independent_copy
+from tdfunc.modules.members import check_settings, stack_tensors
+from tdfunc.modules.state import distinct, module_tensors
+from tdfunc.modules.vmap_rules.layers import is_plain, keep_unflattened
+from tdfunc.transforms.structure import map_structure, protected
+from tdfunc.transforms.vmap import mapped_dim, mapped_size, vmap
+from tdfunc.tree.base import Tree
+from tdfunc.tree.frozen import FrozenTensorDict
+from tdfunc.tree.reading import MISSING
+
+_VMAP_ERRORS = re.compile("vmap|batching rule|functorch|have storage|BatchedTensor", re.IGNORECASE)
+
+
+def _row(value: Any, dim: Any, index: int) -> Any:
+    if dim is None or value is None:
+        return protected(value)
+    return value[(slice(None),) * mapped_dim(value, dim)[1] + (index,)]
+
+
+def _stack(*values: Any) -> Any:
+    if isinstance(values[0], Node):
+        return stack_nodes(values)
+    if isinstance(values[0], str) and len(set(values)) > 1:
+        raise MismatchError(f"the members returned different strings, {list(values)}. Return a tensor instead.")
+    return values[0] if values[0] is None or isinstance(values[0], str) else torch.stack(values)
+
+
+def _refuse_number(value: Any) -> None:
+    if isinstance(value, (int, float, complex)):
+        raise TypeError(
+            f"a member returned the {type(value).__name__} {value}, which cannot be stacked. Return a tensor."
+        )
+
+
+def _cloned(inputs: Any) -> Any:
+    """Copies of the tensors and trees in `inputs`. One that is given twice is copied once."""
+    copies: dict[int, Any] = {}
+
+    def clone(x: Any) -> Any:
+        if isinstance(x, (Tensor, Tree)) and id(x) not in copies:
+            copies[id(x)] = x.clone()
+        return copies.get(id(x), x)
+
+    return map_structure(clone, inputs)
+
+
+def _without_checkpoints(module: Module, args: Any, kwargs: Any) -> Any:
+    """Refuse in the forward pass what would fail, with no layer's name, in the backward pass."""
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled() or _torch.has_saved_tensors_hooks():
+        return module(*args, **kwargs)
+    with torch.autograd.graph.disable_saved_tensors_hooks("vmap supports no checkpoint or other saved-tensor hooks."):
+        return module(*args, **kwargs)
+
+
+def _loop(fn: Callable[..., Any], in_dims: Any, *args: Any) -> Any:
+    """What `vmap(fn, in_dims)(*args)` gives, row by row."""
+    rows = range(mapped_size(args, in_dims))
+    return map_structure(_stack, *[fn(*map_structure(functools.partial(_row, index=i), args, in_dims)) for i in rows])
+
+
+def _explain(error: Exception, module: Module) -> None:
+    """If vmap caused `error`, raise one that names the innermost layer that was running."""
+    if not _VMAP_ERRORS.search(str(error)):
+        return
+    names = {id(layer): f"layer {name!r} ({type(layer).__name__})" for name, layer in module.named_modules() if name}
+    running = [names.get(id(frame.f_locals.get("self"))) for frame, _ in traceback.walk_tb(error.__traceback__)]
+    culprit = next(filter(None, reversed(running)), type(module).__name__)
+    raise RuntimeError(f"{culprit} cannot run under vmap. Pass vectorize=False to loop over the members. {error}")
+
+
+def _unchanged(old: Tensor, new: Tensor) -> bool:
+    """Whether a write can be left out. Only a transform makes that worth knowing, since it may refuse any write."""
+    if torch.compiler.is_compiling() or not _torch.is_transformed():
+        return False
+    old, new = torch.func.debug_unwrap(old), torch.func.debug_unwrap(new)
+    return old.shape == new.shape and torch.equal(old, new)
+
+
+class Ensemble(Module):
+    """Modules of one structure as a single module, whose parameters and buffers are theirs, stacked.
+
+    >>> ensemble = tdfunc.nn.Ensemble([torch.nn.Linear(4, 2) for _ in range(3)])
+    >>> ensemble(torch.ones(5, 4)).shape, ensemble(torch.ones(3, 5, 4), in_dims=0).shape
+    (torch.Size([3, 5, 2]), torch.Size([3, 5, 2]))
+    >>> ensemble.params["weight"].shape, ensemble.member(0).weight.shape
+    (torch.Size([3, 2, 4]), torch.Size([2, 4]))
+
+    Outputs, gradients and running statistics are those of the members in a loop, and each draws its own random
+    numbers. Tied weights stay tied, and frozen ones frozen.
+
+    Args:
+        members: Modules that differ only in the values of their parameters and buffers, which are copied.
+        in_dims: As for `tdfunc.vmap`, the dim of each positional argument that goes over the members. By default they
+            share all. A call may override it. Keyword arguments are always shared.
+        chunk_size: Run this many members at a time, to bound memory.
+        vectorize: With `False`, loop over the members. That suits any module.
+
+    Attributes:
+        stacked: A copy of the first member that holds the stacked tensors. Freeze its layers or set their mode.
+    """
+
+    def __init__(
+        self, members: Iterable[Module], *, in_dims: Any = None, chunk_size: int | None = None, vectorize: bool = True
+    ) -> None:
+        super().__init__()
+        if isinstance(members, Module) and not isinstance(members, torch.nn.ModuleList):
+            raise TypeError(f"Ensemble takes a list of modules, not one {type(members).__name__}.")
+        if chunk_size is not None and chunk_size < 1:
+            raise ValueError(f"chunk_size is None or at least 1, not {chunk_size}.")
+        members = list(members)
+        tensors = stack_tensors(members)
+        check_settings(members)
+        self.stacked = independent_copy(
+            members[0], {id(x): tensors[path] for path, x in module_tensors(members[0]).items()}
+        )
+        for layer in self.stacked.modules():
+            keep_unflattened(layer)
+        self.size, self.in_dims, self.chunk_size, self.vectorize = len(members), in_dims, chunk_size, vectorize
+        self.training = members[0].training
+        self._plain = all(is_plain(x) and not getattr(x, "inplace", False) for x in self.stacked.modules())
+
+    def __len__(self) -> int:
+        return self.size
+
+    def extra_repr(self) -> str:
+        return f"size={self.size}"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        # Python's own copy would leave the closures that a member holds pointing at this ensemble.
+        return independent_copy(self, {id(x): copy.deepcopy(x, memo) for x in module_tensors(self).values()}, memo)
+
+    @property
+    def params(self) -> FrozenTensorDict:
+        """The stacked parameters themselves, under a member's keys, in a frozen tree with a row for each member."""
+        return from_paths(FrozenTensorDict, distinct(module_tensors(self.stacked, (_torch.PARAMETERS,))), (self.size,))
+
+    def member(self, index: int) -> Module:
+        """A standalone module with a copy of the current tensors of one member."""
+        if not -self.size <= operator.index(index) < self.size:
+            raise IndexError(f"there is no member {index} in an ensemble of {self.size}.")
+        rows = {}
+        for x in distinct(module_tensors(self.stacked)).values():
+            row = x.detach()[index].clone()
+            rows[id(x)] = Parameter(row, x.requires_grad) if isinstance(x, Parameter) else row
+        module = independent_copy(self.stacked, rows, {})
+        for layer in module.modules():
+            keep_unflattened(layer, False)
+        return module
+
+    def forward(self, *args: Any, in_dims: Any = MISSING, **kwargs: Any) -> Any:
+        """The members' outputs, stacked along a new first dim."""
+        in_dims = self.in_dims if in_dims is MISSING else in_dims
+        if in_dims is not None and (size := mapped_size(args, in_dims)) != self.size:
+            raise MismatchError(f"in_dims={in_dims} gives {size} inputs to {self.size} members. Use None to share one.")
+        tensors = {".".join(path): x for path, x in distinct(module_tensors(self.stacked)).items()}
+        kept = distinct(module_tensors(self.stacked, (_torch.BUFFERS,)))
+
+        def run(row: Node, inputs: tuple[Any, ...]) -> tuple[Any, Node]:
+            module = bind(self.stacked, {id(x): row._data[key] for key, x in tensors.items()}, (inputs, kwargs))
+            keywords = protected(kwargs) if kwargs else kwargs
+            if not self._plain and (self.chunk_size or not self.vectorize):  # a member may write into its input
+                inputs, keywords = _cloned((inputs, keywords))
+            try:
+                if self._plain or not self.vectorize:
+                    output = module(*inputs, **keywords)
+                else:
+                    output = _without_checkpoints(module, inputs, keywords)
+            except RuntimeError as error:
+                if self.vectorize:
+                    _explain(error, module)
+                raise
+            if not isinstance(output, Tensor):
+                map_structure(_refuse_number, output)
+            after = module_tensors(module, (_torch.BUFFERS,)) if kept else {}
+            return output, FrozenTensorDict._make({".".join(path): after[path] for path in kept}, ())
+
+        rows = FrozenTensorDict._make(tensors, (self.size,))
+        if self.vectorize:
+            output, new = vmap(run, (0, in_dims), randomness="different", chunk_size=self.chunk_size)(rows, args)
+        else:
+            output, new = _loop(run, (0, in_dims), rows, args)
+        for key, value in new._data.items():
+            if tensors[key].shape != value.shape:
+                raise MismatchError(f"forward changed the shape of the buffer {key!r}. Use nn.call_with_state instead.")
+        for key, value in new._data.items():
+            if not _unchanged(tensors[key], value):
+                tensors[key].detach().copy_(value.detach())
+        return output

@@ -1,0 +1,113 @@
+"""A module's tensors as trees, and the places in a module that a tree's keys name."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
+
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
+
+from tdfunc._torch import BUFFERS, COMPILED_CHILD, MODULES, PARAMETERS
+from tdfunc.core.node import Node
+from tdfunc.core.traverse import from_paths
+from tdfunc.errors import show
+from tdfunc.keys import Path, as_path
+from tdfunc.tree.frozen import FrozenTensorDict
+
+#: A key, the dict of a module that it leads to, whether that dict holds parameters, and the tensor given for it.
+Place: TypeAlias = tuple[Path, Any, bool, Tensor]
+LAZY = (UninitializedParameter, UninitializedBuffer)
+
+
+def require_module(value: Any) -> None:
+    """Refuse what is not a module."""
+    if not isinstance(value, Module):
+        raise TypeError(f"expected a torch.nn.Module, not a {type(value).__name__}.")
+
+
+def module_tensors(
+    module: Module, tables: tuple[str, ...] = (PARAMETERS, BUFFERS), prefix: Path = ()
+) -> dict[Path, Tensor]:
+    """The tensors in the given `tables` of a module and its descendants. A tied one is under each of its keys."""
+    require_module(module)
+    state = module.__dict__
+    found = {(*prefix, key): x for table in tables for key, x in state[table].items() if x is not None}
+    for path, x in found.items():
+        if isinstance(x, LAZY):
+            raise ValueError(f"{show(path)} belongs to a lazy layer and has no shape yet. Run the module once first.")
+    for key, child in state[MODULES].items():
+        if child is not None:
+            found.update(module_tensors(child, tables, (*prefix, key)))
+    return found
+
+
+def distinct(tensors: dict[Path, Tensor]) -> dict[Path, Tensor]:
+    """Each tensor under only the first of its keys."""
+    first: dict[int, Path] = {}
+    for path, x in tensors.items():
+        first.setdefault(id(x), path)
+    return {path: tensors[path] for path in first.values()}
+
+
+def parameters(module: Module) -> FrozenTensorDict:
+    """A module's parameters as a nested frozen tree of detached tensors, which share the module's memory.
+
+    >>> list(tdfunc.nn.parameters(torch.nn.Sequential(torch.nn.Linear(2, 3))).keys(True, True))
+    [('0', 'weight'), ('0', 'bias')]
+
+    Args:
+        module: Any module. A tied weight appears once, under its first key. Frozen parameters are included.
+    """
+    return from_paths(
+        FrozenTensorDict, {path: x.detach() for path, x in distinct(module_tensors(module, (PARAMETERS,))).items()}
+    )
+
+
+def buffers(module: Module) -> FrozenTensorDict:
+    """A module's buffers as a nested frozen tree of detached tensors, which share the module's memory.
+
+    >>> list(tdfunc.nn.buffers(torch.nn.BatchNorm1d(2)).keys())
+    ['running_mean', 'running_var', 'num_batches_tracked']
+
+    Args:
+        module: Any module. Buffers that `state_dict` leaves out are included.
+    """
+    return from_paths(
+        FrozenTensorDict, {path: x.detach() for path, x in distinct(module_tensors(module, (BUFFERS,))).items()}
+    )
+
+
+def _unknown(module: Module, path: Path, value: Any) -> Exception:
+    state = module.__dict__
+    present: Iterable[str] = [key for table in (PARAMETERS, BUFFERS, MODULES) for key in state[table].keys()]
+    if path[-1] not in present:
+        return KeyError(
+            f"key {show(path)} names nothing in {type(module).__name__}, which has {present}. Rename or exclude it."
+        )
+    wanted = "a tree" if path[-1] in state[MODULES] else "a tensor"
+    return TypeError(f"{show(path)} must be {wanted} to fit the module, not a {type(value).__name__}.")
+
+
+def locate(module: Module, tree: Any, found: list[Place], prefix: Path = ()) -> list[Place]:
+    """Add to `found` the place of each tensor in a tree or mapping. Keys may also be dotted, or tuples."""
+    if not isinstance(tree, (Node, dict, Mapping)):
+        raise TypeError(
+            f"expected a tree of the module's tensors, as nn.parameters(module) gives, not a {type(tree).__name__}."
+        )
+    state = module.__dict__
+    own, kept, children = state[PARAMETERS], state[BUFFERS], state[MODULES]
+    for key, value in (tree._data if isinstance(tree, Node) else tree).items():
+        if key in own and isinstance(value, Tensor):
+            found.append(((*prefix, key), own, True, value))
+        elif key in kept and isinstance(value, Tensor):
+            found.append(((*prefix, key), kept, False, value))
+        elif key in children and children[key] is not None and isinstance(value, (Node, dict, Mapping)):
+            locate(children[key], value, found, (*prefix, key))
+        elif key == COMPILED_CHILD:  # the compiler sees through the wrapper that has this child
+            locate(module, value, found, (*prefix, key))
+        elif not isinstance(key, str) or "." in key:
+            head, *rest = key.split(".", 1) if isinstance(key, str) else as_path(key)
+            locate(module, {head: {".".join(rest): value} if rest else value}, found, prefix)
+        else:
+            raise _unknown(module, (*prefix, key), value)
+    return found

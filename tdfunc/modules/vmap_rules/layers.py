@@ -1,0 +1,190 @@
+"""What torch's own layers need in order to run well under `vmap` and `grad`. Only copies of modules are touched."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import batch_norm, embedding, linear, normalize
+from torch.overrides import TorchFunctionMode
+
+from tdfunc import _torch
+from tdfunc.modules.vmap_rules.norms import NORMS
+from tdfunc.modules.vmap_rules.recurrent import KERNELS
+
+_ATTENTION = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+_FUSED = (nn.RNNBase, nn.RNNCellBase, nn.Embedding, *_ATTENTION, _torch.SpectralNorm)
+_PLAIN = {kind.__module__ for kind in (nn.Linear, nn.ReLU, nn.Sequential, nn.Dropout, nn.Conv1d, nn.Flatten)}
+
+
+def _normalize_into(*args: Any, out: Tensor | None = None, **kwargs: Any) -> Tensor:
+    result = normalize(*args, **kwargs)
+    return result if out is None else out.copy_(result)
+
+
+def _embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None, *args: Any, **kwargs: Any) -> Tensor:
+    """vmap's rule joins the members' tables into one, where only the first has a padding row."""
+    if kwargs.get("sparse") and _torch.is_vmapped(weight) and torch.is_grad_enabled() and _is_recorded(weight):
+        raise RuntimeError("vmap has no sparse gradients. Give the embedding sparse=False.")
+    output = embedding(input, weight, padding_idx, *args, **kwargs)
+    if padding_idx is None:
+        return output
+    return torch.where((input == padding_idx % weight.shape[0]).unsqueeze(-1), output.detach(), output)
+
+
+_UNFUSED = KERNELS | {normalize: _normalize_into, embedding: _embedding}
+
+
+class _Rerouted(TorchFunctionMode):
+    """Calls stand-ins for torch's functions. Under any mode, attention avoids fused kernels, which lack gradients."""
+
+    def __init__(self, stand_ins: dict[Any, Callable[..., Any]]) -> None:
+        super().__init__()
+        self.stand_ins = stand_ins
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.stand_ins.get(func, func)(*args, **(kwargs or {}))
+
+
+def _rerouted(stand_ins: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with _Rerouted(stand_ins):
+        return forward(*args, **kwargs)
+
+
+def _instance_norm(layer: Any, input: Tensor) -> Tensor:
+    """Maps the running statistics as the input is, so that the kernel may write into them."""
+    kept = layer.__dict__[_torch.BUFFERS]
+    for key in ("running_mean", "running_var"):
+        kept[key] = kept[key] + input.detach().new_zeros((), dtype=kept[key].dtype)
+    return _torch.InstanceNorm.forward(layer, input)
+
+
+def _batch_norm(layer: Any, input: Tensor) -> Tensor:
+    """Rebinds the running statistics, since a transform may refuse to write into them."""
+    own = layer.weight if layer.running_mean is None else layer.running_mean
+    if own is not None and own.dtype == torch.float32 and input.dtype in (torch.float16, torch.bfloat16):
+        return _batch_norm(layer, input.float()).to(input.dtype)  # as autocast needs; vmap's rule takes one dtype
+    if not layer.training or not layer.track_running_stats or layer.running_mean is None:
+        return _torch.BatchNorm.forward(layer, input)
+    _torch.check_batch_norm_input(layer, input)
+    mean, var = [input.detach().new_zeros(x.shape, dtype=x.dtype) for x in (layer.running_mean, layer.running_var)]
+    output = batch_norm(input, mean, var, layer.weight, layer.bias, True, 1.0, layer.eps)
+    count = layer.num_batches_tracked + 1
+    rate = 1 / count.to(mean.dtype) if layer.momentum is None else layer.momentum
+    layer.__dict__[_torch.BUFFERS].update(
+        running_mean=layer.running_mean * (1 - rate) + mean * rate,
+        running_var=layer.running_var * (1 - rate) + var * rate,
+        num_batches_tracked=count,
+    )
+    return output
+
+
+def _is_one_sum(rows: Tensor, weight: Tensor) -> bool:
+    """Whether this is a head with one output, for which the CPU's batched product is up to three times slower."""
+    exact = rows.dtype is weight.dtype and weight.dtype.itemsize >= 4 and not torch.is_autocast_enabled("cpu")
+    return weight.is_cpu and weight.shape[-2:] == (1, rows.shape[-1]) and exact
+
+
+def _linear(layer: Any, input: Tensor) -> Tensor:
+    """Allocates one result for all members, where vmap's own rule has a product, a scaled bias and their sum."""
+    weight, bias, level = layer.weight, layer.bias, _torch.transform_level()
+    if bias is None or level is None or input.ndim < 2 or bias.dtype != weight.dtype:
+        return linear(input, weight, bias)
+    if level == 2 and not _torch.is_batched(weight) and _torch.is_vmapped(weight):
+        # This is `grad` inside a single vmap, so the product is mapped wherever the bias is.
+        one_sum = _is_one_sum(input, weight)
+        return ((input * weight).sum(-1, keepdim=True) if one_sum else linear(input, weight)).add_(bias)
+    (w, w_dim), (b, b_dim), (x, x_dim) = [_torch.unwrap_batched(x, level) for x in (weight, bias, input)]
+    if w_dim != 0 or b_dim != 0 or x_dim not in (0, None):
+        return linear(input, weight, bias)
+    x = x.expand(len(w), *x.shape) if x_dim is None else x
+    rows = x if x.ndim == 3 else x.flatten(1, -2)
+    if _is_one_sum(rows, w):
+        output = (rows * w).sum(-1, keepdim=True) + b.unsqueeze(1)
+    else:
+        output = torch.baddbmm(b.unsqueeze(1), rows, w.mT)
+    return _torch.add_batch_dim(output if x.ndim == 3 else output.unflatten(1, x.shape[1:-1]), 0, level)
+
+
+def _through(forward: Callable[..., Any], layer: Callable[[], Any], /, *args: Any, **kwargs: Any) -> Any:
+    return forward(layer(), *args, **kwargs)
+
+
+def _replace_forward(layer: nn.Module, forward: Callable[..., Any]) -> None:
+    if torch.compiler.is_compiling():
+        layer.__dict__["forward"] = functools.partial(forward, layer)
+    else:  # a cycle would keep the weights alive until the next garbage collection
+        layer.__dict__["forward"] = functools.partial(_through, forward, weakref.ref(layer))
+
+
+def _reroute(layer: nn.Module, stand_ins: dict[Any, Callable[..., Any]]) -> None:
+    if "forward" not in layer.__dict__:
+        _replace_forward(layer, type(layer).forward)
+    layer.__dict__["forward"] = functools.partial(_rerouted, stand_ins, layer.__dict__["forward"])
+
+
+def _do_nothing() -> None:
+    pass
+
+
+def keep_unflattened(layer: nn.Module, keep: bool = True) -> None:
+    """Stop a recurrent layer from moving its weights into one buffer for cuDNN, since they are not its own."""
+    if isinstance(layer, nn.RNNBase):
+        layer.__dict__["flatten_parameters"] = _do_nothing
+        if not keep:
+            del layer.flatten_parameters
+
+
+def is_plain(layer: nn.Module) -> bool:
+    """Whether this is one of torch's simplest layers, which run no code of the user's and need no stand-in."""
+    return type(layer).__module__ in _PLAIN and not isinstance(layer, nn.MultiheadAttention)
+
+
+def _is_recorded(value: Any) -> bool:
+    """Whether ordinary autograd follows `value`, outside all transforms."""
+    return isinstance(value, Tensor) and (torch.compiler.is_compiling() or torch.func.debug_unwrap(value).requires_grad)
+
+
+def _is_second_order(layers: list[nn.Module], inputs: Any) -> bool:
+    """Whether the gradient that a transform takes of this call may be differentiated again."""
+    levels = _torch.derivative_levels()
+    if levels != 1 or torch.compiler.is_compiling():
+        return levels > 0
+    own = [x for layer in layers for table in (_torch.PARAMETERS, _torch.BUFFERS) for x in vars(layer)[table].values()]
+    return any(map(_is_recorded, own + _torch.torch_pytree.tree_leaves(inputs)))
+
+
+@_torch.untraced
+def _names_embedding(kind: Any) -> bool:
+    return "embedding" in getattr(getattr(kind.forward, "__code__", None), "co_names", ())
+
+
+def adapt(layers: list[nn.Module], inputs: Any) -> None:
+    """Prepare the copies of a module's layers, the root first, for one call with `inputs`."""
+    transformed, plain = _torch.is_transformed(), True
+    for layer in layers:
+        keep_unflattened(layer)
+        if not transformed:
+            continue
+        kind, state = type(layer), layer.__dict__
+        if "forward" in state:
+            plain = False
+        elif kind is nn.Linear:
+            weight = state[_torch.PARAMETERS].get("weight")
+            if weight is not None and not torch.compiler.is_compiling() and _torch.is_vmapped(weight):
+                _replace_forward(layer, _linear)
+        elif not is_plain(layer):
+            plain = False
+            if isinstance(layer, _FUSED) or _names_embedding(kind):
+                _reroute(layer, _UNFUSED)
+                for switch in ("activation_relu_or_gelu", "use_nested_tensor"):  # compiled code does not see the mode
+                    if switch in state:
+                        state[switch] = False
+            elif kind.forward is _torch.BatchNorm.forward:
+                _replace_forward(layer, _batch_norm)
+            elif kind.forward is _torch.InstanceNorm.forward and layer.training and layer.running_mean is not None:
+                _replace_forward(layer, _instance_norm)
+    if not plain and _is_second_order(layers, inputs):
+        _reroute(layers[0], NORMS)

@@ -1,0 +1,1 @@
+"""Trees that change in place: `TensorDict`, tensorclasses and `TensorDictParams`."""

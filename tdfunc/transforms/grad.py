@@ -1,0 +1,127 @@
+"""Gradients with respect to trees, from the parts of `torch.func.vjp`, whose pytree handling outweighs small models."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tdfunc import _torch
+from tdfunc.core.node import Node
+from tdfunc.core.packed import Packed, may_be_differentiated
+from tdfunc.core.traverse import divide
+from tdfunc.errors import MismatchError
+from tdfunc.leaves.base import Viewing
+from tdfunc.leaves.ragged import Ragged
+from tdfunc.transforms.structure import map_structure, map_tensors, protected
+
+_NO_HOOKS = "tdfunc.grad, like torch.func.grad, cannot run with saved tensor hooks, as checkpointing uses them."
+
+
+def has_gradient(leaf: Any) -> bool:
+    """Whether a leaf holds floating-point or complex numbers."""
+    if isinstance(leaf, Ragged):
+        return any([has_gradient(entry) for entry, _ in leaf._samples()])
+    return isinstance(leaf, Tensor) and (leaf.is_floating_point() or leaf.is_complex())
+
+
+def _prepared(value: Any) -> Any:
+    """A packed tree stays packed only if its gradient will have the same layout."""
+    if isinstance(value, Node) and type(value._data) is Packed:
+        return value if all([has_gradient(part) for part in value._data.parts.values()]) else value._copy()
+    return value
+
+
+def differentiable(value: Any) -> Any:
+    """The part of a tree that has gradients. Anything else without one becomes `None`."""
+    if isinstance(value := _prepared(value), Node):
+        return value if type(value._data) is Packed else divide(value, lambda _, leaf: has_gradient(leaf))[0]
+    return value if has_gradient(value) else None
+
+
+def collect(value: Any, wanted: Callable[[Tensor], bool]) -> list[Tensor]:
+    """The `wanted` tensors, or buffers, in `value`."""
+    found = []
+
+    def note(x: Tensor) -> Tensor:
+        if wanted(x):
+            found.append(x)
+        return x
+
+    map_tensors(note, value)
+    return found
+
+
+def _loss(out: Any, has_aux: bool) -> Tensor:
+    if has_aux and (not isinstance(out, tuple) or len(out) != 2):
+        raise TypeError(f"with has_aux=True the function returns (value, aux), not a {type(out).__name__}.")
+    loss = out[0] if has_aux else out
+    if not isinstance(loss, Tensor) or loss.ndim or not loss.is_floating_point():
+        got = f"{loss.dtype} of shape {list(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
+        raise MismatchError(f"a gradient needs a real scalar tensor, not {got}. Reduce it, vmap, or pass has_aux=True.")
+    return loss
+
+
+def _filled(template: Any, gradients: Iterator[Tensor]) -> Any:
+    filled = map_tensors(lambda x: next(gradients) if has_gradient(x) else x, template)
+    # autograd may give one tensor, or an expanded one, for several inputs, which a write in place would trip over.
+    return filled._map(torch.clone) if isinstance(filled, Node) and not filled._frozen else filled
+
+
+def value_and_grad(
+    fn: Callable[..., Any], argnums: int | tuple[int, ...] = 0, has_aux: bool = False
+) -> Callable[..., Any]:
+    """A function that returns `(value, grads)` of `fn`, or `((value, aux), grads)`.
+
+    >>> params = tdfunc.freeze({"w": [1.0, 2.0], "steps": 7})
+    >>> value, grads = tdfunc.value_and_grad(lambda p: p["w"].square().sum())(params)
+    >>> value, grads.to_dict()
+    (tensor(5.), {'w': tensor([2., 4.])})
+
+    Args:
+        fn: Returns a scalar tensor, or with `has_aux` a pair of that and anything else.
+        argnums: Which arguments to differentiate. `grads` is shaped like that argument, or is a tuple if this is one.
+            Leaves that have no gradient, such as integers and strings, are left out of it.
+        has_aux: Whether `fn` returns a pair.
+    """
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        positions = [i + len(args) if i < 0 else i for i in ((argnums,) if isinstance(argnums, int) else argnums)]
+        if not all([0 <= i < len(args) for i in positions]) or len(set(positions)) != len(positions):
+            raise ValueError(f"argnums={argnums} must name distinct positional arguments, out of {len(args)}.")
+        chosen = map_structure(_prepared, tuple([args[i] for i in positions]))
+        inputs: list[Tensor] = []
+
+        def track(x: Tensor) -> Tensor:
+            if not has_gradient(x):
+                return x
+            inputs.append(_torch.track_for_grad(x, level))
+            return inputs[-1]
+
+        with torch.autograd.graph.disable_saved_tensors_hooks(_NO_HOOKS), _torch.grad_level() as level:
+            with torch.enable_grad():
+                tracked = dict(zip(positions, map_tensors(track, chosen), strict=True))
+                if not inputs:
+                    raise ValueError(f"argument {argnums} holds no floating-point tensor. Convert it with float().")
+                args = tuple([tracked[i] if i in tracked else protected(arg) for i, arg in enumerate(args)])
+                out = fn(*args, **(protected(kwargs) if kwargs else kwargs))
+            loss = _loss(out, has_aux)
+            value = map_tensors(Viewing(lambda x: _torch.unwrap_for_grad(x, level)), out)
+        # torch.func.grad always records the backward pass, in case the gradient is differentiated again.
+        again = torch.compiler.is_compiling() or may_be_differentiated(value[0] if has_aux else value)
+        gradients = iter(_torch.autograd_grad([loss], inputs, retain_graph=again, create_graph=again))
+        grads = map_structure(lambda x: _filled(differentiable(x), gradients), chosen)
+        return value, grads[0] if isinstance(argnums, int) else grads
+
+    return run
+
+
+def grad(fn: Callable[..., Any], argnums: int | tuple[int, ...] = 0, has_aux: bool = False) -> Callable[..., Any]:
+    """A function that returns the gradients of `fn`, or `(grads, aux)`. The arguments are those of `value_and_grad`."""
+    both = value_and_grad(fn, argnums, has_aux)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        value, grads = both(*args, **kwargs)
+        return (grads, value[1]) if has_aux else grads
+
+    return run

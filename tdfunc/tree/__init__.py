@@ -1,0 +1,1 @@
+"""The tree classes and their pure methods, with a file for each group of methods."""

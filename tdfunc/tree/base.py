@@ -1,0 +1,106 @@
+"""The base classes of all trees, put together from one mixin for each group of methods."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch
+
+from tdfunc._torch import default_collate_fn_map
+from tdfunc.core.construct import construct
+from tdfunc.core.edit import Edit
+from tdfunc.core.node import Node
+from tdfunc.core.packed import is_packed, unpack_for_writing
+from tdfunc.keys import as_path
+from tdfunc.tree import dispatch, html, pickling, pytree, text
+from tdfunc.tree.arithmetic import Arithmetic
+from tdfunc.tree.conversions import Converting
+from tdfunc.tree.entries import Editing
+from tdfunc.tree.reading import Reading
+from tdfunc.tree.reductions import Reductions
+from tdfunc.tree.shapes import Shaping
+from tdfunc.tree.subscripts import Indexing
+
+
+class Tree(Reading, Editing, Indexing, Shaping, Arithmetic, Reductions, Converting):
+    """What frozen trees, `TensorDict` and tensorclasses have in common: every pure method.
+
+    Use it in annotations and with `isinstance`. Every subclass is a pytree node.
+    """
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        module = "tdfunc" if cls.__module__.startswith("tdfunc.") else cls.__module__
+        pytree.register(cls, f"{module}.{cls.__qualname__}")
+        torch.serialization.add_safe_globals([cls])
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        return dispatch.torch_function(func, args, kwargs or {})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickling.reduce_tree(self)
+
+    def __repr__(self) -> str:
+        return text.to_text(self)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:  # or hypothesis would print a dataclass's fields
+        text.to_printer(self, printer)
+
+    def _repr_html_(self) -> str:
+        return html.to_html(self)
+
+    def __treescope_repr__(self, path: str | None, subtree_renderer: Any) -> Any:
+        return html.to_treescope(self, path, subtree_renderer)
+
+    def thaw(self, copy: bool = False) -> Any:
+        """A mutable `TensorDict` with a copy of the nesting. It shares the tensors, unless `copy`."""
+        from tdfunc.mutable.tensordict import TensorDict
+
+        return as_plain(self, TensorDict, copy)
+
+
+def as_plain(tree: Tree, plain: type[Node], copy: bool = False) -> Any:
+    """A copy of the nesting whose root, even if it was a record, has the type `plain`."""
+    tree = tree.clone() if copy else tree
+    return Node._recast(unpack_for_writing(tree) if is_packed(tree) and not plain._frozen else tree, plain)
+
+
+_ARGUMENTS: Any = dataclasses.make_dataclass(
+    "Arguments", ["source", "batch_size", "device", "names"], init=False, eq=False, repr=False
+)
+
+
+class TensorDictBase(Tree):
+    """A tree with free keys: a `FrozenTensorDict` or a `TensorDict`.
+
+    It is a `Mapping`, except that `len` and iteration go over the first batch dim. It is also a dataclass whose fields
+    are the constructor's arguments, because DDP and FSDP look for tensors only in dicts and dataclasses.
+    """
+
+    if not TYPE_CHECKING:
+        __dataclass_fields__: ClassVar[Any] = _ARGUMENTS.__dataclass_fields__
+        __dataclass_params__: ClassVar[Any] = _ARGUMENTS.__dataclass_params__
+
+    def __init__(
+        self, source: Any = None, batch_size: Any = None, device: Any = None, names: Sequence[str | None] | None = None
+    ) -> None:
+        construct(self, source, batch_size, names, device)
+
+    @property
+    def source(self) -> dict[str, Any]:
+        """The top-level entries in a new dict, as the constructor takes them."""
+        return self._data.copy()
+
+    @source.setter
+    def source(self, entries: dict[str, Any]) -> None:  # Lightning converts a dataclass by assigning every field
+        if self._frozen:
+            raise dataclasses.FrozenInstanceError(*self._frozen_error().args)
+        with Edit(self, in_place=True) as edit:
+            for key, value in entries.items():
+                edit.put(as_path(key), value)
+            edit.remove([(key,) for key in self._data if key not in entries])
+
+
+Mapping.register(TensorDictBase)
+default_collate_fn_map[Tree] = dispatch.collate

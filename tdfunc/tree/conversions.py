@@ -1,0 +1,127 @@
+"""Conversions and copies."""
+
+import builtins
+from collections.abc import Callable
+from typing import Any, Self, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tdfunc.core.batch import as_device, as_sizes, relabel
+from tdfunc.core.node import Node
+from tdfunc.core.padding import to_padded
+from tdfunc.core.rows import filler
+from tdfunc.leaves.base import Viewing
+from tdfunc.leaves.column import Column, unwrap
+from tdfunc.leaves.ragged import Ragged
+
+T = TypeVar("T")
+
+
+def _cast(dtype: torch.dtype) -> Callable[[T], T]:
+    def method(self: Any) -> Any:
+        return self.to(dtype)
+
+    method.__doc__ = f"Every tensor as `{dtype}`."
+    return method
+
+
+def _to_numpy(entry: Any) -> Any:
+    if isinstance(entry, Node):
+        return {key: _to_numpy(value) for key, value in entry._data.items()}
+    if isinstance(entry, Ragged):
+        return _objects([_to_numpy(row) for row in entry._rows()], entry.batch_size)
+    if isinstance(entry, Column) and entry.shape:
+        return _objects(entry._flat(), entry.shape)
+    if isinstance(entry, Tensor):
+        return (
+            _objects([_to_numpy(row) for row in entry.unbind()], (-1,)) if entry.is_nested else entry.numpy(force=True)
+        )
+    return unwrap(entry)
+
+
+def _objects(values: list[Any], shape: tuple[int, ...]) -> np.ndarray:
+    return np.fromiter(values, dtype=object, count=len(values)).reshape(shape)
+
+
+class Converting(Node):
+    """Conversions. Each returns a tree of the same type, unless it says otherwise."""
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        """`Tensor.to` on every tensor. A device becomes the result's `device`. A needless move gives this tree."""
+        if args and isinstance(args[0], Converting):
+            return self.to(device=args[0]._device, dtype=args[0].dtype, **kwargs)  # type: ignore[attr-defined]
+        target = args[0] if args else kwargs.get("device")
+        target = target.device if isinstance(target, Tensor) else target
+        device = self._device if target is None or isinstance(target, torch.dtype) else as_device(target)
+        changed = []
+
+        def convert(x: Tensor) -> Tensor:
+            out = x.to(*args, **kwargs)
+            if out is not x:
+                changed.append(True)
+            return out
+
+        converted = self._map(convert)
+        if device != self._device:
+            return relabel(converted, None, device)
+        casts = any([isinstance(arg, (torch.dtype, Tensor)) for arg in (*args, *kwargs.values())])
+        return converted if changed or (casts and not self._frozen) else self
+
+    def cpu(self) -> Self:
+        """The same as `to("cpu")`."""
+        return self.to("cpu")
+
+    def cuda(self, device: Any = None, non_blocking: builtins.bool = False) -> Self:
+        """The same as `to("cuda")`, or as `to(device)`."""
+        return self.to("cuda" if device is None else device, non_blocking=non_blocking)
+
+    def clone(self, recurse: builtins.bool = True) -> Self:
+        """A copy of the tree and its tensors. With `recurse=False`, the same as `copy()`."""
+        return self._map(torch.clone) if recurse else self._copy()
+
+    def copy(self) -> Self:
+        """A copy of the nesting that shares the tensors."""
+        return self._copy()
+
+    def __copy__(self) -> Self:
+        return self._copy()
+
+    def detach(self) -> Self:
+        """The same data, outside autograd's graph."""
+        return self._map(Viewing(lambda x: x.detach()))
+
+    def contiguous(self) -> Self:
+        """A tree whose tensors are contiguous. A packed tree is unpacked."""
+        return self._copy()._map(lambda x: x.contiguous())
+
+    def pin_memory(self) -> Self:
+        """A copy in page-locked memory, as a `DataLoader` with `pin_memory=True` makes it."""
+        return self._map(lambda x: x.pin_memory())
+
+    def numpy(self) -> dict[str, Any]:
+        """Nested dicts of NumPy arrays, which share memory with CPU tensors. Columns and ragged rows hold objects."""
+        return _to_numpy(self)
+
+    def new_zeros(self, *size: Any, dtype: torch.dtype | None = None, device: Any = None) -> Self:
+        """A tree of zeros with the same keys and feature shapes, and the batch size `size`. Columns hold `None`."""
+        zeros = filler(self, self._batch, as_sizes(size), 0, dtype=dtype, device=device)
+        return zeros if device is None else relabel(zeros, None, as_device(device))
+
+    def to_padded_tensor(self, padding: builtins.float = 0.0, mask_key: Any = None) -> Self:
+        """A tree in which ragged and jagged leaves are dense, with each row padded at its ends.
+
+        Args:
+            padding: The value of the added elements.
+            mask_key: Where to put a child that has, for each padded leaf, a mask of its real elements.
+        """
+        return to_padded(self, padding, mask_key)
+
+    float = _cast(torch.float32)
+    double = _cast(torch.float64)
+    half = _cast(torch.float16)
+    bfloat16 = _cast(torch.bfloat16)
+    int = _cast(torch.int32)
+    long = _cast(torch.int64)
+    bool = _cast(torch.bool)

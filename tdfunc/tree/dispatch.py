@@ -1,0 +1,84 @@
+"""How torch's functions and its `DataLoader` reach trees."""
+
+from collections.abc import Callable, Sequence
+from types import FunctionType
+from typing import Any
+
+import torch
+
+from tdfunc.core.batch import as_device, relabel
+from tdfunc.core.join import cat_nodes, stack_nodes
+from tdfunc.core.node import Node
+from tdfunc.tree.arithmetic import POINTWISE, call_pointwise, choose_rows
+
+_METHODS = frozenset(
+    "all amax amin any chunk clone detach flatten flip gather masked_fill masked_select mean movedim narrow numel "
+    "permute repeat_interleave reshape roll squeeze std sum transpose unbind unflatten unsqueeze var".split()
+)
+_LIKE = frozenset("empty_like full_like ones_like rand_like randint_like randn_like zeros_like".split())
+# What `tensor + tree` and its kin call, beyond the names of the pointwise methods.
+_OPERATORS = frozenset(
+    f"__{side}{name}__"
+    for name in "add sub mul div truediv floordiv mod pow and or xor lshift rshift lt le gt ge eq ne".split()
+    for side in ("", "r")
+)
+
+
+def _stack(tensors: Any, dim: int = 0) -> Any:
+    # As a `collate_fn`, `torch.stack` is handed the batch that `__getitems__` has already gathered.
+    return tensors.movedim(0, dim) if isinstance(tensors, Node) else stack_nodes(tensors, dim)  # type: ignore[attr-defined]
+
+
+def _cat(tensors: Any, dim: int = 0) -> Any:
+    return cat_nodes(list(tensors), dim)
+
+
+def _split(tensor: Any, split_size_or_sections: Any, dim: int = 0) -> Any:
+    return tensor.split(split_size_or_sections, dim)
+
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "stack": _stack,
+    "cat": _cat,
+    "concat": _cat,
+    "concatenate": _cat,
+    "split": _split,
+}
+
+
+# By function, since compiled code cannot read the `__name__` of a built-in method.
+_NAMES = {getattr(torch, name): name for name in (*_METHODS, *_LIKE, *_FUNCTIONS, *POINTWISE, "where")} | {
+    getattr(torch.Tensor, name): name for name in (*_OPERATORS, *POINTWISE) if hasattr(torch.Tensor, name)
+}
+
+
+def torch_function(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """`Tree.__torch_function__`."""
+    name = func.__name__ if isinstance(func, FunctionType) else _NAMES.get(func, "")
+    if "out" in kwargs:
+        out, result = kwargs["out"], torch_function(func, args, {k: v for k, v in kwargs.items() if k != "out"})
+        if out is None or result is NotImplemented:
+            return result
+        out[()] = result
+        return out
+    if name in _FUNCTIONS:
+        return _FUNCTIONS[name](*args, **kwargs)
+    trees = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, Node)]
+    if trees and (name in POINTWISE or name in _OPERATORS):
+        return call_pointwise(func, trees[0], args, kwargs, POINTWISE.get(name.strip("_")))
+    if name == "where" and len(args) + len(kwargs) == 3:
+        sides = [kwargs[key] for key in ("condition", "input", "other")[len(args) :]]
+        return call_pointwise(func, trees[0], [*args, *sides], {}, choose_rows)
+    if not args or not isinstance(args[0], Node):
+        return NotImplemented
+    if name in _LIKE:
+        tree = args[0]._map(lambda x: func(x, *args[1:], **kwargs))
+        return tree if kwargs.get("device") is None else relabel(tree, None, as_device(kwargs["device"]))
+    if name in ("permute", "flip", "reshape"):
+        return getattr(args[0], name)(*args[1:], *kwargs.values())
+    return getattr(args[0], name)(*args[1:], **kwargs) if name in _METHODS else NotImplemented
+
+
+def collate(batch: Any, *, collate_fn_map: Any = None) -> Any:
+    """The default collation of trees: rows are stacked, and a batch from `__getitems__` is ready as it is."""
+    return batch if isinstance(batch, Node) else stack_nodes(list(batch))

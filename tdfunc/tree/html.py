@@ -1,0 +1,196 @@
+"""A tree in a notebook: as a table that folds, which reads no tensor's data, and through treescope.
+
+The table is padded text in a `<pre>`, so that it keeps its columns where a viewer strips styles, and is not typeset as
+mathematics. It sets no text colour and its tints are translucent, so that it suits light and dark pages alike.
+"""
+
+import dataclasses
+import html
+import itertools
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tdfunc.core.node import Node
+from tdfunc.core.packed import is_packed
+from tdfunc.core.traverse import walk
+from tdfunc.leaves.coded import Coded
+from tdfunc.leaves.column import unwrap
+from tdfunc.leaves.constant import Constant
+from tdfunc.tree.text import describe, is_shaped, settings, show_key, show_leaf, show_value
+
+#: The most keys shown of one node, the most rows in all, and the most that start unfolded below the top level.
+MAX_KEYS, MAX_ROWS, MAX_UNFOLDED = 50, 500, 20
+MAX_KEY_WIDTH = 60
+
+_FRAME = (
+    "margin:0;padding:0 0 0 2.5ch;border:0;background:none;color:inherit;"
+    "font-family:monospace;font-size:13px;line-height:1.55;white-space:pre;overflow-x:auto"
+)
+_FOLD = "display:list-item;list-style-position:outside;cursor:pointer"
+_HEADING = "width:fit-content;border-bottom:1px solid rgba(128,128,128,0.5);opacity:0.75"
+_BATCH = "background-color:rgba(66,140,255,0.25)"
+
+
+class _Cells(NamedTuple):
+    """One line of the table, as plain text."""
+
+    key: str
+    batch: str = ""
+    features: str = ""
+    dtype: str = ""
+    device: str = ""
+    size: str = ""
+    note: str = ""
+
+
+_TITLES = _Cells(*_Cells._fields[:-1])
+
+
+@dataclasses.dataclass
+class _Row:
+    """An entry in the table, with the rows that fold under it."""
+
+    entry: Any
+    cells: _Cells
+    depth: int = 0
+    children: list["_Row"] = dataclasses.field(default_factory=list)
+    unfolded: bool = False
+
+
+def _dense_bytes(leaf: Any) -> int | None:
+    """The size of a tensor's elements. Other leaves would have to be read to be measured."""
+    if not isinstance(leaf, Tensor) or leaf.layout not in (torch.strided, torch.jagged):
+        return None
+    return int(leaf.numel()) * leaf.element_size()
+
+
+def _show_bytes(count: int | None) -> str:
+    if count is None or count < 1000:
+        return "" if count is None else f"{count} B"
+    power = min(int(math.log10(float(f"{count:.3g}"))) // 3, 6)
+    return f"{count / 1000**power:.3g} {'kMGTPE'[power - 1]}B"
+
+
+def _node_cells(key: str, node: Node, kind: str = "") -> _Cells:
+    leaves = [leaf for _, leaf in walk(node)]
+    sizes = [_dense_bytes(leaf) for leaf in leaves if not isinstance(leaf, Constant)]
+    known = [size for size in sizes if size is not None]
+    names = node._names or (None,) * len(node._batch)
+    dims = [str(n) if name is None else f"{show_key(name)}={n}" for name, n in zip(names, node._batch, strict=True)]
+    notes = [
+        kind,
+        "1 leaf" if len(leaves) == 1 else f"{len(leaves):,} leaves",
+        "packed" if is_packed(node) else "",
+    ]
+    return _Cells(
+        key,
+        batch=f"[{', '.join(dims)}]",
+        device="" if node._device is None else str(node._device),
+        size=("≥ " if None in sizes else "") + _show_bytes(sum(known)) if known else "",
+        note=", ".join(filter(None, notes)),
+    )
+
+
+def _leaf_cells(key: str, leaf: Any, holder: Node) -> _Cells:
+    if not is_shaped(leaf):
+        return _Cells(key, dtype="constant" if isinstance(leaf, Constant) else "object", note=show_value(leaf))
+    (kind, sizes), n = describe(leaf), len(holder._batch)
+    notes = [
+        "mapped" if hasattr(leaf, "filename") else "",
+        "requires grad" if getattr(leaf, "requires_grad", False) else "",
+        f"with dims {leaf.dims}" if hasattr(leaf, "dims") else "",
+    ]
+    return _Cells(
+        key,
+        batch=f"[{', '.join(sizes[:n])}]",
+        features=f"[{', '.join(sizes[n:])}]",
+        dtype=kind,
+        device=str(getattr(leaf, "device", "")),
+        size=_show_bytes(_dense_bytes(leaf)),
+        note=", ".join(filter(None, notes)),
+    )
+
+
+def _first(node: Node, limit: int) -> tuple[list[tuple[str, Any]], str]:
+    """The first `limit` entries, and what to say of the rest, if there are more."""
+    rest = len(node._data) - limit
+    return list(itertools.islice(node._data.items(), limit)), f"... {rest:,} more" if rest > 0 else ""
+
+
+def _children(row: _Row, limit: int) -> list[_Row]:
+    node, depth = row.entry, row.depth + 1
+    (entries, rest), indent, rows = _first(node, limit), "  " * depth, []
+    for key, entry in entries:
+        name = show_key(key)
+        name = indent + (name if len(name) <= MAX_KEY_WIDTH else f"{name[:20]}...{name[23 - MAX_KEY_WIDTH :]}")
+        if isinstance(entry, Node):
+            cells = _node_cells(name, entry, "" if type(entry) is entry._plain() else type(entry).__name__)
+        else:
+            cells = _leaf_cells(name, entry, node)
+        rows.append(_Row(entry, cells, depth))
+    return [*rows, _Row(None, _Cells(indent + rest))] if rest else rows
+
+
+def _rows(node: Node) -> list[_Row]:
+    """Every row, level by level, so that what is left out or folded is the deepest."""
+    rows = [_Row(node, _node_cells(type(node).__name__, node), unfolded=True)]
+    for row in rows:
+        if isinstance(row.entry, Node):
+            row.children = _children(row, min(MAX_KEYS, max(MAX_ROWS - len(rows), 0)))
+            rows += row.children
+    visible, level = 0, rows[0].children
+    while level and (visible := visible + sum(len(row.children) for row in level)) <= MAX_UNFOLDED:
+        for row in level:
+            row.unfolded = True
+        level = [child for row in level for child in row.children]
+    return rows
+
+
+def _line(cells: _Cells, widths: list[int], tint: bool = True) -> str:
+    """The markup for one line. All text from a tree is escaped here."""
+    fits = [str.rjust if title == "size" else str.ljust for title in _Cells._fields]
+    key, batch, *rest = [html.escape(fit(text, n)) for fit, text, n in zip(fits, cells, widths, strict=True)]
+    if tint and cells.batch:
+        batch = f'<span style="{_BATCH}">{batch}</span>'
+    return "  ".join([key, batch, *rest]).rstrip()
+
+
+def _markup(row: _Row, widths: list[int]) -> str:
+    line = _line(row.cells, widths)
+    if not row.children:
+        return f"<div>{line}</div>"
+    inner = "".join(_markup(child, widths) for child in row.children)
+    return f'<details{" open" * row.unfolded}><summary style="{_FOLD}"><b>{line}</b></summary>{inner}</details>'
+
+
+def to_html(node: Node) -> str:
+    """A line for each entry, with its batch dims, feature dims, dtype, device and size. Each child folds."""
+    rows = _rows(node)
+    widths = [max(map(len, column)) for column in zip(_TITLES, *[row.cells for row in rows], strict=True)]
+    heading = f'<div style="{_HEADING}">{_line(_TITLES, widths, tint=False)}</div>'
+    return f'<pre style="{_FRAME}">{heading}{_markup(rows[0], widths)}</pre>'
+
+
+def to_treescope(node: Node, path: str | None, render: Any) -> Any:
+    """The entries as treescope draws them, with paths that can be copied, followed by the batch size."""
+    from treescope import rendering_parts as parts
+
+    entries, rest = _first(node, MAX_KEYS)
+    lines = []
+    for key, entry in entries:
+        if isinstance(entry, Coded):
+            value = parts.abbreviation_color(parts.text(f"<{show_leaf(entry, node)}>"))
+        else:
+            value = render(unwrap(entry), path=None if path is None else f"{path}[{key!r}]")
+        lines.append(parts.siblings_with_annotations(f"{key!r}: ", value))
+    return parts.build_foldable_tree_node_from_children(
+        prefix=f"{type(node).__name__}({{",
+        children=[*lines, parts.comment_color(parts.text(rest))] if rest else lines,
+        suffix=f"}}, {settings(node)})",
+        comma_separated=True,
+        path=path,
+        first_line_annotation=parts.comment_color(parts.text(f"  # {list(node._batch)}")),
+    )

@@ -1,0 +1,41 @@
+"""Pickling, which also serves `copy.deepcopy` and `torch.load(weights_only=True)`."""
+
+from typing import Any
+
+import torch
+
+from tdfunc.core.node import Node
+from tdfunc.core.packed import is_packed, pack_node
+from tdfunc.leaves.base import kept_for_spawn
+from tdfunc.leaves.column import restore_column
+from tdfunc.leaves.constant import Constant
+from tdfunc.leaves.ragged import restore_ragged
+from tdfunc.typing import Names, Shape
+
+_NOT_STATE = ("_data", "_batch", "_names", "_device", "_locked", "_on_exit", "_exits")
+
+
+def reduce_tree(node: Node) -> tuple[Any, ...]:
+    """`Tree.__reduce__`. A packed tree is stored as plain leaves, so that its layout is no part of the format."""
+    packed = is_packed(node)
+    if packed:  # a pickled view would bring its whole buffer along
+        node = node._copy()._map(lambda x: x.detach().clone().requires_grad_(x.requires_grad))
+    state = {name: value for name, value in vars(node).items() if name not in _NOT_STATE}
+    return restore_tree, kept_for_spawn((type(node), node._data, node._batch, node._names, node._device, packed, state))
+
+
+def restore_tree(
+    cls: Any, data: dict[str, Any], batch: Shape, names: Names | None, device: Any, packed: bool, state: dict[str, Any]
+) -> Node:
+    """Pickles name this function, so its place and arguments are fixed."""
+    if not (isinstance(cls, type) and issubclass(cls, Node)):
+        raise TypeError(f"this pickle is damaged: {cls!r} is not a kind of tree.")
+    devices = {value.device for value in data.values() if hasattr(value, "device")}
+    if device is not None and devices - {device}:  # moved by `map_location`
+        device = devices.pop() if len(devices) == 1 else None
+    node = cls._make(dict(data), tuple(batch), names, device)
+    vars(node).update(state)
+    return pack_node(node) if packed else node
+
+
+torch.serialization.add_safe_globals([restore_tree, restore_column, restore_ragged, Constant])

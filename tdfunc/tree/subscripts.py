@@ -1,0 +1,96 @@
+"""The methods that take rows out of a tree."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Self, overload
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tdfunc.core import dims
+from tdfunc.core.edit import lookup
+from tdfunc.core.index import ITERATION, index_node, probe
+from tdfunc.core.node import Node
+from tdfunc.errors import MismatchError
+from tdfunc.keys import NestedKey, as_path, is_key
+from tdfunc.leaves.base import Entry, on_device_of, with_ndim
+from tdfunc.leaves.column import unwrap
+from tdfunc.leaves.constant import Constant
+from tdfunc.tree.at import At
+
+
+class Indexing(Node):
+    """Indexing by key and by row."""
+
+    @overload
+    def __getitem__(self, index: str | tuple[str, ...]) -> Any: ...
+    @overload
+    def __getitem__(self, index: Any) -> Self: ...
+    def __getitem__(self, index: Any) -> Any:
+        """The entry at a key, or the rows at any index that torch takes, applied to the batch dims."""
+        entry: Any = self
+        if type(index) is str:
+            entry = self._data.get(index)
+        elif type(index) is tuple and index and type(index[0]) is str:
+            for key in index:
+                entry = entry._data.get(key) if isinstance(entry, Node) and type(key) is str else None
+        elif is_key(index):
+            entry = None
+        else:
+            return index_node(self, index)
+        if entry is None:
+            entry = lookup(self, as_path(index))
+        return unwrap(entry) if isinstance(entry, Entry) else entry
+
+    def __getitems__(self, indices: Sequence[int]) -> Self:
+        """A `DataLoader`'s whole batch, at one gather for each leaf."""
+        return index_node(self, torch.from_numpy(np.array(indices, dtype=np.int64)))
+
+    def __iter__(self) -> Iterator[Self]:
+        if not self._batch:
+            raise TypeError(f"this tree has no batch dim to iterate over. {ITERATION}")
+        return iter(self[i] for i in range(self._batch[0]))
+
+    def __reversed__(self) -> Iterator[Self]:
+        return iter(self[i] for i in reversed(range(self._batch[self._dim(0)])))
+
+    @property
+    def at(self) -> At[Self]:
+        """Pure row updates: `tree.at[index].set(value)`, `.add(value)` and `.mul(value)` return a new tree.
+
+        >>> tdfunc.freeze({"x": [1, 2, 3]}, [3]).at[1:].add(10)["x"]
+        tensor([ 1, 12, 13])
+        """
+        return At(self)
+
+    def get_at(self, key: NestedKey, index: Any, default: Any = None) -> Any:
+        """`tree[key][index]`, or `default` if the key is missing."""
+        try:
+            entry = lookup(self, as_path(key))
+        except KeyError:
+            return default
+        return entry.data if isinstance(entry, Constant) else entry[index]
+
+    def masked_select(self, mask: Tensor) -> Self:
+        """The rows where `mask` is true. The mask covers the leading batch dims, which become one."""
+        if mask.dtype != torch.bool:
+            raise TypeError(f"masked_select takes a boolean mask, not {mask.dtype}. For positions, use tree[index].")
+        while mask.ndim > len(self._batch) and mask.shape[-1] == 1:
+            mask = mask[..., 0]
+        return index_node(self, mask)
+
+    def gather(self, dim: int | str, index: Tensor) -> Self:
+        """Take rows along `dim` as `torch.gather` does. `index` has one dim for each batch dim."""
+        at, n, new = self._dim(dim), len(self._batch), tuple(index.shape)
+        if index.ndim != n:
+            raise MismatchError(f"gather: the index {list(new)} needs one dim for each in {list(self._batch)}.")
+        probe(self._batch, index.device).gather(at, index)
+        return self._move(
+            lambda x: x.gather(at, with_ndim(on_device_of(index, x), x.ndim).expand(new + x.shape[n:])),
+            self._batch,
+            new,
+        )
+
+    def order(self, *groups: Any) -> Self:
+        """Turn first-class dims from `functorch.dim` back into leading batch dims. A tuple of dims becomes one."""
+        return dims.order(self, groups)
