@@ -17,6 +17,7 @@ from tdfunc.leaves.base import Entry
 from tdfunc.leaves.column import unwrap
 from tdfunc.leaves.constant import Constant
 from tdfunc.mutable.base import Mutable
+from tdfunc.mutable.reserved import RESERVED_NAMES
 from tdfunc.mutable.structure import WITH_VIEWS
 from tdfunc.mutable.tensordict import TensorDict
 from tdfunc.tree.frozen import FrozenTensorDict
@@ -30,10 +31,6 @@ _HIDDEN: Any = dataclasses.make_dataclass(
     [(name, dataclasses.InitVar, None) for name in ("batch_size", "device", "names", "_original")],
     kw_only=True,
 )
-
-
-#: Attributes that a field may hide, since records written for tensordict have such fields and nothing here needs them.
-_SPARE = ("data", "at", "order", "replace")
 
 
 def _holds_rows(value: Any, batch: Shape) -> bool:
@@ -120,7 +117,7 @@ class TensorClass(Mutable, metaclass=_Meta):
         arguments = _plain_dataclass(cls, kw_only)
         fields = dataclasses.fields(arguments)
         for field in fields:
-            if (hasattr(TensorClass, field.name) and field.name not in _SPARE) or field.name.startswith("_"):
+            if field.name in RESERVED_NAMES or field.name.startswith("_"):
                 raise AttributeError(
                     f"{cls.__name__} cannot have a field named {field.name!r}: trees have an attribute of that name, "
                     "or it starts with an underscore. Rename the field."
