@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tdfunc.core.construct import require_tree
+from tdfunc.core.traverse import batch_of
 from tdfunc.leaves.base import with_ndim
 from tdfunc.optim.hyper import Value, check_range, for_members
 from tdfunc.transforms.grad import collect, has_gradient
@@ -28,7 +29,7 @@ def clip_by_global_norm(grads: T, max_norm: Value) -> T:
     """
     require_tree(grads, "clip_by_global_norm")
     check_range("max_norm", max_norm)
-    batch, norms = grads._batch, []
+    batch, norms = batch_of(grads), []
     for x in collect(grads, has_gradient):
         rows = x.reshape((*batch, math.prod(x.shape[len(batch) :])))
         norms.append(torch.linalg.vector_norm(rows, dim=-1, dtype=torch.promote_types(x.dtype, torch.float32)))

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from tdfunc._torch import is_transformed
 from tdfunc.core.construct import require_tree
-from tdfunc.core.node import Node
-from tdfunc.core.packed import Packed, pack_node, packed_alike
-from tdfunc.core.traverse import walk
+from tdfunc.core.node import Node, names_or_none
+from tdfunc.core.packed import is_packed, packed_alike, packed_as, parts_of, with_parts
+from tdfunc.core.traverse import batch_of, entries_of, walk, with_entries
 from tdfunc.errors import KeyMismatchError, MismatchError, blame
 from tdfunc.leaves.base import Entry, with_ndim
 from tdfunc.leaves.constant import Constant
@@ -26,6 +26,11 @@ Terms = dict[str, Value]
 def _zeros(x: Tensor) -> Tensor:
     """In half precision, an average of squared gradients would underflow, or stall."""
     return torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32), memory_format=torch.contiguous_format)
+
+
+def _tree_like(params: Tree, entries: Any) -> FrozenTensorDict:
+    """A frozen tree with the batch size, names and device of `params`."""
+    return FrozenTensorDict._make(entries, batch_of(params), names_or_none(params.names), params.device)
 
 
 class Optimizer:
@@ -48,21 +53,21 @@ class Optimizer:
         raise NotImplementedError
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__.lower()}({', '.join(f'{name}={value}' for name, value in self._hyper.items())})"
+        return f"{type(self).__name__.lstrip('_').lower()}({', '.join(f'{name}={value}' for name, value in self._hyper.items())})"
 
     def init(self, params: Tree) -> FrozenTensorDict:
         """The state before the first step. Packed parameters get packed averages."""
         require_tree(params, "init")
         trained = differentiable(params)
-        if type(trained._data) is Packed:
-            trained = FrozenTensorDict._make(trained._data, params._batch, params._names, params._device)
+        if is_packed(trained):
+            trained = _tree_like(params, entries_of(trained))
         else:
             trained = as_plain(trained, FrozenTensorDict)
         devices = [leaf.device for _, leaf in walk(trained) if isinstance(leaf, Tensor)]
-        data = {"step": torch.zeros(params._batch, dtype=torch.int64, device=devices[0] if devices else None)}
+        data = {"step": torch.zeros(batch_of(params), dtype=torch.int64, device=devices[0] if devices else None)}
         for slot in self._slots:
             data[slot] = trained._map(_zeros)
-        return FrozenTensorDict._make(data, params._batch, params._names, params._device)
+        return _tree_like(params, data)
 
     def step(self, params: T, grads: Tree, state: Tree) -> tuple[T, FrozenTensorDict]:
         """The new parameters and state. A parameter that `grads` lacks stays as it is.
@@ -72,28 +77,27 @@ class Optimizer:
         """
         for tree in (params, grads, state):
             require_tree(tree, "step")
-        known = [key for key in state._data.keys() if key != "missed"]
+        known = [key for key in entries_of(state).keys() if key != "missed"]
         if sorted(known) != sorted(["step", *self._slots]):
             raise KeyMismatchError(
                 f"the state has {known}, so it is not one of {self!r}. Call step(params, grads, state)."
             )
-        if state._batch != params._batch:
+        if batch_of(state) != batch_of(params):
             raise MismatchError(
-                f"the state has the batch size {list(state._batch)}, and the parameters {list(params._batch)}. "
+                f"the state has the batch size {list(batch_of(state))}, and the parameters {list(batch_of(params))}. "
                 "Index or stack both alike."
             )
         state = state if state._frozen else as_plain(state, FrozenTensorDict)
-        taken = state._data["step"]
+        taken = entries_of(state)["step"]
         update = _Update(self, {name: at_step(name, value, taken) for name, value in self._hyper.items()}, taken + 1)
         nodes, missed = update.nodes(
-            [params, *[state._data[slot] for slot in self._slots]], grads, state._data.get("missed")
+            [params, *[entries_of(state)[slot] for slot in self._slots]], grads, entries_of(state).get("missed")
         )
-        if type(params._data) is Packed:
-            nodes = [node if type(node._data) is Packed else pack_node(node) for node in nodes]
+        nodes = [packed_as(params, node) for node in nodes]
         data = {"step": update.count} | dict(zip(self._slots, nodes[1:], strict=True))
         if missed is not None:
             data["missed"] = missed
-        return nodes[0], FrozenTensorDict._make(data, params._batch, params._names, state._device)
+        return nodes[0], _tree_like(params, data)
 
 
 class _Update:
@@ -107,10 +111,10 @@ class _Update:
     def nodes(self, nodes: list[Any], grads: Node | None, missed: Node | None) -> tuple[list[Any], Node | None]:
         """Step `nodes`, which are the parameters and then each slot, and count the leaves that have no gradient."""
         packed = grads is not None and missed is None and packed_alike([*nodes, grads])
-        packed = packed and all([has_gradient(part) for part in nodes[0]._data.parts.values()])
-        datas = [(node._data.parts if packed else node._data).copy() for node in nodes]
-        given = {} if grads is None else grads._data.parts if packed else grads._data
-        counts = {} if missed is None else missed._data.copy()
+        packed = packed and all([has_gradient(part) for part in parts_of(nodes[0]).values()])
+        datas = [(parts_of(node) if packed else entries_of(node)).copy() for node in nodes]
+        given = {} if grads is None else parts_of(grads) if packed else entries_of(grads)
+        counts = {} if missed is None else entries_of(missed).copy()
         strangers = [key for key in given.keys() if key not in datas[0]]
         if strangers:
             raise KeyMismatchError(f"there are gradients for {strangers}, but no such parameters. Exclude them.")
@@ -120,7 +124,7 @@ class _Update:
             except Exception as error:
                 blame(error, key)
                 raise
-        built = [(n._repacked if packed else n._like)(d, n._batch, n._names) for n, d in zip(nodes, datas, strict=True)]
+        built = [(with_parts if packed else with_entries)(n, d) for n, d in zip(nodes, datas, strict=True)]
         return built, FrozenTensorDict._make(counts, tuple(self.count.shape)) if counts else None
 
     def _entry(self, key: str, datas: list[dict[str, Any]], grad: Any, counts: dict[str, Any]) -> None:
