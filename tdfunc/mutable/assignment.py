@@ -12,18 +12,11 @@ from tdfunc.core.traverse import walk
 from tdfunc.keys import NestedKey, as_path, is_key
 from tdfunc.leaves.ragged import is_dense
 from tdfunc.mutable.row_writes import write_rows
-from tdfunc.mutable.structure import KeyMutation
+from tdfunc.mutable.writable import Writable
 
 
-class RowMutation(KeyMutation):
+class RowMutation(Writable):
     """Assignment. A method whose name ends in `_` writes into the tensors that are there, and so into their views."""
-
-    def _write(self, index: Any, value: Any, allocate: bool) -> Self:
-        """Every write into rows passes through here."""
-        if self._frozen:
-            raise self._frozen_error()
-        write_rows(self, index, value, allocate)
-        return self
 
     def _owns(self, path: tuple[str, ...]) -> bool:
         """Whether the tensor at `path` may be written as it is read: it is neither frozen nor a copy of some rows."""
@@ -134,3 +127,7 @@ class RowMutation(KeyMutation):
     def masked_fill_(self, mask: Tensor, value: Any) -> Self:
         """Write a number into the rows where `mask` is true."""
         return self._write(mask, value, allocate=False)
+
+    def fill_(self, key: NestedKey, value: float) -> Self:
+        """Fill the tensor at `key`, or all tensors under it, with a number."""
+        return self.update_(self.select(key)._map(lambda x: x.new_full((), value).expand(x.shape)))

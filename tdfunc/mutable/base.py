@@ -7,14 +7,18 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from tdfunc.core.node import Node
 from tdfunc.core.packed import pack_node, unpack_for_writing
-from tdfunc.core.traverse import walk
+from tdfunc.core.traverse import entries_of, replace_leaves, walk
 from tdfunc.errors import KeyMismatchError, MismatchError, show
 from tdfunc.leaves.coded import Coded
 from tdfunc.leaves.column import Column, column
 from tdfunc.leaves.constant import Constant
+from tdfunc.mutable.apply import Applying
+from tdfunc.mutable.assignment import RowMutation
+from tdfunc.mutable.autograd import Autograd
+from tdfunc.mutable.in_place import ValueMutation
 from tdfunc.mutable.memmap import Memmap
+from tdfunc.mutable.structure import KeyMutation
 from tdfunc.tree.base import as_plain
 from tdfunc.tree.frozen import FrozenTensorDict
 
@@ -38,10 +42,8 @@ def _like_leaf(path: tuple[str, ...], leaf: Any, value: Any) -> Any:
     return Constant(value) if isinstance(leaf, Constant) else value
 
 
-class Mutable(Memmap):
+class Mutable(KeyMutation, RowMutation, Applying, Autograd, Memmap, ValueMutation):
     """What `TensorDict` and tensorclasses share."""
-
-    _frozen = False
 
     def freeze(self, copy: bool = False) -> FrozenTensorDict:
         """A frozen tree with a copy of the nesting. It shares the tensors, unless `copy`."""
@@ -70,14 +72,10 @@ class Mutable(Memmap):
 
     def consolidate(self, *, num_threads: int = 0) -> Self:
         """A locked copy whose tensors are contiguous parts of one storage for each dtype and device."""
-        flat = FrozenTensorDict._make({str(i): leaf for i, (_, leaf) in enumerate(walk(self))}, ())
-        packed = iter(walk(unpack_for_writing(pack_node(flat))))
-
-        def refill(node: Node) -> Any:
-            data = {key: refill(v) if isinstance(v, Node) else next(packed)[1] for key, v in node._data.items()}
-            return node._like(data, node._batch, node._names)
-
-        return refill(self).lock_()
+        leaves = dict(walk(self))
+        flat = FrozenTensorDict._make({str(i): leaf for i, leaf in enumerate(leaves.values())}, ())
+        packed = entries_of(unpack_for_writing(pack_node(flat))).values()
+        return replace_leaves(self, dict(zip(leaves, packed, strict=True))).lock_()
 
     def state_dict(
         self, destination: Any = None, prefix: str = "", keep_vars: bool = False, flatten: bool = True

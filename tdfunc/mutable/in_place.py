@@ -1,4 +1,4 @@
-"""In-place arithmetic, `apply`, and autograd's attributes."""
+"""In-place arithmetic."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeVar
@@ -9,14 +9,11 @@ from torch import Tensor
 from tdfunc._torch import same_view
 from tdfunc.core.node import Node
 from tdfunc.core.rows import broadcasts
-from tdfunc.core.traverse import divide, walk
+from tdfunc.core.traverse import walk
 from tdfunc.errors import MismatchError
-from tdfunc.keys import NestedKey
-from tdfunc.leaves.base import Viewing
 from tdfunc.leaves.ragged import Ragged
-from tdfunc.mutable.assignment import RowMutation
 from tdfunc.mutable.guards import check_writable, may_overlap, memories_of, memory_of
-from tdfunc.transforms.map import map_trees
+from tdfunc.mutable.writable import Writable
 from tdfunc.tree.arithmetic import Method, call_pointwise
 
 T = TypeVar("T")
@@ -100,11 +97,7 @@ def _operator(name: str) -> Callable[[T, Any], T]:
     return method
 
 
-def _lost_all(after: Any, before: Any) -> bool:
-    return isinstance(after, Node) and isinstance(before, Node) and not walk(after) and bool(walk(before))
-
-
-class ValueMutation(RowMutation):
+class ValueMutation(Writable):
     """The methods that change every tensor."""
 
     def _in_place(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Self:
@@ -126,89 +119,7 @@ class ValueMutation(RowMutation):
         def op(x: Tensor, *rest: Any, **options: Any) -> Tensor:
             return getattr(x.clone(), name)(*rest, **options)
 
-        return self.update_(call_pointwise(op, self, (self, *args), kwargs))
-
-    def fill_(self, key: NestedKey, value: float) -> Self:
-        """Fill the tensor at `key`, or all tensors under it, with a number."""
-        return self.update_(self.select(key)._map(lambda x: x.new_full((), value).expand(x.shape)))
-
-    def apply(
-        self,
-        fn: Callable[..., Any],
-        *others: Any,
-        batch_size: Sequence[int] | None = None,
-        device: Any = None,
-        names: Sequence[str | None] | None = None,
-        inplace: bool = False,
-        filter_empty: bool | None = None,
-    ) -> Self:
-        """`tdfunc.map` as a method. Keys for which `fn` returns `None` are left out, and `others` may have more keys.
-
-        Args:
-            fn: Takes a tensor of this tree, and one from each of `others`.
-            others: More trees.
-            batch_size: The batch size of the result, if `fn` changes it.
-            device: The device of the result.
-            names: The dim names of the result.
-            inplace: Write the results into this tree's tensors.
-            filter_empty: Leave out the children that have no leaves: all, none, or by default those that lost theirs.
-        """
-        return self._apply_to_leaves(fn, others, None, batch_size, device, names, inplace, filter_empty)
-
-    def named_apply(self, fn: Callable[..., Any], *others: Any, nested_keys: bool = False, **options: Any) -> Self:
-        """As `apply`, with each leaf's own key, or with `nested_keys` its whole key, as the first argument of `fn`."""
-
-        def named(path: tuple[str, ...], *leaves: Any) -> Any:
-            return fn(path if nested_keys and len(path) > 1 else path[-1], *leaves)
-
-        return self._apply_to_leaves(named, others, (), **options)
-
-    def _apply_to_leaves(
-        self,
-        fn: Callable[..., Any],
-        others: Sequence[Any],
-        path: Any,
-        batch_size: Any = None,
-        device: Any = None,
-        names: Any = None,
-        inplace: bool = False,
-        filter_empty: bool | None = None,
-    ) -> Self:
-        keys = [key for key, v in walk(self, branches=True) if not isinstance(v, Node) or not v._data] if others else []
-        rest = [other.select(*keys) if isinstance(other, Node) else other for other in others]  # type: ignore[attr-defined]
-        result = map_trees(fn, self, rest, path, batch_size, prune=True)
-        if inplace:
-            return self.update_(result)
-        if filter_empty:
-            result = result.select(*[key for key, _ in walk(result)])
-        elif filter_empty is None and len(walk(result)) < len(walk(self)):
-            result = result.exclude(
-                *[path for path, child in walk(result, branches=True) if _lost_all(child, self.get(path))]
-            )
-        result = result if device is None else result.to(device)
-        return result if names is None else result.rename(*names)
-
-    def apply_(self, fn: Callable[..., Any], *others: Any) -> Self:
-        """`apply` with `inplace=True`."""
-        return self.apply(fn, *others, inplace=True)
-
-    @property
-    def data(self) -> Self:
-        """A tree of each tensor's `.data`: the same memory, which autograd does not watch."""
-        return self._map(Viewing(lambda x: x.data))
-
-    @property
-    def grad(self) -> Self | None:
-        """A tree of the gradients that exist, or `None` if none does."""
-        having = divide(self, lambda _, leaf: isinstance(leaf, Tensor) and leaf.grad is not None)[0]
-        return None if having.is_empty() else having._map(lambda x: x.grad)  # type: ignore[arg-type,return-value]
-
-    def requires_grad_(self, requires_grad: bool = True) -> Self:
-        """Set `requires_grad` on every floating-point tensor."""
-        if self._frozen:
-            raise self._frozen_error()
-        self._map(lambda x: x.requires_grad_(requires_grad) if x.is_floating_point() or x.is_complex() else x)
-        return self
+        return self._write((), call_pointwise(op, self, (self, *args), kwargs), allocate=False)
 
     __iadd__ = _operator("add_")
     __isub__ = _operator("sub_")

@@ -1,6 +1,6 @@
-"""Changing the keys, batch size and names of a tree in place, and locking them."""
+"""Changing the keys, batch size and names of a tree in place."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
@@ -8,16 +8,9 @@ import torch
 from tdfunc.core.batch import as_batch, as_device, as_names, leaf_shapes, longest_batch, rebatch, relabel_
 from tdfunc.core.edit import Edit, find, lookup
 from tdfunc.core.node import Node
-from tdfunc.core.traverse import walk
 from tdfunc.keys import NestedKey, as_path
-from tdfunc.leaves.column import Column
-from tdfunc.leaves.constant import Constant
-from tdfunc.mutable.guards import is_seen_outside
-from tdfunc.tree.base import Tree
+from tdfunc.mutable.writable import Writable
 from tdfunc.tree.reading import MISSING
-
-#: The value of `_locked` in a tree with leaves in files or in shared memory. Its views are locked too.
-WITH_VIEWS = 2
 
 
 def _auto_sized(node: Node, batch_dims: int | None) -> Node:
@@ -31,71 +24,8 @@ def _auto_sized(node: Node, batch_dims: int | None) -> Node:
     return sized
 
 
-def _lock(tree: Node, locked: bool = True) -> None:
-    entries = [tree] + [entry for _, entry in walk(tree, branches=True)]
-    outside = locked and not torch.compiler.is_compiling() and any(map(is_seen_outside, entries))
-    for node in entries:
-        if isinstance(node, KeyMutation):
-            node._locked = WITH_VIEWS if outside else locked
-
-
-def _unlock(tree: Node) -> None:
-    _lock(tree, False)
-
-
-class KeyMutation(Tree):
+class KeyMutation(Writable):
     """The methods that rebind keys. Aliasing is a dict's: children are held by reference."""
-
-    _locked: int = False
-    #: Undoes the call that returned this tree, if a `with` block is opened on it. Open blocks keep theirs in `_exits`.
-    _on_exit: Callable[[Any], Any] | None = None
-    _exits: tuple[Callable[[Any], Any], ...] = ()
-
-    def _check_unlocked(self) -> None:
-        if self._frozen:
-            raise self._frozen_error()
-        if self._locked == WITH_VIEWS:
-            raise RuntimeError(
-                "cannot change the keys of a locked tree or view whose leaves lie in files or in shared memory, since "
-                "the change would not reach them. Write in place with set_ or td[index] = value, or change a copy()."
-            )
-        if self._locked:
-            raise RuntimeError("cannot change the keys of a locked tree. Write in place with set_, or call unlock_().")
-
-    def _locked_if_view(self, result: Self) -> Self:
-        """Lock a tree made from this one if it has new views of its leaves. A copy of the nesting has the same ones."""
-        for key, entry in result._data.items():
-            if entry is not self._data.get(key) and (getattr(entry, "_locked", False) or is_seen_outside(entry)):
-                _lock(result)
-                break
-        return result
-
-    def _edit(self) -> Edit[Self]:
-        return Edit(self, in_place=not self._frozen)
-
-    def _expose(self, entry: Any) -> Any:
-        if isinstance(entry, Column):
-            return entry._wrapped()
-        return Constant(entry, self._batch) if isinstance(entry, Constant) else entry
-
-    def _become(self, other: Node) -> Self:
-        """Take on the contents of `other`. Children stay the same objects, since others may hold them."""
-        changes: list[tuple[Node, Node, dict[str, Any]]] = []
-
-        def plan(old: Node, new: Node) -> Node:
-            old._check_unlocked()
-            data = new._data.copy()
-            for key, child in data.items():
-                held = old._data.get(key)
-                if isinstance(child, Node) and held is not child and type(held) is type(child) and not child._frozen:
-                    data[key] = plan(held, child)
-            changes.append((old, new, data))
-            return old
-
-        plan(self, other)
-        for old, new, data in changes:
-            old._data, old._batch, old._names = data, new._batch, new._names
-        return self
 
     def __delitem__(self, key: NestedKey) -> None:
         self.del_(key)
@@ -206,36 +136,3 @@ class KeyMutation(Tree):
             raise self._frozen_error()
         relabel_(self, None, None)
         return self
-
-    @property
-    def is_locked(self) -> bool:
-        """Whether keys can no longer be added, removed or rebound. Writes into tensors still work."""
-        return bool(self._locked or self._frozen)
-
-    @is_locked.setter
-    def is_locked(self, locked: bool) -> None:
-        self._set_locked(locked)
-
-    def lock_(self) -> Self:
-        """Lock this tree and its children. As `with td.lock_():`, only for that block."""
-        return self._set_locked(True)
-
-    def unlock_(self) -> Self:
-        """Unlock this tree and its children. As `with td.unlock_():`, only for that block."""
-        return self._set_locked(False)
-
-    def _set_locked(self, locked: bool) -> Self:
-        self._on_exit = _lock if self._locked else _unlock
-        (_lock if locked else _unlock)(self)
-        return self
-
-    def __enter__(self) -> Self:
-        if self._on_exit is None:
-            raise TypeError("only the result of lock_(), unlock_() or to_module() can open a `with` block.")
-        self._exits = (*self._exits, self._on_exit)
-        self._on_exit = None
-        return self
-
-    def __exit__(self, *exception: Any) -> None:
-        undo, self._exits = self._exits[-1], self._exits[:-1]
-        undo(self)

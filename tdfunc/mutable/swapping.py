@@ -1,7 +1,6 @@
 """tensordict's way to move tensors out of a module and into one. Unlike `nn.call`, the latter changes the module."""
 
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,26 +10,10 @@ from tdfunc.core.traverse import from_paths
 from tdfunc.errors import MismatchError, show
 from tdfunc.keys import Path
 from tdfunc.modules.call import same_tensor
-from tdfunc.modules.members import stack_tensors
 from tdfunc.modules.state import Place, locate, module_tensors, require_module
-from tdfunc.mutable.params import TensorDictParams
-from tdfunc.mutable.tensordict import TensorDict
+from tdfunc.mutable.writable import Writable
 
-
-def _tree(tensors: dict[Path, Tensor], batch: tuple[int, ...], as_module: bool, lock: bool) -> TensorDict:
-    tree = from_paths(TensorDict, tensors, batch)
-    tree = TensorDictParams(tree, no_convert=True) if as_module else tree
-    return tree.lock_() if lock else tree
-
-
-def from_module(module: Module, as_module: bool, lock: bool) -> TensorDict:
-    """`TensorDict.from_module`."""
-    return _tree(module_tensors(module), (), as_module, lock)
-
-
-def from_modules(modules: Sequence[Module], as_module: bool, lock: bool) -> TensorDict:
-    """`TensorDict.from_modules`."""
-    return _tree(stack_tensors(modules), (len(modules),), as_module, lock)
+W = TypeVar("W", bound=Writable)
 
 
 def _is_data(x: Tensor) -> bool:
@@ -68,7 +51,7 @@ def _copy_into(places: list[Place]) -> None:
             table[path[-1]].copy_(new)
 
 
-def to_module(tree: TensorDict, module: Module, inplace: bool) -> TensorDict:
+def to_module(tree: W, module: Module, inplace: bool) -> W:
     """`TensorDict.to_module`."""
     require_module(module)
     places = locate(module, tree, [])
@@ -85,6 +68,6 @@ def to_module(tree: TensorDict, module: Module, inplace: bool) -> TensorDict:
             table[path[-1]] = new
 
     write(places)
-    old = from_paths(TensorDict, {path: x for path, _, _, x in before if x is not None})
+    old = from_paths(type(tree._rekeyed()), {path: x for path, _, _, x in before if x is not None})
     old._on_exit = lambda _: write(before)
     return old

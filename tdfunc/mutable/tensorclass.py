@@ -18,8 +18,8 @@ from tdfunc.leaves.column import unwrap
 from tdfunc.leaves.constant import Constant
 from tdfunc.mutable.base import Mutable
 from tdfunc.mutable.reserved import RESERVED_NAMES
-from tdfunc.mutable.structure import WITH_VIEWS
 from tdfunc.mutable.tensordict import TensorDict
+from tdfunc.mutable.writable import WITH_VIEWS
 from tdfunc.tree.frozen import FrozenTensorDict
 from tdfunc.typing import Names, Shape
 

@@ -3,12 +3,18 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
+from torch import Tensor
+
 from tdfunc.core.construct import construct, fields_of
 from tdfunc.core.index import index_node, indexed_batch, normalize
 from tdfunc.core.node import Node
-from tdfunc.keys import NestedKey
+from tdfunc.core.traverse import from_paths
+from tdfunc.keys import NestedKey, Path
+from tdfunc.modules.members import stack_tensors
+from tdfunc.modules.state import module_tensors
+from tdfunc.mutable import swapping
 from tdfunc.mutable.base import Mutable
-from tdfunc.mutable.structure import WITH_VIEWS
+from tdfunc.mutable.writable import WITH_VIEWS
 from tdfunc.transforms import batching
 from tdfunc.tree.base import TensorDictBase, Tree
 from tdfunc.typing import Names, Shape
@@ -107,9 +113,7 @@ class TensorDict(Mutable, TensorDictBase):
             as_module: Give an `nn.TensorDictParams`, which another module can hold.
             lock: Lock the keys.
         """
-        from tdfunc.mutable import swapping
-
-        return swapping.from_module(module, as_module, lock)
+        return _of_tensors(module_tensors(module), (), as_module, lock)
 
     @staticmethod
     def from_modules(*modules: Any, as_module: bool = False, lock: bool = True) -> "TensorDict":
@@ -123,9 +127,7 @@ class TensorDict(Mutable, TensorDictBase):
             as_module: Give an `nn.TensorDictParams`, which another module can hold.
             lock: Lock the keys.
         """
-        from tdfunc.mutable import swapping
-
-        return swapping.from_modules(modules, as_module, lock)
+        return _of_tensors(stack_tensors(modules), (len(modules),), as_module, lock)
 
     def to_module(self, module: Any, *, inplace: bool = False) -> "TensorDict":
         """Put these tensors into a module, and return those it had. In a `with` statement, only for that block.
@@ -141,8 +143,6 @@ class TensorDict(Mutable, TensorDictBase):
             module: It shares the tensors' memory. Its parameters stay parameters, tied and frozen as they were.
             inplace: Copy the values into the module's own tensors instead.
         """
-        from tdfunc.mutable import swapping
-
         return swapping.to_module(self, module, inplace)
 
     def get_sub_tensordict(self, index: Any) -> "TensorDict":
@@ -151,6 +151,15 @@ class TensorDict(Mutable, TensorDictBase):
         That holds for tensor indices too, for which `td[index]` is a copy. Tensors read from it are still copies then.
         """
         return SubTensorDict(self, index)
+
+
+def _of_tensors(tensors: dict[Path, Tensor], batch: Shape, as_module: bool, lock: bool) -> TensorDict:
+    tree = from_paths(TensorDict, tensors, batch)
+    if as_module:
+        from tdfunc.mutable.params import TensorDictParams  # a subclass of TensorDict, so it imports this file
+
+        tree = TensorDictParams(tree, no_convert=True)
+    return tree.lock_() if lock else tree
 
 
 class SubTensorDict(TensorDict):

@@ -8,6 +8,7 @@ from torch.nn import Module
 from tdfunc._torch import MODULES
 from tdfunc.core.edit import find
 from tdfunc.core.node import Node
+from tdfunc.core.traverse import batch_of
 from tdfunc.errors import MismatchError
 from tdfunc.keys import NestedKey, as_path, unravel_key
 from tdfunc.mutable.tensordict import TensorDict
@@ -135,7 +136,9 @@ class TensorDictModuleBase(Module):
         result = self._run(tree.thaw())
         if target is None:
             target = tree
-            if result._batch != tree._batch:  # an ensemble or several samples; what stays are the inputs, expanded
+            if batch_of(result) != batch_of(
+                tree
+            ):  # an ensemble or several samples; what stays are the inputs, expanded
                 target = result.select(*[key for key in tree.keys(True, True) if key in result])
                 target = target.freeze() if tree._frozen else target
             elif self._may_remove and self._selected is None and self.inplace is True:  # as from a mutable tree

@@ -1,0 +1,126 @@
+"""What every group of mutable methods stands on: the lock, `with` blocks, and the two ways to change a tree."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+
+from tdfunc.core.edit import Edit
+from tdfunc.core.node import Node
+from tdfunc.core.traverse import walk
+from tdfunc.leaves.column import Column
+from tdfunc.leaves.constant import Constant
+from tdfunc.mutable.guards import is_seen_outside
+from tdfunc.mutable.row_writes import write_rows
+from tdfunc.tree.base import Tree
+
+#: The value of `_locked` in a tree with leaves in files or in shared memory. Its views are locked too.
+WITH_VIEWS = 2
+
+
+def _lock(tree: Node, locked: bool = True) -> None:
+    entries = [tree] + [entry for _, entry in walk(tree, branches=True)]
+    outside = locked and not torch.compiler.is_compiling() and any(map(is_seen_outside, entries))
+    for node in entries:
+        if isinstance(node, Writable):
+            node._locked = WITH_VIEWS if outside else locked
+
+
+def _unlock(tree: Node) -> None:
+    _lock(tree, False)
+
+
+class Writable(Tree):
+    """The one base of the mixins that make up `Mutable`. Keys change through `_edit`, and tensors through `_write`."""
+
+    _frozen = False
+    _locked: int = False
+    #: Undoes the call that returned this tree, if a `with` block is opened on it. Open blocks keep theirs in `_exits`.
+    _on_exit: Callable[[Any], Any] | None = None
+    _exits: tuple[Callable[[Any], Any], ...] = ()
+
+    def _write(self, index: Any, value: Any, allocate: bool) -> Self:
+        """Every write into rows passes through here."""
+        if self._frozen:
+            raise self._frozen_error()
+        write_rows(self, index, value, allocate)
+        return self
+
+    def _check_unlocked(self) -> None:
+        if self._frozen:
+            raise self._frozen_error()
+        if self._locked == WITH_VIEWS:
+            raise RuntimeError(
+                "cannot change the keys of a locked tree or view whose leaves lie in files or in shared memory, since "
+                "the change would not reach them. Write in place with set_ or td[index] = value, or change a copy()."
+            )
+        if self._locked:
+            raise RuntimeError("cannot change the keys of a locked tree. Write in place with set_, or call unlock_().")
+
+    def _locked_if_view(self, result: Self) -> Self:
+        """Lock a tree made from this one if it has new views of its leaves. A copy of the nesting has the same ones."""
+        for key, entry in result._data.items():
+            if entry is not self._data.get(key) and (getattr(entry, "_locked", False) or is_seen_outside(entry)):
+                _lock(result)
+                break
+        return result
+
+    def _edit(self) -> Edit[Self]:
+        return Edit(self, in_place=not self._frozen)
+
+    def _expose(self, entry: Any) -> Any:
+        if isinstance(entry, Column):
+            return entry._wrapped()
+        return Constant(entry, self._batch) if isinstance(entry, Constant) else entry
+
+    def _become(self, other: Node) -> Self:
+        """Take on the contents of `other`. Children stay the same objects, since others may hold them."""
+        changes: list[tuple[Node, Node, dict[str, Any]]] = []
+
+        def plan(old: Node, new: Node) -> Node:
+            old._check_unlocked()
+            data = new._data.copy()
+            for key, child in data.items():
+                held = old._data.get(key)
+                if isinstance(child, Node) and held is not child and type(held) is type(child) and not child._frozen:
+                    data[key] = plan(held, child)
+            changes.append((old, new, data))
+            return old
+
+        plan(self, other)
+        for old, new, data in changes:
+            old._data, old._batch, old._names = data, new._batch, new._names
+        return self
+
+    @property
+    def is_locked(self) -> bool:
+        """Whether keys can no longer be added, removed or rebound. Writes into tensors still work."""
+        return bool(self._locked or self._frozen)
+
+    @is_locked.setter
+    def is_locked(self, locked: bool) -> None:
+        self._set_locked(locked)
+
+    def lock_(self) -> Self:
+        """Lock this tree and its children. As `with td.lock_():`, only for that block."""
+        return self._set_locked(True)
+
+    def unlock_(self) -> Self:
+        """Unlock this tree and its children. As `with td.unlock_():`, only for that block."""
+        return self._set_locked(False)
+
+    def _set_locked(self, locked: bool) -> Self:
+        self._on_exit = _lock if self._locked else _unlock
+        (_lock if locked else _unlock)(self)
+        return self
+
+    def __enter__(self) -> Self:
+        if self._on_exit is None:
+            raise TypeError("only the result of lock_(), unlock_() or to_module() can open a `with` block.")
+        self._exits = (*self._exits, self._on_exit)
+        self._on_exit = None
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        undo, self._exits = self._exits[-1], self._exits[:-1]
+        undo(self)
