@@ -5,9 +5,8 @@ with the rows of all ranks, as `"name:values"`.
 """
 
 import functools
-import os
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -17,7 +16,7 @@ from torch.distributed.tensor import DTensor
 
 from tdfunc.core.construct import require_tree
 from tdfunc.core.node import Node
-from tdfunc.core.traverse import walk
+from tdfunc.core.traverse import batch_of, entries_of, walk
 from tdfunc.distributed.outline import outline, refill
 from tdfunc.distributed.shards import RowLoader, RowRange, RowSaver
 from tdfunc.distributed.team import Alone, Team
@@ -28,16 +27,21 @@ from tdfunc.keys import Path
 from tdfunc.leaves.ragged import is_jagged
 from tdfunc.tree.base import Tree
 from tdfunc.tree.frozen import FrozenTensorDict
+from tdfunc.typing import FilePath
+
+T = TypeVar("T", bound=Tree)
 
 
 def _is_tensor(leaf: Any) -> bool:
     return isinstance(leaf, Tensor) and not is_jagged(leaf)
 
 
-def _values(node: Node) -> FrozenTensorDict:
+def _without_tensors(node: Node) -> FrozenTensorDict:
     """The tree without its tensors."""
-    data = {k: _values(v) if isinstance(v, Node) else v for k, v in node._data.items() if not _is_tensor(v)}
-    return FrozenTensorDict._make(data, node._batch)
+    data = {
+        k: _without_tensors(v) if isinstance(v, Node) else v for k, v in entries_of(node).items() if not _is_tensor(v)
+    }
+    return FrozenTensorDict._make(data, batch_of(node))
 
 
 def _describe(leaf: Any, sharded: bool, by_value: bool) -> str:
@@ -52,7 +56,7 @@ def _describe(leaf: Any, sharded: bool, by_value: bool) -> str:
     return f"{text} with the digest {fingerprint(leaf)}" if by_value and not sharded else text
 
 
-class _Survey:
+class _CheckedTrees:
     """The trees of one call, checked against those of the other ranks.
 
     Attributes:
@@ -115,12 +119,12 @@ def _check(path: Path, stored: str | None, wanted: str) -> None:
         )
 
 
-def _restore(name: str, like: Tree, leaves: dict[Path, Any], values: Tree, share: RowRange | None) -> Tree:
+def _restore(name: str, like: T, leaves: dict[Path, Any], values: Tree, share: RowRange | None) -> T:
     """A tree like `like`, of this rank's tensors `leaves` and its part of `values`."""
     stored, text = dict(walk(values, (name,))), "Python values or ragged rows for the batch size {}"
-    batch = [share.total, *like._batch[1:]] if share else list(like._batch)
-    for path in [*dict(walk(_values(like), (name,))), *stored]:
-        _check(path, text.format(list(values._batch)) if path in stored else None, text.format(batch))
+    batch = [share.total, *like.batch_size[1:]] if share else list(like.batch_size)
+    for path in [*dict(walk(_without_tensors(like), (name,))), *stored]:
+        _check(path, text.format(list(values.batch_size)) if path in stored else None, text.format(batch))
     leaves.update(walk(values.narrow(0, share.start, len(like)) if share and stored else values))
     own = dict(walk(like))
     extra = {path: leaf for path, leaf in leaves.items() if path not in own}
@@ -129,7 +133,7 @@ def _restore(name: str, like: Tree, leaves: dict[Path, Any], values: Tree, share
 
 def save_checkpoint(
     trees: Mapping[str, Tree],
-    path: str | os.PathLike[str],
+    path: FilePath,
     *,
     sharded: Collection[str] = (),
     group: dist.ProcessGroup | None = None,
@@ -139,11 +143,9 @@ def save_checkpoint(
     A tree that is not named in `sharded` is written once, so it must be equal on all ranks, DTensor leaves aside. If
     it is not, every rank raises and nothing is written.
 
-    >>> import tempfile
-    >>> params = tdfunc.freeze({"weight": [1.0, 2.0]}, [2])
-    >>> with tempfile.TemporaryDirectory() as path:
-    ...     save_checkpoint({"params": params}, path)
-    ...     load_checkpoint(path, {"params": params * 0})["params"]["weight"]
+    >>> members = tdfunc.freeze({"weight": [1.0, 2.0]}, [2])
+    >>> save_checkpoint({"members": members}, "step-1", sharded=["members"])
+    >>> load_checkpoint("step-1", {"members": members * 0})["members"]["weight"]
     tensor([1., 2.])
 
     Args:
@@ -153,27 +155,31 @@ def save_checkpoint(
             them. They are stored as `all_gather` would join them, though each rank writes only its own tensors.
         group: The process group, if not the default one.
     """
-    survey = _Survey("save_checkpoint", trees, path, sharded, group)
+    checked = _CheckedTrees("save_checkpoint", trees, path, sharded, group)
     state: dict[str, Any] = {}
-    for (*branch, last), x in survey.tensors.values():  # nested, so that the checkpoint records the paths
+    for (*branch, last), x in checked.tensors.values():  # nested, so that the checkpoint records the paths
         functools.reduce(lambda level, key: level.setdefault(key, {}), branch, state)[last] = x.detach()
     for name in sorted(trees):
-        if walk(values := _values(trees[name])):
-            gathers = name in sharded and len(survey.team.ranks) > 1
+        if walk(values := _without_tensors(trees[name])):
+            gathers = name in sharded and len(checked.team.ranks) > 1
             state[f"{name}:values"] = (all_gather(values, group=group) if gathers else values,)  # a tuple stays whole
-    dcp.save(state, checkpoint_id=path, planner=RowSaver(survey.rows), process_group=group)
+    dcp.save(state, checkpoint_id=path, planner=RowSaver(checked.rows), process_group=group)
 
 
 def load_checkpoint(
-    path: str | os.PathLike[str],
-    like: Mapping[str, Tree],
+    path: FilePath,
+    like: Mapping[str, T],
     *,
     sharded: Collection[str] = (),
     group: dist.ProcessGroup | None = None,
-) -> dict[str, Any]:
+) -> dict[str, T]:
     """New trees with the contents that `save_checkpoint` wrote, on any number of ranks or without a process group.
 
     Load only checkpoints that you trust: torch's format has pickles in it.
+
+    >>> save_checkpoint({"params": tdfunc.freeze({"weight": [1.0, 2.0]})}, "step-1")
+    >>> load_checkpoint("step-1", {"params": tdfunc.freeze({"weight": torch.zeros(2)})})["params"]["weight"]
+    tensor([1., 2.])
 
     Args:
         path: The folder.
@@ -183,18 +189,21 @@ def load_checkpoint(
         sharded: The names of the trees of which each rank takes as many rows as it has in `like`, in the order of the
             ranks. It does not matter how they were divided when they were saved.
         group: The process group, if not the default one.
+
+    Returns:
+        A new tree for each name in `like`.
     """
-    survey = _Survey("load_checkpoint", like, path, sharded, group)
-    with survey.team.together():
+    checked = _CheckedTrees("load_checkpoint", like, path, sharded, group)
+    with checked.team.together():
         saved = dcp.FileSystemReader(path).read_metadata()
-        survey.expect(like, saved)
-        state: dict[str, Any] = {key: torch.empty_like(x) for key, (_, x) in survey.tensors.items()}
+        checked.expect(like, saved)
+        state: dict[str, Any] = {key: torch.empty_like(x) for key, (_, x) in checked.tensors.items()}
         state |= {key: None for name in like if (key := f"{name}:values") in saved.state_dict_metadata}
-    dcp.load(state, checkpoint_id=path, planner=RowLoader(survey.rows), process_group=group)
-    with survey.team.together():
+    dcp.load(state, checkpoint_id=path, planner=RowLoader(checked.rows), process_group=group)
+    with checked.team.together():
         trees = {}
         for name, tree in like.items():
-            leaves = {at[1:]: state[key] for key, (at, _) in survey.tensors.items() if at[0] == name}
+            leaves = {at[1:]: state[key] for key, (at, _) in checked.tensors.items() if at[0] == name}
             (values,) = state.get(f"{name}:values", [FrozenTensorDict()])
-            trees[name] = _restore(name, tree, leaves, values, survey.shares.get(name))
+            trees[name] = _restore(name, tree, leaves, values, checked.shares.get(name))
         return trees

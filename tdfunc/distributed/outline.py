@@ -5,10 +5,11 @@ from operator import itemgetter
 from typing import Any
 
 from tdfunc.core.node import N, Node
-from tdfunc.core.packed import Packed, pack_node
-from tdfunc.core.traverse import walk
+from tdfunc.core.packed import packed_as
+from tdfunc.core.traverse import batch_of, replace_leaves, walk
 from tdfunc.errors import blame
 from tdfunc.keys import Path
+from tdfunc.tree.base import Tree
 
 
 def outline(tree: Node, describe: Callable[[Any], str], skip: int = 0, prefix: Path = ()) -> dict[str, str]:
@@ -16,10 +17,10 @@ def outline(tree: Node, describe: Callable[[Any], str], skip: int = 0, prefix: P
     found = {}
     for path, entry in [(prefix, tree), *sorted(walk(tree, prefix, branches=True), key=itemgetter(0))]:
         try:
-            if isinstance(entry, Node):
+            if isinstance(entry, Tree):
                 kind = "tree" if isinstance(entry, entry._plain()) else type(entry).__qualname__
-                text = f"a {kind} with {'rows of ' if skip else ''}the batch size {list(entry._batch[skip:])}"
-                text += f" and the dim names {list(entry._names)}" if entry._names else ""
+                text = f"a {kind} with {'rows of ' if skip else ''}the batch size {list(batch_of(entry)[skip:])}"
+                text += f" and the dim names {entry.names}" if any(entry.names) else ""
             else:
                 text = describe(entry)
         except Exception as error:
@@ -29,11 +30,6 @@ def outline(tree: Node, describe: Callable[[Any], str], skip: int = 0, prefix: P
     return found
 
 
-def refill(tree: N, leaves: Mapping[Path, Any], prefix: Path = ()) -> N:
+def refill(tree: N, leaves: Mapping[Path, Any]) -> N:
     """A tree like this one, packed if it is, with `leaves` in place of its own."""
-    data = {
-        key: refill(value, leaves, (*prefix, key)) if isinstance(value, Node) else leaves[(*prefix, key)]
-        for key, value in tree._data.items()
-    }
-    node = tree._like(data, tree._batch, tree._names)
-    return pack_node(node) if type(tree._data) is Packed else node
+    return packed_as(tree, replace_leaves(tree, leaves))

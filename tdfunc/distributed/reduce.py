@@ -99,11 +99,20 @@ def all_reduce(
 
     Leaves pair by key and keep their dtypes. Constants and columns must be equal on all ranks, and pass through.
 
+    >>> import torch.distributed as dist
+    >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    >>> all_reduce(tdfunc.freeze({"loss": 0.25}), "mean")["loss"]
+    tensor(0.2500)
+    >>> dist.destroy_process_group()
+
     Args:
         tree: This rank's part. Keys, batch sizes, shapes and dtypes must agree between ranks.
         op: How to combine. Integers have no `"mean"`. Booleans have only `"min"` (all) and `"max"` (any), and complex
             numbers only `"sum"` and `"mean"`.
         group: The process group, if not the default one.
+
+    Returns:
+        A new tree like `tree`, packed if that is.
     """
     team, describe = Team(f"all_reduce(op={op!r})", group), functools.partial(_describe, op)
     with team.together() as notes:

@@ -1,4 +1,4 @@
-"""The ranks of one call, and how they come to the same verdict before any data moves."""
+"""The ranks of one call, and how they agree that the call is valid before any data moves."""
 
 import contextlib
 import dataclasses
@@ -16,7 +16,7 @@ from tdfunc.distributed.wire import as_bytes, as_tensor
 from tdfunc.errors import KeyMismatchError, MismatchError
 from tdfunc.storage.values import dumps
 
-#: What a peer's refusal is raised as: the first of these that it was.
+#: Another rank's error is raised here as the first of these types that it matches.
 _ERRORS = (KeyMismatchError, MismatchError, TypeError, IndexError, ValueError, FileNotFoundError, OSError, RuntimeError)
 
 
@@ -78,7 +78,7 @@ class Team:
 
     @contextlib.contextmanager
     def together(self) -> Iterator[Notes]:
-        """Run a block that talks to nobody. If it raises on one rank, or the calls differ, every rank raises."""
+        """Run a block that does no communication. If it raises on one rank, or the calls differ, every rank raises."""
         notes = Notes()
         if transform_level() is not None:
             raise RuntimeError(f"{self.call} cannot run inside vmap or grad. Call it on what they return.")

@@ -21,7 +21,7 @@ from tdfunc.tree.base import Tree
 T = TypeVar("T", bound=Tree)
 
 
-def _wrap(team: Team, tree: Any) -> Parcel:
+def _encoded(team: Team, tree: Any) -> Parcel:
     require_tree(tree, team.call)
     return encode(tree, team.carrier)
 
@@ -30,7 +30,7 @@ def _classes(tree: Any) -> list[type]:
     return classes_in(tree) if isinstance(tree, Node) else []
 
 
-def _carry(team: Team, parcel: Parcel | None, move: Callable[[Tensor], Any]) -> Parcel:
+def _transfer(team: Team, parcel: Parcel | None, move: Callable[[Tensor], Any]) -> Parcel:
     """Both ends of a transfer: `move` sends on the rank that has a `parcel`, and receives on the others."""
     header, buffers = team.pass_json(parcel and parcel.header, move), {}
     for name, kind, length in layout(header):
@@ -45,16 +45,25 @@ def _carry(team: Team, parcel: Parcel | None, move: Callable[[Tensor], Any]) -> 
 def broadcast(tree: T | None = None, src: int = 0, *, group: dist.ProcessGroup | None = None) -> T:
     """A copy of the tree of rank `src`, on every rank.
 
+    >>> import torch.distributed as dist
+    >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    >>> broadcast(tdfunc.freeze({"lr": 0.5}) if dist.get_rank() == 0 else None)["lr"]
+    tensor(0.5000)
+    >>> dist.destroy_process_group()
+
     Args:
         tree: What to send. The other ranks need not pass anything.
         src: The global rank that has the tree.
         group: The process group, if not the default one.
+
+    Returns:
+        A new tree of the type that was sent.
     """
     team = Team(f"broadcast(src={src})", group)
     with team.together():
         team.check_rank(src)
-        parcel = _wrap(team, tree) if team.rank == src else None
-    parcel = _carry(team, parcel, functools.partial(dist.broadcast, src=src, group=group))
+        parcel = _encoded(team, tree) if team.rank == src else None
+    parcel = _transfer(team, parcel, functools.partial(dist.broadcast, src=src, group=group))
     with team.together():
         return decode(parcel, _classes(tree))
 
@@ -64,11 +73,20 @@ def scatter(tree: T | None = None, src: int = 0, *, dim: int | str = 0, group: d
 
     The shares are those of `torch.tensor_split`: 7 rows on 3 ranks are 3, 2 and 2 consecutive rows.
 
+    >>> import torch.distributed as dist
+    >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    >>> scatter(tdfunc.freeze({"x": torch.arange(3)}, [3]))["x"]  # the only rank gets all rows
+    tensor([0, 1, 2])
+    >>> dist.destroy_process_group()
+
     Args:
         tree: What to divide. The other ranks need not pass anything.
         src: The global rank that has the tree.
         dim: The batch dim to cut.
         group: The process group, if not the default one.
+
+    Returns:
+        A new tree with this rank's rows.
     """
     team, parcels = Team(f"scatter(src={src}, dim={dim!r})", group), {}
     with team.together():
@@ -78,10 +96,10 @@ def scatter(tree: T | None = None, src: int = 0, *, dim: int | str = 0, group: d
             assert tree is not None
             each, extra = divmod(tree.size(dim), len(team.ranks))
             shares = tree.split([each + (i < extra) for i in range(len(team.ranks))], dim)
-            parcels = {rank: _wrap(team, share) for rank, share in zip(team.ranks, shares, strict=True)}
-    mine = parcels.pop(src, None) or _carry(team, None, functools.partial(dist.recv, src=src, group=group))
+            parcels = {rank: _encoded(team, share) for rank, share in zip(team.ranks, shares, strict=True)}
+    mine = parcels.pop(src, None) or _transfer(team, None, functools.partial(dist.recv, src=src, group=group))
     for rank, parcel in parcels.items():
-        _carry(team, parcel, functools.partial(dist.send, dst=rank, group=group))
+        _transfer(team, parcel, functools.partial(dist.send, dst=rank, group=group))
     with team.together():
         return decode(mine, _classes(tree))
 
@@ -89,14 +107,23 @@ def scatter(tree: T | None = None, src: int = 0, *, dim: int | str = 0, group: d
 def all_gather(tree: T, *, dim: int | str = 0, group: dist.ProcessGroup | None = None) -> T:
     """`tdfunc.cat` of every rank's tree, in the order of the ranks, on every rank.
 
+    >>> import torch.distributed as dist
+    >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    >>> all_gather(tdfunc.freeze({"rank": [dist.get_rank()]}, [1]))["rank"]
+    tensor([0])
+    >>> dist.destroy_process_group()
+
     Args:
         tree: This rank's rows, of which there may be any number. Keys, feature shapes and dtypes must agree.
         dim: The batch dim to join. To stack along a new one, pass `tree.unsqueeze(0)`.
         group: The process group, if not the default one.
+
+    Returns:
+        A new tree with the rows of all ranks.
     """
     team = Team(f"all_gather(dim={dim!r})", group)
     with team.together() as notes:
-        mine = _wrap(team, tree)
+        mine = _encoded(team, tree)
         tree.size(dim)
         notes.mine = mine.header
     parcels = [Parcel(header, {}) for header in notes.all]
@@ -109,7 +136,7 @@ def all_gather(tree: T, *, dim: int | str = 0, group: dist.ProcessGroup | None =
         classes = _classes(tree)
         trees = [decode(parcel, classes) for parcel in parcels]
         _check_dtypes(team, trees)
-        if tree._frozen != trees[0]._frozen:  # the result takes after the first
+        if tree._frozen != trees[0]._frozen:  # `cat` gives the result the first tree's type
             trees[0] = trees[0]._recast(tree._plain())
         try:
             return cat_nodes(trees, dim)
@@ -118,7 +145,7 @@ def all_gather(tree: T, *, dim: int | str = 0, group: dist.ProcessGroup | None =
 
 
 def _check_dtypes(team: Team, trees: list[Node]) -> None:
-    """`cat` would promote, and no rank would get back what it gave."""
+    """Refuse dtypes that differ between ranks, which `cat` would silently promote."""
     dtypes = [{show(path): str(x.dtype) for path, x in walk(tree) if isinstance(x, Tensor)} for tree in trees]
     known = {place: dtype for own in reversed(dtypes) for place, dtype in own.items()}
     team.compare([known | own for own in dtypes], "Convert the leaf to one dtype on all ranks.")
@@ -127,6 +154,9 @@ def _check_dtypes(team: Team, trees: list[Node]) -> None:
 def send(tree: Tree, dst: int, *, group: dist.ProcessGroup | None = None) -> None:
     """Send a tree to a rank that calls `recv`. It returns once that rank has the tree.
 
+    >>> def on_rank_0():
+    ...     send(tdfunc.freeze({"reward": [1.0, 0.0]}, [2]), dst=1)
+
     Args:
         tree: What to send.
         dst: The global rank that receives it.
@@ -134,22 +164,28 @@ def send(tree: Tree, dst: int, *, group: dist.ProcessGroup | None = None) -> Non
     """
     pair = Pair(f"send/recv from rank {dist.get_rank()} to rank {dst}", group, dst)
     with pair.together():
-        parcel = _wrap(pair, tree)
-    _carry(pair, parcel, functools.partial(dist.send, dst=dst, group=group))
+        parcel = _encoded(pair, tree)
+    _transfer(pair, parcel, functools.partial(dist.send, dst=dst, group=group))
     with pair.together():
         pass  # hear whether the peer could rebuild the tree
 
 
-def recv(src: int, *, group: dist.ProcessGroup | None = None) -> Any:
+def recv(src: int, *, group: dist.ProcessGroup | None = None) -> Tree:
     """The tree that another rank passes to `send`. No template is needed.
+
+    >>> def on_rank_1():
+    ...     return recv(src=0)["reward"].sum()
 
     Args:
         src: The global rank that sends it.
         group: The process group, if not the default one. Its other ranks take no part.
+
+    Returns:
+        A new tree of the type that was sent.
     """
     pair = Pair(f"send/recv from rank {src} to rank {dist.get_rank()}", group, src)
     with pair.together():
         pass  # hear whether the peer could send the tree
-    parcel = _carry(pair, None, functools.partial(dist.recv, src=src, group=group))
+    parcel = _transfer(pair, None, functools.partial(dist.recv, src=src, group=group))
     with pair.together():
         return decode(parcel)

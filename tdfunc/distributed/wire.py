@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from tdfunc.core.batch import as_device
-from tdfunc.core.node import Node
-from tdfunc.core.packed import Packed, is_packable, pack_node
+from tdfunc.core.node import Node, names_or_none
+from tdfunc.core.packed import is_packable, is_packed, pack_node
+from tdfunc.core.traverse import batch_of, entries_of, with_entries
 from tdfunc.errors import blame
 from tdfunc.leaves.base import Entry
 from tdfunc.leaves.column import Column
@@ -75,7 +76,7 @@ class _Encoder:
         self.offsets: dict[int, Any] = {}
 
     def entry(self, entry: Any) -> Any:
-        if isinstance(entry, Node):
+        if isinstance(entry, Tree):
             return self.node(entry)
         if isinstance(entry, Constant):
             return ["constant", self.values([entry.data])]
@@ -96,17 +97,17 @@ class _Encoder:
             return ["jagged", self.tensor(values), self.offsets[id(source)][1], dim]
         return self.tensor(entry)
 
-    def node(self, node: Node) -> Any:
+    def node(self, node: Tree) -> Any:
         entries = {}
-        for key, value in node._data.items():
+        for key, value in entries_of(node).items():
             try:
                 entries[key] = self.entry(value)
             except Exception as error:
                 blame(error, key)
                 raise
-        cls, device = type(node._like({}, (), None)), node._device and node._device.type  # a row view is a plain tree
-        packed = type(node._data) is Packed
-        return ["tree", _class_name(cls), node._frozen, packed, node._batch, node._names, device, entries]
+        cls = type(with_entries(node, {}))  # a view of some rows travels as a plain tree
+        names, device = names_or_none(node.names), node.device and node.device.type
+        return ["tree", _class_name(cls), node._frozen, is_packed(node), batch_of(node), names, device, entries]
 
     def values(self, values: Sequence[Any]) -> Any:
         return self.tensor(as_tensor(dumps([to_json(value) for value in values])))
@@ -174,15 +175,16 @@ class _Decoder:
         return [from_json(value) for value in json.loads(as_bytes(self.entry(encoded)))]
 
     def node(self, name: Any, frozen: bool, packed: bool, batch: Any, names: Any, device: Any, entries: Any) -> Node:
-        node = self.find(name)._make({}, tuple(batch), names and tuple(names), as_device(device))
-        if node._frozen != frozen:
-            node._frozen = frozen
+        decoded = {}
         for key, value in entries.items():
             try:
-                node._data[key] = self.entry(value)
+                decoded[key] = self.entry(value)
             except Exception as error:
                 blame(error, key)
                 raise
+        node = self.find(name)._make(decoded, tuple(batch), names and tuple(names), as_device(device))
+        if node._frozen != frozen:
+            node._frozen = frozen
         return pack_node(node) if packed else node
 
     def find(self, name: list[Any]) -> Any:

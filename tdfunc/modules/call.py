@@ -9,11 +9,11 @@ from torch.nn import Module
 from tdfunc import _torch
 from tdfunc._torch import same_view
 from tdfunc.core.node import Node
-from tdfunc.core.packed import Packed, pack_node
+from tdfunc.core.packed import packed_as
 from tdfunc.core.traverse import from_paths
 from tdfunc.errors import MismatchError, show
 from tdfunc.modules.copy import Binding
-from tdfunc.modules.state import Place, distinct, locate, module_tensors, require_module
+from tdfunc.modules.state import ModuleTensors, Place, distinct, locate, module_tensors, require_module
 from tdfunc.modules.vmap_rules.layers import adapt
 from tdfunc.tree.frozen import FrozenTensorDict
 
@@ -41,7 +41,7 @@ def _replacements(places: list[Place]) -> dict[int, Tensor]:
         if id(old) not in replaced:
             replaced[id(old)] = new
         elif not same_tensor(replaced[id(old)], new):
-            first = next(other for other, home, _, _ in places if home[other[-1]] is old)
+            first = next(other for other, other_table, _, _ in places if other_table[other[-1]] is old)
             raise MismatchError(
                 f"{show(first)} and {show(path)} are one tensor in the module, but got two. Exclude one of them."
             )
@@ -51,11 +51,11 @@ def _replacements(places: list[Place]) -> dict[int, Tensor]:
 def bind(module: Module, replaced: dict[int, Tensor], inputs: Any) -> Module:
     """A copy of `module` for one call with `inputs`."""
     binding = Binding(module, replaced)
-    adapt(binding.twins, inputs)
+    adapt(binding.layers, inputs)
     return binding.module
 
 
-def call(module: Module, params: Any, /, *args: Any, **kwargs: Any) -> Any:
+def call(module: Module, params: ModuleTensors, /, *args: Any, **kwargs: Any) -> Any:
     """The output of `module` with `params` in place of its own tensors. The module never changes.
 
     >>> net = torch.nn.Linear(2, 1)
@@ -68,13 +68,18 @@ def call(module: Module, params: Any, /, *args: Any, **kwargs: Any) -> Any:
             own, and an unknown key raises. A tied weight needs only one of its keys.
         args: The module's arguments.
         kwargs: Its keyword arguments.
+
+    Returns:
+        What the module returns.
     """
     require_module(module)
     return bind(module, _replacements(locate(module, params, [])), (args, kwargs))(*args, **kwargs)
 
 
-def call_with_state(module: Module, params: Any, buffers: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-    """As `call`, and returns `(output, new_buffers)`. The given buffers are not written.
+def call_with_state(
+    module: Module, params: ModuleTensors, buffers: ModuleTensors, /, *args: Any, **kwargs: Any
+) -> tuple[Any, Any]:
+    """Run `module` with the given parameters and buffers, and return its updated buffers too.
 
     >>> net = torch.nn.BatchNorm1d(1)
     >>> params, buffers = tdfunc.nn.parameters(net), tdfunc.nn.buffers(net)
@@ -83,16 +88,19 @@ def call_with_state(module: Module, params: Any, buffers: Any, /, *args: Any, **
     (tensor([0.]), tensor([0.2000]))
 
     Args:
-        module: Any module.
-        params: As for `call`.
-        buffers: A tree of buffers. `new_buffers` has all of the module's, in a tree that is frozen, mutable or packed
-            as this one is.
+        module: Any module. It never changes.
+        params: A tree or mapping of parameters. A missing entry falls back to the module's own.
+        buffers: A tree or mapping of buffers, which is not written. A missing entry falls back to the module's own.
         args: The module's arguments.
         kwargs: Its keyword arguments.
+
+    Returns:
+        The module's output, and a tree of all its buffers after the call. That tree is frozen, mutable or packed as
+        `buffers` is.
     """
     require_module(module)
-    twin = bind(module, _replacements(locate(module, buffers, locate(module, params, []))), (args, kwargs))
-    output = twin(*args, **kwargs)
+    copy = bind(module, _replacements(locate(module, buffers, locate(module, params, []))), (args, kwargs))
+    output = copy(*args, **kwargs)
     kind = buffers._plain() if isinstance(buffers, Node) else FrozenTensorDict
-    new = from_paths(kind, distinct(module_tensors(twin, (_torch.BUFFERS,))))
-    return output, pack_node(new) if isinstance(buffers, Node) and type(buffers._data) is Packed else new
+    new = from_paths(kind, distinct(module_tensors(copy, (_torch.BUFFERS,))))
+    return output, packed_as(buffers, new) if isinstance(buffers, Node) else new

@@ -32,17 +32,18 @@ STANDARD = frozenset(vars(Module()))
 HOOKS = (FORWARD_PRE_HOOKS, FORWARD_HOOKS, BACKWARD_PRE_HOOKS, BACKWARD_HOOKS)
 
 
-def _is_sizes(value: Any) -> bool:
+def _is_sizes(value: object) -> bool:
+    """Whether `value` is a tuple of ints, such as a kernel size, which cannot refer to the module."""
     return type(value) is tuple and all([type(x) is int for x in value])
 
 
-def _part_classes(twins: list[Any]) -> None:
-    """Give each parametrized copy a class of its own. The one it has caches its weights as the original's."""
-    for twin in filter(is_parametrized, twins):
-        kind, state = type(twin), dict(vars(type(twin)))
-        for name in twin.parametrizations:
+def _separate_parametrized_classes(layers: list[Any]) -> None:
+    """Give each parametrized copy a class of its own. With the original's, they would share cached weights."""
+    for layer in filter(is_parametrized, layers):
+        kind, state = type(layer), dict(vars(type(layer)))
+        for name in layer.parametrizations:
             state[name] = state[name].getter(lambda self, name=name: self.parametrizations[name]())
-        twin.__class__ = type(kind.__name__, kind.__bases__, state)
+        layer.__class__ = type(kind.__name__, kind.__bases__, state)
 
 
 class Binding:
@@ -50,28 +51,28 @@ class Binding:
 
     Attributes:
         replaced: What stands in for each tensor and module of the original, by id.
-        twins: The copies of all modules.
+        layers: The copies of all modules.
         module: The copy of the root.
     """
 
     def __init__(self, module: Module, replaced: dict[int, Any], clone_buffers: bool = True) -> None:
         self.replaced, self.clone_buffers = replaced, clone_buffers
-        self.twins: list[Module] = []
+        self.layers: list[Module] = []
         self._cloned: set[int] = set()
-        self._holders: list[tuple[Module, list[str]]] = []
+        self._to_rebind: list[tuple[Module, list[str]]] = []
         given = set(replaced)
         self.module = self._copy(module)
         if caches_parametrizations():
-            _part_classes(self.twins)
-        if self._holders:
+            _separate_parametrized_classes(self.layers)
+        if self._to_rebind:
             tensors = module_tensors(module).values()
             replaced.update({id(x): x for x in tensors if id(x) not in replaced})
             sources = [x for x in tensors if id(x) in given]
-            if torch.compiler.is_compiling():  # the others may be values in the graph
+            if torch.compiler.is_compiling():  # a buffer may be a traced value, which cannot be inspected
                 sources = [x for x in sources if isinstance(x, Parameter)]
             rebinder = Rebinder(replaced, sources)
-            for twin, names in self._holders:
-                self._rebind(twin, names, rebinder)
+            for layer, names in self._to_rebind:
+                self._rebind(layer, names, rebinder)
 
     def _writable(self, x: Any) -> Any:
         """The replacement for a tensor that `forward` may write into."""
@@ -84,11 +85,11 @@ class Binding:
 
     def _copy(self, module: Module) -> Module:
         replaced, state = self.replaced, module.__dict__.copy()
-        own, kept, children = state[PARAMETERS], state[BUFFERS], state[MODULES]
-        if not isinstance(own, dict):
+        parameters, buffers, children = state[PARAMETERS], state[BUFFERS], state[MODULES]
+        if not isinstance(parameters, dict):
             raise TypeError(f"a {type(module).__name__} keeps its tensors outside Python. Use the unscripted module.")
-        twin = replaced[id(module)] = object.__new__(type(module))
-        self.twins.append(twin)
+        layer = replaced[id(module)] = object.__new__(type(module))
+        self.layers.append(layer)
         names = []
         for name, value in state.items():
             if name not in STANDARD and type(value) not in ATOMS and not _is_sizes(value):
@@ -98,28 +99,28 @@ class Binding:
                 names.append(name)
             state[name] = state[name].copy() if state[name] else OrderedDict()
         if names:
-            self._holders.append((twin, names))
+            self._to_rebind.append((layer, names))
         if state.get("max_norm") is not None:  # embeddings then rescale their rows in place
-            self._writable(own.get("weight"))
-        state[PARAMETERS], state[BUFFERS], state[MODULES] = new_own, new_kept, new_children = {}, {}, {}
-        for key, x in own.items():
-            new_own[key] = replaced.get(id(x), x)
-        for key, x in kept.items():
-            new_kept[key] = x if isinstance(x, LAZY) else self._writable(x)
+            self._writable(parameters.get("weight"))
+        state[PARAMETERS], state[BUFFERS], state[MODULES] = new_parameters, new_buffers, new_children = {}, {}, {}
+        for key, x in parameters.items():
+            new_parameters[key] = replaced.get(id(x), x)
+        for key, x in buffers.items():
+            new_buffers[key] = x if isinstance(x, LAZY) else self._writable(x)
         for key, x in children.items():
             new_children[key] = None if x is None else replaced[id(x)] if id(x) in replaced else self._copy(x)
         state[TRANSIENT_BUFFERS] = state[TRANSIENT_BUFFERS].copy()
-        twin.__dict__.update(state)
-        return twin
+        layer.__dict__.update(state)
+        return layer
 
-    def _rebind(self, twin: Module, names: list[str], rebinder: Rebinder) -> None:
-        state = twin.__dict__
+    def _rebind(self, layer: Module, names: list[str], rebinder: Rebinder) -> None:
+        state = layer.__dict__
         if COMPILED_CHILD in state[MODULES]:  # the copy runs uncompiled
             state["forward"] = state[MODULES][COMPILED_CHILD].__call__
             names = [name for name in names if name in HOOKS]
         for name in names:
             value = state[name]
-            state[name] = None if name == COMPILED_CALL else rebinder.attribute(value, f"{type(twin).__name__}.{name}")
+            state[name] = None if name == COMPILED_CALL else rebinder.attribute(value, f"{type(layer).__name__}.{name}")
             if isinstance(value, Tensor) and state[name] is value:
                 state[name] = self._writable(value)
 
@@ -128,21 +129,21 @@ def _copied(value: Any, memo: dict[int, Any]) -> Any:
     """A deep copy, or `value` itself if it has none, like a lock, a file or an activation."""
     known = len(memo)
     try:
-        return copy.deepcopy(value, memo)  # not with a scratch memo: Python enters its id, which is later reused
+        return copy.deepcopy(value, memo)  # a temporary memo would leave its own id behind, to be reused later
     except (TypeError, RuntimeError):
-        for key in list(memo)[known:]:  # unfinished parts
+        for key in list(memo)[known:]:  # forget the parts that were only half copied
             del memo[key]
         return value
 
 
 def independent_copy(module: M, replaced: dict[int, Tensor], memo: dict[int, Any] | None = None) -> M:
-    """A copy with other tensors that is fit to be kept. With a deep copy's `memo`, attributes are copied too."""
+    """A copy with other tensors that may outlive a call. With a deep copy's `memo`, attributes are copied too."""
     binding = Binding(module, replaced, clone_buffers=False)
-    _part_classes(binding.twins)
+    _separate_parametrized_classes(binding.layers)
     if memo is not None:
         memo.update(replaced | {id(x): x for x in replaced.values()})
-    for twin in binding.twins:
-        state = twin.__dict__
+    for layer in binding.layers:
+        state = layer.__dict__
         state.update({name: state[name].copy() for name in STANDARD if isinstance(state.get(name), OrderedDict)})
         if memo is not None and COMPILED_CHILD not in state[MODULES]:
             for name in [name for name in state.keys() - STANDARD if type(state[name]) not in ATOMS]:

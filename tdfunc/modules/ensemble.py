@@ -15,7 +15,7 @@ from torch.nn import Module, Parameter
 from tdfunc import _torch
 from tdfunc.core.join import stack_nodes
 from tdfunc.core.node import Node
-from tdfunc.core.traverse import from_paths
+from tdfunc.core.traverse import entries_of, from_paths
 from tdfunc.errors import MismatchError
 from tdfunc.modules.call import bind
 from tdfunc.modules.copy import independent_copy
@@ -89,7 +89,7 @@ def _explain(error: Exception, module: Module) -> None:
 
 
 def _unchanged(old: Tensor, new: Tensor) -> bool:
-    """Whether a write can be left out. Only a transform makes that worth knowing, since it may refuse any write."""
+    """Whether a buffer kept its values. This is checked only under a transform, which may refuse to write into it."""
     if torch.compiler.is_compiling() or not _torch.is_transformed():
         return False
     old, new = torch.func.debug_unwrap(old), torch.func.debug_unwrap(new)
@@ -155,7 +155,14 @@ class Ensemble(Module):
         return from_paths(FrozenTensorDict, distinct(module_tensors(self.stacked, (_torch.PARAMETERS,))), (self.size,))
 
     def member(self, index: int) -> Module:
-        """A standalone module with a copy of the current tensors of one member."""
+        """One member as a module of its own.
+
+        Args:
+            index: The member's position, from either end.
+
+        Returns:
+            A module with a copy of that member's current tensors.
+        """
         if not -self.size <= operator.index(index) < self.size:
             raise IndexError(f"there is no member {index} in an ensemble of {self.size}.")
         rows = {}
@@ -168,15 +175,24 @@ class Ensemble(Module):
         return module
 
     def forward(self, *args: Any, in_dims: Any = MISSING, **kwargs: Any) -> Any:
-        """The members' outputs, stacked along a new first dim."""
+        """Run all members.
+
+        Args:
+            args: The members' arguments.
+            in_dims: Overrides the constructor's `in_dims` for this call.
+            kwargs: Keyword arguments, which all members share.
+
+        Returns:
+            The members' outputs, stacked along a new first dim.
+        """
         in_dims = self.in_dims if in_dims is MISSING else in_dims
         if in_dims is not None and (size := mapped_size(args, in_dims)) != self.size:
             raise MismatchError(f"in_dims={in_dims} gives {size} inputs to {self.size} members. Use None to share one.")
         tensors = {".".join(path): x for path, x in distinct(module_tensors(self.stacked)).items()}
-        kept = distinct(module_tensors(self.stacked, (_torch.BUFFERS,)))
+        buffers = distinct(module_tensors(self.stacked, (_torch.BUFFERS,)))
 
         def run(row: Node, inputs: tuple[Any, ...]) -> tuple[Any, Node]:
-            module = bind(self.stacked, {id(x): row._data[key] for key, x in tensors.items()}, (inputs, kwargs))
+            module = bind(self.stacked, {id(x): entries_of(row)[key] for key, x in tensors.items()}, (inputs, kwargs))
             keywords = protected(kwargs) if kwargs else kwargs
             if not self._plain and (self.chunk_size or not self.vectorize):  # a member may write into its input
                 inputs, keywords = _cloned((inputs, keywords))
@@ -191,18 +207,18 @@ class Ensemble(Module):
                 raise
             if not isinstance(output, Tensor):
                 map_structure(_refuse_number, output)
-            after = module_tensors(module, (_torch.BUFFERS,)) if kept else {}
-            return output, FrozenTensorDict._make({".".join(path): after[path] for path in kept}, ())
+            after = module_tensors(module, (_torch.BUFFERS,)) if buffers else {}
+            return output, FrozenTensorDict._make({".".join(path): after[path] for path in buffers}, ())
 
         rows = FrozenTensorDict._make(tensors, (self.size,))
         if self.vectorize:
             output, new = vmap(run, (0, in_dims), randomness="different", chunk_size=self.chunk_size)(rows, args)
         else:
             output, new = _loop(run, (0, in_dims), rows, args)
-        for key, value in new._data.items():
+        for key, value in entries_of(new).items():
             if tensors[key].shape != value.shape:
                 raise MismatchError(f"forward changed the shape of the buffer {key!r}. Use nn.call_with_state instead.")
-        for key, value in new._data.items():
+        for key, value in entries_of(new).items():
             if not _unchanged(tensors[key], value):
                 tensors[key].detach().copy_(value.detach())
         return output

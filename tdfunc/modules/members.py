@@ -55,7 +55,7 @@ def stack_tensors(members: Sequence[Module]) -> dict[Path, Tensor]:
     return {path: stacked[id(x)] for path, x in tensors[0].items()}
 
 
-class _Values:
+class _ByValue:
     """A tensor that compares by value."""
 
     def __init__(self, tensor: Tensor) -> None:
@@ -77,12 +77,12 @@ class _Settings:
         tensors = module_tensors(module)
         self.tensors = list(tensors.values())
         self.seen: dict[int, Any] = {id(x): f"its {'.'.join(path)}" for path, x in (layers | tensors).items()}
-        self.alive: list[Any] = []
+        self.alive: list[Any] = []  # so that the ids in `seen` are not reused
         self.found: dict[Path, Any] = {}
         for path, layer in layers.items():
             state = vars(layer) | {"training": layer.training}
             self.found[(*path, "__class__")] = type(layer).__qualname__
-            for kind in [kind for kind in type(layer).__mro__ if kind not in common]:  # a factory makes namesakes
+            for kind in [kind for kind in type(layer).__mro__ if kind not in common]:  # classes can share a name
                 own = {name: x for name, x in vars(kind).items() if name == "__call__" or not name.startswith("__")}
                 self.found |= {(*path, f"{kind.__name__}.{name}"): self.summary(x) for name, x in own.items()}
             names = [] if COMPILED_CHILD in state[MODULES] else sorted(state.keys() - STANDARD - {COMPILED_CALL})
@@ -100,7 +100,7 @@ class _Settings:
 
     def _summarize(self, value: Any) -> Any:
         if isinstance(value, Tensor):
-            return "a derived tensor" if is_derived(value, *self.tensors) else _Values(value)
+            return "a derived tensor" if is_derived(value, *self.tensors) else _ByValue(value)
         if isinstance(value, (list, tuple)):
             return [self.summary(x) for x in value]
         if isinstance(value, (set, frozenset)):

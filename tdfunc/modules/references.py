@@ -18,7 +18,8 @@ from tdfunc import _torch
 
 #: Types whose values hold nothing.
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size})
-_ENDS = (Tensor, type, ModuleType, CodeType, logging.Logger)
+#: Where a search for references stops.
+_NOT_SEARCHED = (Tensor, type, ModuleType, CodeType, logging.Logger)
 
 
 class Refused:
@@ -56,7 +57,8 @@ def _named_globals(fn: FunctionType) -> dict[str, Any]:
     return {name: scope[name] for name in _globals_of(fn.__code__) if isinstance(scope.get(name), (Module, Tensor))}
 
 
-def _parts(value: Any) -> list[Any]:
+def _referents(value: Any) -> list[Any]:
+    """The objects to which `value` refers directly."""
     if type(value) is FunctionType:
         if (inner := _torch.uncompiled(value)) is not value:
             return [inner]
@@ -65,7 +67,7 @@ def _parts(value: Any) -> list[Any]:
         return [getattr(value.__repr__, "__self__", None)]
     if isinstance(value, weakref.ref):
         return [value()]
-    return [] if isinstance(value, _ENDS) else gc.get_referents(value)
+    return [] if isinstance(value, _NOT_SEARCHED) else gc.get_referents(value)
 
 
 @_torch.untraced
@@ -79,7 +81,7 @@ def _reaches(value: Any, targets: Container[int], clean: set[int] | None, *sourc
         if id(value) in targets or (isinstance(value, Tensor) and any(_torch.is_alias(value, x) for x in sources)):
             return True
         seen.add(id(value))
-        stack += _parts(value)
+        stack += _referents(value)
     if clean is not None:
         clean |= seen
     return False
@@ -108,7 +110,7 @@ def _is_plain_object(value: Any) -> bool:
 
 @_torch.untraced
 def _holds_derived(value: Any, *sources: Tensor) -> bool:
-    """Whether containers and plain objects lead to a derived tensor. What only a hook holds is its record, not data."""
+    """Whether containers and plain objects lead to a derived tensor. Functions, such as hooks, are not searched."""
     seen, stack = set(), [value]
     while stack:
         value = stack.pop()
@@ -144,7 +146,7 @@ class Rebinder:
         self.clean: set[int] = set()
 
     def leads_back(self, value: Any) -> bool:
-        """Whether `value` leads to something replaced. The compiler can follow all but the last line."""
+        """Whether `value` leads to something replaced. While compiling, containers are opened in traced code."""
         kind = type(value)
         if kind in ATOMS:
             return False
@@ -180,11 +182,11 @@ class Rebinder:
                 f"{name} is a view of the module's own tensors or was computed from them, so it would not follow other "
                 "ones. Compute it in forward, or detach and clone it."
             )
-        if kind is dict and any([self._is_suspect(x) for x in value.values()]):
+        if kind is dict and any([self._may_be_stale(x) for x in value.values()]):
             return {self.rebind(key, name): self.attribute(x, name) for key, x in value.items()}
-        if kind in (list, tuple) and any([self._is_suspect(x) for x in value]):
+        if kind in (list, tuple) and any([self._may_be_stale(x) for x in value]):
             return kind([self.attribute(x, name) for x in value])
-        if not isinstance(value, Tensor) and kind not in (list, tuple, dict) and self._is_suspect(value):
+        if not isinstance(value, Tensor) and kind not in (list, tuple, dict) and self._may_be_stale(value):
             return (
                 self.copies[id(value)] if id(value) in self.copies else self._copy_object(value, name, self.attribute)
             )
@@ -192,33 +194,33 @@ class Rebinder:
             return self.rebind(value, name)
         return value.copy() if kind in (list, dict, set) else value
 
-    def _is_suspect(self, value: Any) -> bool:
+    def _may_be_stale(self, value: Any) -> bool:
         """Whether `value` is a tensor, or holds one that was computed from the old weights."""
         if isinstance(value, (Tensor, Module)) or type(value) in ATOMS or not _has_identity(value):
             return isinstance(value, Tensor)
         return _holds_derived(value, *self.sources)
 
     def _copy_object(self, value: Any, name: str, each: Callable[[Any, str], Any]) -> Any:
-        copy = self._blank(value, object.__new__(type(value)))
+        copy = self._remember(value, object.__new__(type(value)))
         copy.__dict__.update({key: each(x, name) for key, x in value.__dict__.items()})
         return copy
 
-    def _blank(self, value: Any, blank: Any) -> Any:
+    def _remember(self, value: Any, empty_copy: Any) -> Any:
         """Note a copy before it is filled, since its parts may lead back to it."""
         if _has_identity(value):
-            self.copies[id(value)] = blank
-        return blank
+            self.copies[id(value)] = empty_copy
+        return empty_copy
 
     def _copy(self, value: Any, name: str) -> Any:
         kind = type(value)
         if kind in (tuple, set, frozenset):
             return kind([self.rebind(x, name) for x in value])
         if kind is list:
-            copy = self._blank(value, [])
+            copy = self._remember(value, [])
             copy.extend([self.rebind(x, name) for x in value])
             return copy
         if kind in (dict, OrderedDict):
-            copy = self._blank(value, kind())
+            copy = self._remember(value, kind())
             copy.update({self.rebind(key, name): self.rebind(x, name) for key, x in value.items()})
             return copy
         if kind is MethodType:
@@ -243,10 +245,10 @@ class Rebinder:
         old = fn.__closure__ or ()
         new = [self.copies.setdefault(id(cell), CellType()) if self.leads_back(cell) else cell for cell in old]
         scope = fn.__globals__ | scope if scope else fn.__globals__
-        copy = self._blank(fn, FunctionType(fn.__code__, scope, fn.__name__, None, tuple(new)))
-        for cell, twin in zip(old, new, strict=True):
-            if twin is not cell:
-                twin.cell_contents = self.rebind(cell.cell_contents, name)
+        copy = self._remember(fn, FunctionType(fn.__code__, scope, fn.__name__, None, tuple(new)))
+        for cell, new_cell in zip(old, new, strict=True):
+            if new_cell is not cell:
+                new_cell.cell_contents = self.rebind(cell.cell_contents, name)
         copy.__defaults__, copy.__kwdefaults__ = (
             self.rebind(fn.__defaults__, name),
             self.rebind(fn.__kwdefaults__, name),
@@ -258,5 +260,6 @@ class Rebinder:
 def _refusal(value: Any, name: str) -> Refused:
     return Refused(
         f"{name} holds a {type(value).__name__} that refers to the module or its tensors, and cannot be pointed at "
-        "other tensors. (Under torch.compile, no closure can.) Use a method, or a hook's `module` argument, instead."
+        "other tensors. Under torch.compile, that goes for all closures that capture the module. "
+        "Use a method, or a hook's `module` argument, instead."
     )

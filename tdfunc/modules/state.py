@@ -9,17 +9,20 @@ from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 
 from tdfunc._torch import BUFFERS, COMPILED_CHILD, MODULES, PARAMETERS
 from tdfunc.core.node import Node
-from tdfunc.core.traverse import from_paths
+from tdfunc.core.traverse import entries_of, from_paths
 from tdfunc.errors import show
 from tdfunc.keys import Path, as_path
+from tdfunc.tree.base import Tree
 from tdfunc.tree.frozen import FrozenTensorDict
 
 #: A key, the dict of a module that it leads to, whether that dict holds parameters, and the tensor given for it.
 Place: TypeAlias = tuple[Path, Any, bool, Tensor]
+#: Tensors for a module: a tree, or a mapping whose keys are nested, dotted or tuples.
+ModuleTensors: TypeAlias = Tree | Mapping[Any, Any]
 LAZY = (UninitializedParameter, UninitializedBuffer)
 
 
-def require_module(value: Any) -> None:
+def require_module(value: object) -> None:
     """Refuse what is not a module."""
     if not isinstance(value, Module):
         raise TypeError(f"expected a torch.nn.Module, not a {type(value).__name__}.")
@@ -57,6 +60,9 @@ def parameters(module: Module) -> FrozenTensorDict:
 
     Args:
         module: Any module. A tied weight appears once, under its first key. Frozen parameters are included.
+
+    Returns:
+        A tree with no batch dims, nested as the module's children are.
     """
     return from_paths(
         FrozenTensorDict, {path: x.detach() for path, x in distinct(module_tensors(module, (PARAMETERS,))).items()}
@@ -71,6 +77,9 @@ def buffers(module: Module) -> FrozenTensorDict:
 
     Args:
         module: Any module. Buffers that `state_dict` leaves out are included.
+
+    Returns:
+        A tree with no batch dims, nested as the module's children are.
     """
     return from_paths(
         FrozenTensorDict, {path: x.detach() for path, x in distinct(module_tensors(module, (BUFFERS,))).items()}
@@ -95,15 +104,15 @@ def locate(module: Module, tree: Any, found: list[Place], prefix: Path = ()) -> 
             f"expected a tree of the module's tensors, as nn.parameters(module) gives, not a {type(tree).__name__}."
         )
     state = module.__dict__
-    own, kept, children = state[PARAMETERS], state[BUFFERS], state[MODULES]
-    for key, value in (tree._data if isinstance(tree, Node) else tree).items():
-        if key in own and isinstance(value, Tensor):
-            found.append(((*prefix, key), own, True, value))
-        elif key in kept and isinstance(value, Tensor):
-            found.append(((*prefix, key), kept, False, value))
+    own_parameters, own_buffers, children = state[PARAMETERS], state[BUFFERS], state[MODULES]
+    for key, value in (entries_of(tree) if isinstance(tree, Node) else tree).items():
+        if key in own_parameters and isinstance(value, Tensor):
+            found.append(((*prefix, key), own_parameters, True, value))
+        elif key in own_buffers and isinstance(value, Tensor):
+            found.append(((*prefix, key), own_buffers, False, value))
         elif key in children and children[key] is not None and isinstance(value, (Node, dict, Mapping)):
             locate(children[key], value, found, (*prefix, key))
-        elif key == COMPILED_CHILD:  # the compiler sees through the wrapper that has this child
+        elif key == COMPILED_CHILD:  # while compiling, torch.compile's wrapper is replaced by this child
             locate(module, value, found, (*prefix, key))
         elif not isinstance(key, str) or "." in key:
             head, *rest = key.split(".", 1) if isinstance(key, str) else as_path(key)

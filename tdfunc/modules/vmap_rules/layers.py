@@ -55,9 +55,9 @@ def _rerouted(stand_ins: Any, forward: Callable[..., Any], /, *args: Any, **kwar
 
 def _instance_norm(layer: Any, input: Tensor) -> Tensor:
     """Maps the running statistics as the input is, so that the kernel may write into them."""
-    kept = layer.__dict__[_torch.BUFFERS]
+    buffers = layer.__dict__[_torch.BUFFERS]
     for key in ("running_mean", "running_var"):
-        kept[key] = kept[key] + input.detach().new_zeros((), dtype=kept[key].dtype)
+        buffers[key] = buffers[key] + input.detach().new_zeros((), dtype=buffers[key].dtype)
     return _torch.InstanceNorm.forward(layer, input)
 
 
@@ -81,7 +81,7 @@ def _batch_norm(layer: Any, input: Tensor) -> Tensor:
     return output
 
 
-def _is_one_sum(rows: Tensor, weight: Tensor) -> bool:
+def _has_one_output(rows: Tensor, weight: Tensor) -> bool:
     """Whether this is a head with one output, for which the CPU's batched product is up to three times slower."""
     exact = rows.dtype is weight.dtype and weight.dtype.itemsize >= 4 and not torch.is_autocast_enabled("cpu")
     return weight.is_cpu and weight.shape[-2:] == (1, rows.shape[-1]) and exact
@@ -94,21 +94,21 @@ def _linear(layer: Any, input: Tensor) -> Tensor:
         return linear(input, weight, bias)
     if level == 2 and not _torch.is_batched(weight) and _torch.is_vmapped(weight):
         # This is `grad` inside a single vmap, so the product is mapped wherever the bias is.
-        one_sum = _is_one_sum(input, weight)
-        return ((input * weight).sum(-1, keepdim=True) if one_sum else linear(input, weight)).add_(bias)
+        one_output = _has_one_output(input, weight)
+        return ((input * weight).sum(-1, keepdim=True) if one_output else linear(input, weight)).add_(bias)
     (w, w_dim), (b, b_dim), (x, x_dim) = [_torch.unwrap_batched(x, level) for x in (weight, bias, input)]
     if w_dim != 0 or b_dim != 0 or x_dim not in (0, None):
         return linear(input, weight, bias)
     x = x.expand(len(w), *x.shape) if x_dim is None else x
     rows = x if x.ndim == 3 else x.flatten(1, -2)
-    if _is_one_sum(rows, w):
+    if _has_one_output(rows, w):
         output = (rows * w).sum(-1, keepdim=True) + b.unsqueeze(1)
     else:
         output = torch.baddbmm(b.unsqueeze(1), rows, w.mT)
     return _torch.add_batch_dim(output if x.ndim == 3 else output.unflatten(1, x.shape[1:-1]), 0, level)
 
 
-def _through(forward: Callable[..., Any], layer: Callable[[], Any], /, *args: Any, **kwargs: Any) -> Any:
+def _call_with_layer(forward: Callable[..., Any], layer: Callable[[], Any], /, *args: Any, **kwargs: Any) -> Any:
     return forward(layer(), *args, **kwargs)
 
 
@@ -116,7 +116,7 @@ def _replace_forward(layer: nn.Module, forward: Callable[..., Any]) -> None:
     if torch.compiler.is_compiling():
         layer.__dict__["forward"] = functools.partial(forward, layer)
     else:  # a cycle would keep the weights alive until the next garbage collection
-        layer.__dict__["forward"] = functools.partial(_through, forward, weakref.ref(layer))
+        layer.__dict__["forward"] = functools.partial(_call_with_layer, forward, weakref.ref(layer))
 
 
 def _reroute(layer: nn.Module, stand_ins: dict[Any, Callable[..., Any]]) -> None:
@@ -179,7 +179,10 @@ def adapt(layers: list[nn.Module], inputs: Any) -> None:
             plain = False
             if isinstance(layer, _FUSED) or _names_embedding(kind):
                 _reroute(layer, _UNFUSED)
-                for switch in ("activation_relu_or_gelu", "use_nested_tensor"):  # compiled code does not see the mode
+                for switch in (
+                    "activation_relu_or_gelu",
+                    "use_nested_tensor",
+                ):  # these select fused kernels when compiling
                     if switch in state:
                         state[switch] = False
             elif kind.forward is _torch.BatchNorm.forward:
