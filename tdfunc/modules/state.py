@@ -52,20 +52,22 @@ def distinct(tensors: dict[Path, Tensor]) -> dict[Path, Tensor]:
     return {path: tensors[path] for path in first.values()}
 
 
-def parameters(module: Module) -> FrozenTensorDict:
+def parameters(module: Module, *, trainable: bool = False) -> FrozenTensorDict:
     """A module's parameters as a nested frozen tree of detached tensors, which share the module's memory.
 
     >>> list(tdfunc.nn.parameters(torch.nn.Sequential(torch.nn.Linear(2, 3))).keys(True, True))
     [('0', 'weight'), ('0', 'bias')]
 
     Args:
-        module: Any module. A tied weight appears once, under its first key. Frozen parameters are included.
+        module: Any module. A tied weight appears once, under its first key.
+        trainable: Leave out the parameters that have `requires_grad=False`.
 
     Returns:
         A tree with no batch dims, nested as the module's children are.
     """
+    found = distinct(module_tensors(module, (PARAMETERS,)))
     return from_paths(
-        FrozenTensorDict, {path: x.detach() for path, x in distinct(module_tensors(module, (PARAMETERS,))).items()}
+        FrozenTensorDict, {path: x.detach() for path, x in found.items() if x.requires_grad or not trainable}
     )
 
 
