@@ -15,12 +15,12 @@ from tdfunc.errors import show
 from tdfunc.leaves.coded import Coded
 from tdfunc.leaves.ragged import is_jagged
 from tdfunc.mutable.builder import Builder, classes_in
-from tdfunc.mutable.in_place import ValueMutation
+from tdfunc.mutable.writable import Writable
 from tdfunc.storage import formats
-from tdfunc.storage.regions import Region, check_current, region_of
-from tdfunc.storage.tables import READ_ONLY
-from tdfunc.storage.tensor import is_writing
-from tdfunc.storage.tensordict_layout import NotWritableError
+from tdfunc.storage.codec.tables import READ_ONLY
+from tdfunc.storage.formats.tensordict import NotWritableError
+from tdfunc.storage.mapping.regions import Region, check_current, region_of
+from tdfunc.storage.mapping.tensor import is_writing
 from tdfunc.tree.frozen import FrozenTensorDict
 from tdfunc.typing import FilePath
 
@@ -48,7 +48,7 @@ def _regions(tree: Node) -> dict[tuple[str, ...], Region | None]:
     return {path: region_of(leaf.values() if is_jagged(leaf) else leaf) for path, leaf in tensors}
 
 
-class Memmap(ValueMutation):
+class Memmap(Writable):
     """A mapped tree is locked, since a new key or a rebound one would not reach its files."""
 
     def _stored(self, prefix: FilePath | None, existsok: bool, blank: bool, options: dict[str, Any]) -> Any:

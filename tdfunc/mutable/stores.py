@@ -10,7 +10,7 @@ from tdfunc.mutable.builder import Builder, classes_in
 from tdfunc.mutable.tensorclass import is_tensorclass
 from tdfunc.mutable.tensordict import TensorDict
 from tdfunc.storage import formats
-from tdfunc.storage.tensor import is_writing
+from tdfunc.storage.mapping.tensor import is_writing
 from tdfunc.tree.frozen import FrozenTensorDict, freeze
 from tdfunc.typing import FilePath
 

@@ -18,7 +18,8 @@ from hypothesis import strategies as st
 
 import tdfunc
 from tdfunc import NonTensorData, TensorDict, freeze
-from tdfunc.storage import arrays, encode, store, system
+from tdfunc.storage import store, system
+from tdfunc.storage.codec import arrays, encode
 from tdfunc.testing import assert_close, indices, trees
 
 KINDS = ("tensor", "constant", "column", "ragged")

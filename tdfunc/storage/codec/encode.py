@@ -9,14 +9,15 @@ import torch
 from torch import Tensor
 
 from tdfunc.core.node import Node
+from tdfunc.core.traverse import batch_of, entries_of
 from tdfunc.errors import blame
 from tdfunc.keys import check_depth
 from tdfunc.leaves.column import Column
 from tdfunc.leaves.constant import Constant
 from tdfunc.leaves.ragged import Ragged, is_dense, is_jagged, jagged_dim
-from tdfunc.storage.arrays import Array, array_of, cut, dtype_name, pieces_of
-from tdfunc.storage.checks import MAX_FILES, check_node
-from tdfunc.storage.values import dumps, to_json
+from tdfunc.storage.codec.arrays import Array, array_of, cut, dtype_name, pieces_of
+from tdfunc.storage.codec.checks import MAX_FILES, check_node
+from tdfunc.storage.codec.values import dumps, to_json
 
 _ROWS_AT_ONCE = 4096
 
@@ -65,12 +66,12 @@ class Encoder:
 
     def _node(self, node: Node, depth: int) -> Description:
         check_depth(depth)
-        check_node(node._data, node._batch, node._names)
-        found: Description = {"kind": "tree", "batch_size": list(node._batch), "names": node._names and [*node._names]}
+        names = check_node(entries_of(node), batch_of(node), node.names)  # type: ignore[attr-defined]
+        found: Description = {"kind": "tree", "batch_size": list(batch_of(node)), "names": names and [*names]}
         if not isinstance(node, node._plain()):
             found["class"] = {"name": type(node).__name__, "fields": list(node._fields)}  # type: ignore[attr-defined]
         found["entries"] = {}
-        for key, entry in node._data.items():
+        for key, entry in entries_of(node).items():
             try:
                 found["entries"][key] = self._entry(entry, depth)
             except Exception as error:

@@ -12,10 +12,10 @@ from tdfunc.keys import MAX_DEPTH
 from tdfunc.leaves.column import Column
 from tdfunc.leaves.constant import Constant
 from tdfunc.leaves.ragged import Block, Ragged
-from tdfunc.storage.arrays import dtype_named
-from tdfunc.storage.checks import Build, Record, check_node, field, sizes
-from tdfunc.storage.tables import READ_ONLY, BlockTable, Pack, TextTable
-from tdfunc.storage.values import from_json
+from tdfunc.storage.codec.arrays import dtype_named
+from tdfunc.storage.codec.checks import Build, Record, check_node, field, sizes
+from tdfunc.storage.codec.tables import READ_ONLY, BlockTable, Pack, TextTable
+from tdfunc.storage.codec.values import from_json
 from tdfunc.typing import Shape
 
 #: Maps the array with this number, dtype and shape.

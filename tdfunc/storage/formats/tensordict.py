@@ -17,18 +17,19 @@ import torch
 from torch import Tensor
 
 from tdfunc.core.join import stack_nodes
-from tdfunc.core.node import Node
+from tdfunc.core.node import Node, names_or_none
+from tdfunc.core.traverse import batch_of, entries_of
 from tdfunc.errors import StoreError
 from tdfunc.keys import MAX_DEPTH, Path
 from tdfunc.leaves.column import column
 from tdfunc.leaves.constant import Constant
 from tdfunc.leaves.ragged import Ragged
-from tdfunc.storage import checks
-from tdfunc.storage.arrays import dtype_named
-from tdfunc.storage.checks import Build, Record, check_folder, check_node, damaged, field, reading, sizes
-from tdfunc.storage.regions import Region
-from tdfunc.storage.tables import READ_ONLY, BlockTable, Pack
-from tdfunc.storage.tensor import map_part, map_tensor
+from tdfunc.storage.codec import checks
+from tdfunc.storage.codec.arrays import dtype_named
+from tdfunc.storage.codec.checks import Build, Record, check_folder, check_node, damaged, field, reading, sizes
+from tdfunc.storage.codec.tables import READ_ONLY, BlockTable, Pack
+from tdfunc.storage.mapping.regions import Region
+from tdfunc.storage.mapping.tensor import map_part, map_tensor
 from tdfunc.typing import Shape
 
 META = "meta.json"
@@ -165,7 +166,9 @@ class Reader:
         node = self.entry(inner, ())
         if not isinstance(node, Node):
             raise ValueError(f"a {name} holds no tree")
-        return self.build(node._data | plain, node._batch, node._names, Record(name, None), root)
+        return self.build(
+            {**entries_of(node), **plain}, batch_of(node), names_or_none(node.names), Record(name, None), root
+        )  # type: ignore[attr-defined]
 
     def _node(self, at: Path, meta: dict[str, Any], root: bool) -> Node:
         batch, entries = sizes(meta, "shape"), {key: found for key, found in meta.items() if type(found) is dict}
@@ -216,7 +219,7 @@ class Reader:
         members = [self.entry((*at, str(i)), batch and ()) for i in range(count)]
         dim = field(meta, "stack_dim", int)
         node = stack_nodes(members, dim, lazy=True)
-        names: list[Any] = list(node._names or [None] * len(node._batch))
+        names: list[Any] = list(node.names)
         names[dim] = meta.get("stack_dim_name")
         return node.rename(*names)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from tdfunc.leaves.coded import Coded, Table
 from tdfunc.leaves.column import Column
 from tdfunc.leaves.ragged import Block, Ragged
-from tdfunc.storage.values import from_json
+from tdfunc.storage.codec.values import from_json
 
 READ_ONLY = "strings and ragged rows in a store change only when the whole tree is saved again"
 

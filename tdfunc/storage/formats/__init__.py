@@ -5,12 +5,12 @@ import stat
 from typing import Any
 
 from tdfunc.core.node import Node
-from tdfunc.storage import tensordict_layout
-from tdfunc.storage.checks import Build
-from tdfunc.storage.encode import Encoder
-from tdfunc.storage.safetensors_file import open_safetensors, write_safetensors
+from tdfunc.storage.codec.checks import Build
+from tdfunc.storage.codec.encode import Encoder
+from tdfunc.storage.formats import tensordict as tensordict_layout
+from tdfunc.storage.formats.safetensors import open_safetensors, write_safetensors
+from tdfunc.storage.formats.tensordict import META, NotWritableError
 from tdfunc.storage.store import MANIFEST, open_store, temporary_store, write_store
-from tdfunc.storage.tensordict_layout import META, NotWritableError
 from tdfunc.tree.frozen import freeze
 from tdfunc.typing import FilePath
 

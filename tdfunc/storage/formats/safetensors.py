@@ -13,13 +13,13 @@ from tdfunc.core.traverse import walk
 from tdfunc.errors import KeyMismatchError, show
 from tdfunc.leaves.constant import Constant
 from tdfunc.leaves.ragged import is_dense
-from tdfunc.storage.arrays import Array, dtype_named, new_file, replacing
-from tdfunc.storage.checks import Build, field, read_json, reading, sizes
-from tdfunc.storage.decode import Decoder
-from tdfunc.storage.encode import Encoder
+from tdfunc.storage.codec.arrays import Array, dtype_named, new_file, replacing
+from tdfunc.storage.codec.checks import Build, field, read_json, reading, sizes
+from tdfunc.storage.codec.decode import Decoder
+from tdfunc.storage.codec.encode import Encoder
+from tdfunc.storage.codec.values import dumps
+from tdfunc.storage.mapping.tensor import map_part
 from tdfunc.storage.store import VERSION, check_version
-from tdfunc.storage.tensor import map_part
-from tdfunc.storage.values import dumps
 from tdfunc.typing import Shape
 
 _DTYPES = {

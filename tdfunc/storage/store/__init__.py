@@ -15,13 +15,13 @@ from tdfunc._extras import require
 from tdfunc.core.node import Node
 from tdfunc.errors import StoreError
 from tdfunc.storage import system
-from tdfunc.storage.arrays import Array, check_space, new_file, npy_header, write_array
-from tdfunc.storage.checks import MAX_MANIFEST_BYTES, Build, check_folder, field, load_json, reading
-from tdfunc.storage.decode import Decoder
-from tdfunc.storage.encode import Encoder
-from tdfunc.storage.regions import Region, scratch_regions
-from tdfunc.storage.tensor import map_tensor
-from tdfunc.storage.values import dumps
+from tdfunc.storage.codec.arrays import Array, check_space, new_file, npy_header, write_array
+from tdfunc.storage.codec.checks import MAX_MANIFEST_BYTES, Build, check_folder, field, load_json, reading
+from tdfunc.storage.codec.decode import Decoder
+from tdfunc.storage.codec.encode import Encoder
+from tdfunc.storage.codec.values import dumps
+from tdfunc.storage.mapping.regions import Region, scratch_regions
+from tdfunc.storage.mapping.tensor import map_tensor
 from tdfunc.typing import Shape
 
 VERSION = 1

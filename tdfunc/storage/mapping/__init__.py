@@ -1,0 +1,1 @@
+"""Tensors whose memory is a file."""

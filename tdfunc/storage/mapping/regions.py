@@ -1,0 +1,191 @@
+"""Parts of files that are mapped under tensors, and how such tensors go to other processes by reference."""
+
+import copy
+import dataclasses
+import errno
+import functools
+import os
+import tempfile
+from collections.abc import Sequence
+from multiprocessing import reduction
+from typing import Any, BinaryIO
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import reduce_tensor
+
+from tdfunc._torch import was_written
+from tdfunc.storage import system
+from tdfunc.storage.codec.arrays import Array, check_space, write_array
+from tdfunc.storage.codec.checks import damaged, open_file
+
+
+class Scratch:
+    """An open file with no name. The kernel frees it when its last user is gone, however that user ends."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self.file = file
+
+    def __del__(self) -> None:
+        self.file.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _receive_scratch, (reduction.DupFd(self.file.fileno()),)
+
+
+def _receive_scratch(descriptor: Any) -> Scratch:
+    return Scratch(open(descriptor.detach(), "r+b"))
+
+
+@dataclasses.dataclass(eq=False)
+class Region:
+    """`size` bytes at `offset` in a file. Writes reach the file if `shared`, and otherwise stay in this process."""
+
+    file: str | Scratch
+    offset: int
+    size: int
+    shared: bool
+    #: The manifest that names the file, if it is part of a store.
+    manifest: str | None = None
+    #: Whether the file may be a link. One that a store names may not.
+    follow: bool = False
+    #: The device and inode of the file when it was first mapped.
+    identity: tuple[int, int] | None = None
+
+    def map(self, dtype: torch.dtype = torch.uint8, header: bytes | None = None) -> Tensor:
+        """The bytes as a flat tensor. With `header`, the file must hold just that and the region."""
+        if isinstance(self.file, Scratch):
+            found = os.fstat(fd := self.file.file.fileno())
+            self.identity = found.st_dev, found.st_ino
+            return self._tensor(fd, dtype)
+        (fd, found), end = open_file(self.file, self.shared, self.follow), self.offset + self.size
+        try:
+            if self.identity not in (None, (found.st_dev, found.st_ino)):
+                raise FileNotFoundError(errno.ENOENT, "Another file has taken its place")
+            if found.st_size < end or (header is not None and found.st_size > end):
+                raise damaged(self.file, f"it has {found.st_size} bytes and should have {end}")
+            if header is not None and os.read(fd, len(header)) != header:
+                raise damaged(self.file, f"its dtype or shape is not the one in {self.manifest}")
+            self.identity = found.st_dev, found.st_ino
+            return self._tensor(fd, dtype)
+        except OSError as error:
+            error.filename = self.file
+            raise
+        finally:
+            os.close(fd)
+
+    def place(self) -> int:
+        """A number that is equal for mappings that may hold the same bytes. A temporary file's regions lie apart."""
+        return hash((self.identity, self.offset if isinstance(self.file, Scratch) else 0))
+
+    def _tensor(self, fd: int, dtype: torch.dtype) -> Tensor:
+        if torch.is_inference_mode_enabled():  # whose tensors can be written only there, and do not count their edits
+            with torch.inference_mode(False):
+                return self._tensor(fd, dtype)
+        _send_by_reference()
+        if self.size:
+            buffer, start = system.map_bytes(fd, self.offset, self.size, self.shared)
+            data = torch.frombuffer(buffer, dtype=dtype, count=self.size // dtype.itemsize, offset=start)
+        else:
+            data = torch.empty(0, dtype=dtype, device="cpu")
+        # A storage's attributes follow every view and no copy. Sharing its memory would part it from the file.
+        vars(data.untyped_storage()).update(tdfunc_region=self, share_memory_=_already_shared)
+        return data
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It arrives as its mapped bytes, once for all the views in a message."""
+        return _receive_region, tuple(vars(self).values())
+
+
+def _already_shared() -> None:
+    pass
+
+
+def scratch_regions(arrays: Sequence[Array], sparse: bool = False) -> list[Region]:
+    """Write arrays into one new temporary file."""
+    if not sparse:
+        check_space(tempfile.gettempdir(), arrays)
+    scratch, regions = Scratch(tempfile.TemporaryFile()), []
+    for array in arrays:
+        regions.append(Region(scratch, scratch.file.seek(-(-scratch.file.tell() // 64) * 64), array.nbytes, True))
+        write_array(scratch.file, array, sparse)
+    return regions
+
+
+def region_of(leaf: Any) -> Region | None:
+    """The region of which `leaf` is a view, if it is one."""
+    if not isinstance(leaf, Tensor) or torch.compiler.is_compiling():
+        return None
+    try:
+        return getattr(leaf.untyped_storage(), "tdfunc_region", None)
+    except RuntimeError:  # sparse tensors and wrappers have no storage
+        return None
+
+
+class _Attributes(dict[str, Any]):
+    def __deepcopy__(self, memo: Any) -> dict[str, Any]:
+        """A copy of a tensor lies in no file."""
+        return copy.deepcopy({name: v for name, v in self.items() if name not in ("filename", "__getstate__")}, memo)
+
+
+def _no_state() -> None:
+    """A pickle of a tensor lies in no file."""
+
+
+def label(tensor: Tensor, region: Region) -> Any:
+    """Give a tensor its `filename`, which makes it a `MemoryMappedTensor`."""
+    tensor.__dict__ = _Attributes(filename=region.file if type(region.file) is str else None, __getstate__=_no_state)
+    return tensor
+
+
+def is_labelled(value: Any) -> bool:
+    """Whether `value` has been through `label`, and still lies in its file."""
+    return region_of(value) is not None and "filename" in vars(value)
+
+
+def check_current(leaf: Any) -> None:
+    """Refuse a write that would go into a file which a later save has taken out of its store."""
+    region = region_of(leaf)
+    if region and region.shared and region.manifest and isinstance(region.file, str):
+        if not os.access(region.file, os.F_OK) and os.access(region.manifest, os.F_OK):
+            raise RuntimeError(
+                f"{os.path.dirname(region.manifest)} was saved again since this tree was opened, so a write would be "
+                "lost. Load it again."
+            )
+
+
+def _receive_region(*fields: Any) -> Tensor:
+    try:
+        return Region(*fields).map()
+    except FileNotFoundError as error:
+        raise FileNotFoundError(
+            f"a tensor was sent as a reference to {fields[0]}, which has been moved, deleted or saved over. Load the "
+            "store again, or send a clone()."
+        ) from error
+
+
+def _receive_view(data: Tensor, dtype: torch.dtype, layout: Any, labelled: bool, like: tuple[type, bool]) -> Tensor:
+    view = _dressed(data[: len(data) - len(data) % dtype.itemsize].view(dtype).as_strided(*layout).detach(), *like)
+    return label(view, vars(data.untyped_storage())["tdfunc_region"]) if labelled else view
+
+
+def _dressed(tensor: Tensor, cls: type, requires_grad: bool) -> Tensor:
+    return tensor.requires_grad_(requires_grad) if cls is Tensor else cls(tensor, requires_grad)
+
+
+def _send(tensor: Tensor) -> Any:
+    """How `multiprocessing` pickles a tensor. torch's own way would copy a whole mapping, and part it from its file."""
+    region, like = region_of(tensor), (type(tensor), tensor.requires_grad)
+    if region is None or not tensor.is_leaf:  # torch refuses the latter
+        return reduce_tensor(tensor)
+    if (not region.shared and was_written(tensor)) or tensor.is_conj() or tensor.is_neg():  # the file has other values
+        return reduce_tensor(_dressed(tensor.detach().clone(), *like))
+    layout = tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
+    return _receive_view, (region, tensor.dtype, layout, is_labelled(tensor), like)
+
+
+@functools.cache
+def _send_by_reference() -> None:
+    """From the first mapping on, every tensor is looked at on its way. Those in memory go on to torch's reducer."""
+    for cls in (Tensor, torch.nn.Parameter):
+        reduction.register(cls, _send)
