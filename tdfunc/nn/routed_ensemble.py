@@ -1,24 +1,19 @@
 """An ensemble of freshly initialized copies of a key-routed module."""
 
 import warnings
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch.nn import Module, Parameter
 
-from tdfunc._torch import RESET_PARAMETERS
 from tdfunc.keys import NestedKey
 from tdfunc.modules.copy import independent_copy
 from tdfunc.modules.ensemble import Ensemble
 from tdfunc.modules.members import refuse_gradient_hooks
 from tdfunc.modules.state import distinct, module_tensors
-from tdfunc.nn.routed import TensorDictModuleBase
-
-
-def _reset(layer: Any) -> None:
-    reset = getattr(type(layer), "reset_parameters", None) or getattr(type(layer), RESET_PARAMETERS, None)
-    if reset is not None and any(x.requires_grad for x in layer.parameters()):
-        reset(layer)
+from tdfunc.mutable.base import Mutable
+from tdfunc.mutable.tensordict import TensorDict
+from tdfunc.nn.base import TensorDictModuleBase, reset_layer
 
 
 def _fresh(module: Module) -> Module:
@@ -26,7 +21,7 @@ def _fresh(module: Module) -> Module:
     originals, copies = distinct(module_tensors(module)).values(), {}
     for x in originals:
         copies[id(x)] = Parameter(x.detach().clone(), x.requires_grad) if isinstance(x, Parameter) else x.clone()
-    member = independent_copy(module, dict(copies)).apply(_reset)
+    member = independent_copy(module, dict(copies)).apply(reset_layer)
     for x in originals:
         if isinstance(x, Parameter) and not x.requires_grad:
             copies[id(x)].copy_(x)
@@ -88,11 +83,11 @@ class EnsembleModule(TensorDictModuleBase):
                 stacklevel=2,
             )
 
-    def _gather(self, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _gather(self, args: Sequence[object], kwargs: Mapping[str, object]) -> TensorDict:
         tree = super()._gather(args, kwargs)
         if self.ensemble.in_dims == 0:
             tree.batch_size = [len(self.ensemble)]
         return tree
 
-    def _step(self, tree: Any, kept: list[NestedKey]) -> Any:
+    def _step(self, tree: Mutable, kept: list[NestedKey]) -> Mutable:
         return self.ensemble(tree)

@@ -5,10 +5,13 @@ import enum
 import functools
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 from tdfunc.core.node import Node
 from tdfunc.keys import NestedKey, unravel_key
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 #: The out key of an output that is thrown away.
 IGNORED = "_"
@@ -31,6 +34,18 @@ class InteractionType(enum.StrEnum):
     DETERMINISTIC = "deterministic"
 
     @classmethod
+    def from_str(cls, type_str: str) -> "InteractionType":
+        """Look a member up by name.
+
+        Args:
+            type_str: Its name, in any case.
+
+        Returns:
+            The member.
+        """
+        return cls(type_str)
+
+    @classmethod
     def _missing_(cls, value: object) -> Any:
         return cls.__members__.get(str(value).upper())
 
@@ -46,26 +61,32 @@ _local = _Local()
 
 
 def interaction_type() -> InteractionType | None:
-    """The value of the innermost `set_interaction_type` in this thread, or `None`.
+    """The value of the innermost `set_interaction_type` in this thread.
 
     >>> with tdfunc.nn.set_interaction_type("mean"):
     ...     print(tdfunc.nn.interaction_type())
     mean
+
+    Returns:
+        An `InteractionType`, or `None` outside any such block.
     """
     return _local.interaction[-1]
 
 
 def skip_existing() -> bool | list[NestedKey]:
-    """The value of the innermost `set_skip_existing` in this thread, or `False`.
+    """The value of the innermost `set_skip_existing` in this thread.
 
     >>> tdfunc.nn.skip_existing()
     False
+
+    Returns:
+        A bool or a list of keys. It is `False` outside any such block.
     """
     return _local.skipping[-1]
 
 
 def kept_outputs(module: Any, tree: Any) -> tuple[bool, list[NestedKey]]:
-    """Whether a key-routed module need not run at all, and which of its outputs `tree` already has for good."""
+    """Whether a key-routed module need not run at all, and which of its outputs must stay as `tree` has them."""
     mode = skip_existing()
     if not mode:
         return False, []
@@ -85,9 +106,12 @@ class set_interaction_type(contextlib.ContextDecorator):
 
     Args:
         type: An `InteractionType` or its name. `None` leaves the choice to each module.
+        thread_local: Accepted for tensordict's sake. The setting is always local to the thread.
     """
 
-    def __init__(self, type: InteractionType | str | None = InteractionType.DETERMINISTIC) -> None:
+    def __init__(
+        self, type: InteractionType | str | None = InteractionType.DETERMINISTIC, *, thread_local: bool = True
+    ) -> None:
         self.type = type if type is None or isinstance(type, InteractionType) else InteractionType(type)
 
     def __enter__(self) -> None:
@@ -124,7 +148,7 @@ class set_skip_existing:
     def __exit__(self, *exception: Any) -> None:
         _local.skipping = _local.skipping[:-1]
 
-    def __call__(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+    def __call__(self, fn: Callable[P, R]) -> Callable[P, R]:
         @functools.wraps(fn)
         def decorated(*args: Any, **kwargs: Any) -> Any:
             with self:

@@ -1,0 +1,199 @@
+"""Distributions that policies need and torch lacks. Their methods are those of `torch.distributions`."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.distributions import Categorical, Distribution, RelaxedOneHotCategorical, constraints
+from torch.distributions.utils import broadcast_all
+from torch.special import log_ndtr, ndtri
+
+from tdfunc._torch import is_vmapped
+
+_LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
+
+
+class Delta(Distribution):
+    """All mass on one value. Its log-probability is `inf` there, and `-inf` elsewhere.
+
+    >>> tdfunc.nn.Delta(torch.tensor([1.0, 2.0])).sample((2,))
+    tensor([[1., 2.],
+            [1., 2.]])
+
+    Args:
+        param: The value.
+        atol: The absolute tolerance within which another value counts as this one.
+        rtol: The relative tolerance.
+        batch_shape: The leading dims of `param`. By default, all that `event_shape` leaves.
+        event_shape: The dims of one value. By default those that `batch_shape` leaves, or else the last.
+    """
+
+    arg_constraints: dict[str, constraints.Constraint] = {}
+    has_rsample = True
+
+    def __init__(
+        self,
+        param: Tensor,
+        atol: float = 1e-6,
+        rtol: float = 1e-6,
+        batch_shape: Sequence[int] | None = None,
+        event_shape: Sequence[int] | None = None,
+    ) -> None:
+        self.param, self.atol, self.rtol = param, atol, rtol
+        cut = len(batch_shape) if batch_shape else param.ndim - len(event_shape) if event_shape else -1
+        super().__init__(param.shape[:cut], param.shape[cut:], validate_args=False)
+
+    @property
+    def mean(self) -> Tensor:
+        return self.param
+
+    mode = deterministic_sample = mean
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        return self.param.expand((*sample_shape, *self.param.shape))
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        close = (value - self.param).abs() <= self.atol + self.rtol * self.param.abs()
+        for _ in self.event_shape:
+            close = close.all(-1)
+        return torch.where(close, math.inf, -math.inf).to(torch.result_type(self.param, 1.0))
+
+
+class OneHotCategorical(Categorical):
+    """A categorical distribution whose values are one-hot integer tensors.
+
+    >>> tdfunc.nn.OneHotCategorical(logits=torch.tensor([0.0, 2.0, 1.0])).mode
+    tensor([0, 1, 0])
+
+    `rsample` gives one-hot floats, with the gradient of a relaxed sample at temperature 1.
+
+    Args:
+        logits: Unnormalized log-probabilities, with the categories in the last dim.
+        probs: Probabilities, in place of `logits`.
+        validate_args: Whether torch checks the arguments.
+    """
+
+    def __init__(
+        self, logits: Tensor | None = None, probs: Tensor | None = None, validate_args: bool | None = None
+    ) -> None:
+        super().__init__(probs, logits, validate_args)
+
+    def _one_hot(self, index: Tensor) -> Tensor:
+        return torch.nn.functional.one_hot(index, self.param_shape[-1])
+
+    @property
+    def mode(self) -> Tensor:
+        return self._one_hot(self.logits.argmax(-1))
+
+    deterministic_sample = mode
+
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        return self._one_hot(super().sample(torch.Size(sample_shape)))
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        relaxed = RelaxedOneHotCategorical(self.logits.new_ones(()), logits=self.logits)
+        soft = relaxed.rsample(torch.Size(sample_shape))
+        return self._one_hot(soft.argmax(-1)) + (soft - soft.detach())
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return super().log_prob(value.to(self.logits.dtype).argmax(-1))
+
+
+def _log_density(z: Tensor) -> Tensor:
+    return -0.5 * z.square() - _LOG_SQRT_2PI
+
+
+def _normal_quantile(log_p: Tensor) -> Tensor:
+    """The standard normal quantile of `exp(log_p)`, also where that probability would underflow."""
+    least = math.log(torch.finfo(log_p.dtype).tiny) / 2
+    tail = log_p.clamp_max(least)
+    z = -(-2 * tail).sqrt()
+    for _ in range(3):  # Newton's method; far out, the slope of log_ndtr is close to -z - 1 / z
+        z = z + (log_ndtr(z) - tail) / (z + 1 / z)
+    return torch.where(log_p < least, z, ndtri(log_p.clamp(least, -torch.finfo(log_p.dtype).eps).exp()))
+
+
+class TruncatedNormal(Distribution):
+    """A normal distribution that is restricted to an interval.
+
+    >>> tdfunc.nn.TruncatedNormal(0.0, 1.0, 0.0, torch.inf).mean
+    tensor(0.7979)
+
+    Args:
+        loc: The mean before truncation.
+        scale: The standard deviation before truncation.
+        a: The lower bound, which may be `-inf`.
+        b: The upper bound, which may be `inf`.
+        validate_args: Whether to check the arguments.
+    """
+
+    arg_constraints = {"loc": constraints.real, "scale": constraints.positive}
+    has_rsample = True
+
+    def __init__(
+        self,
+        loc: Tensor | float,
+        scale: Tensor | float,
+        a: Tensor | float,
+        b: Tensor | float,
+        validate_args: bool | None = None,
+    ) -> None:
+        self.loc, self.scale, self.a, self.b = broadcast_all(loc, scale, a, b)
+        super().__init__(self.loc.shape, validate_args=validate_args)
+        if validate_args is not False and not torch.compiler.is_compiling() and not is_vmapped(self.a - self.b):
+            if (self.a >= self.b).any():
+                raise ValueError("the lower bound a must be less than the upper bound b everywhere.")
+        # An infinite bound would make gradients NaN, so one with no mass beyond it stands in.
+        far, mode = 40 * self.scale.detach(), self.mode.detach()
+        low = (torch.where(self.a.isinf(), mode - far, self.a) - self.loc) / self.scale
+        high = (torch.where(self.b.isinf(), mode + far, self.b) - self.loc) / self.scale
+        # Small probabilities are precise only in the left tail, so an interval on the right is mirrored.
+        self._mirrored = low + high > 0
+        self._low, self._high = torch.where(self._mirrored, -high, low), torch.where(self._mirrored, -low, high)
+        self._unit = torch.where(self._mirrored, -self.scale, self.scale)
+        self._log_mass = log_ndtr(self._high) + (-(log_ndtr(self._low) - log_ndtr(self._high)).expm1()).log()
+
+    @property
+    def support(self) -> constraints.Constraint:
+        return constraints.interval(self.a, self.b)
+
+    def _edge_terms(self) -> tuple[Tensor, Tensor]:
+        """By how much truncation moves the first and the second moment of a standard normal."""
+        at_low, at_high = [(_log_density(z) - self._log_mass).exp() for z in (self._low, self._high)]
+        return at_low - at_high, self._low * at_low - self._high * at_high
+
+    @property
+    def mode(self) -> Tensor:
+        return self.loc.clamp(self.a, self.b)
+
+    @property
+    def mean(self) -> Tensor:
+        return (self.loc + self._unit * self._edge_terms()[0]).clamp(self.a, self.b)
+
+    @property
+    def variance(self) -> Tensor:
+        first, second = self._edge_terms()
+        return self.scale.square() * (1 + second - first.square()).clamp_min(0)
+
+    def entropy(self) -> Tensor:
+        return _LOG_SQRT_2PI + 0.5 + self.scale.log() + self._log_mass + self._edge_terms()[1] / 2
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        inside = _log_density((value - self.loc) / self.scale) - self._log_mass - self.scale.log()
+        return inside.masked_fill((value < self.a) | (value > self.b), -math.inf)
+
+    def cdf(self, value: Tensor) -> Tensor:
+        z = ((value - self.loc) / self._unit).clamp(self._low, self._high)
+        share = (log_ndtr(z) - self._log_mass).exp() - (log_ndtr(self._low) - self._log_mass).exp()
+        return torch.where(self._mirrored, 1 - share, share).clamp(0, 1)
+
+    def icdf(self, value: Tensor) -> Tensor:
+        share = torch.where(self._mirrored, 1 - value, value).clamp_min(torch.finfo(value.dtype).tiny)
+        z = _normal_quantile(torch.logaddexp(log_ndtr(self._low), share.log() + self._log_mass))
+        return (self.loc + self._unit * z).clamp(self.a, self.b)
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        uniform = torch.rand((*sample_shape, *self.batch_shape), dtype=self.loc.dtype, device=self.loc.device)
+        margin = torch.finfo(uniform.dtype).eps / 2
+        return self.icdf(uniform.clamp(margin, 1 - margin))
