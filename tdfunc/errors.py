@@ -1,5 +1,7 @@
 """Error types, and the key path that an error gains on its way up a tree."""
 
+import inspect
+import warnings
 from collections.abc import Sequence
 
 
@@ -57,3 +59,11 @@ def misfit(shape: Sequence[object], batch: Sequence[int]) -> RuntimeError:
 
 class StoreError(ValueError):
     """A file cannot be read as what it should be. The message names it."""
+
+
+def warn(message: str) -> None:
+    """Give a `UserWarning` that points at the user's line, however deep in tdfunc it arises."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in ("tdfunc", "torch"):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)

@@ -8,7 +8,8 @@ import torch
 
 from tdfunc.core.node import N, Node, names_or_none
 from tdfunc.core.packed import Packed
-from tdfunc.core.traverse import walk
+from tdfunc.core.sequence import sequence_kind
+from tdfunc.core.traverse import to_python, walk
 from tdfunc.errors import blame, misfit
 from tdfunc.leaves.coded import Coded
 from tdfunc.leaves.column import as_rows
@@ -83,10 +84,31 @@ def leaf_shapes(node: Node) -> list[Shape]:
     return [shape for shape in shapes if shape is not None]
 
 
+def _outside_lists(node: Node) -> list[Any]:
+    """The leaves of a node, with each list that is a sequence as one entry."""
+    entries = []
+    for entry in node._data.values():
+        entries += _outside_lists(entry) if isinstance(entry, Node) and sequence_kind(entry) is not list else [entry]
+    return entries
+
+
 def longest_batch(node: Node) -> Shape:
-    """The longest batch size that fits the leaves. Without tensors, plain lists of one length give it."""
-    lists = [(len(leaf.data),) for _, leaf in walk(node) if isinstance(leaf, Constant) and leaf._listed]
-    return common_prefix(leaf_shapes(node) or lists)
+    """The longest batch size that fits the leaves. A list as long as the other leaves counts as one item for each row.
+
+    Without other leaves, lists of one length give the batch size.
+    """
+    shapes, lengths, sequence_lengths = [], [], []
+    for entry in _outside_lists(node):
+        if isinstance(entry, Node):
+            sequence_lengths.append((len(entry._data),))
+        elif isinstance(entry, Constant) and entry._listed:
+            lengths.append((len(entry.data),))
+        elif (shape := lead_shape(entry)) is not None:
+            shapes.append(shape)
+    by_rows = common_prefix(shapes or lengths + sequence_lengths)
+    if not sequence_lengths or by_rows[:1] in sequence_lengths:
+        return by_rows
+    return common_prefix(leaf_shapes(node)) or by_rows
 
 
 def fit_names(names: Names | None, old: Shape, new: Shape) -> Names | None:
@@ -108,11 +130,22 @@ def rebatch(node: N, batch: Shape) -> N:
             elif shape is not None and shape[: len(batch)] != batch:
                 if not isinstance(value, Node):
                     raise misfit(shape, batch)
-                data[key] = rebatch(value, batch)
+                data[key] = _rebatch_child(value, batch)
         except Exception as error:
             blame(error, key)
             raise
     return node._like(data, batch, fit_names(node._names, node._batch, batch))
+
+
+def _rebatch_child(child: Node, batch: Shape) -> Any:
+    """A list whose tensors do not fit the new batch size becomes a column, if it has an item for each row."""
+    try:
+        return rebatch(child, batch)
+    except RuntimeError:
+        rows = as_rows(to_python(child), batch) if sequence_kind(child) is list else None
+        if rows is None:
+            raise
+        return rows
 
 
 def lead_names(node: Node, names: Names) -> Names | None:

@@ -1,8 +1,6 @@
-"""The door: turns what a user gives into entries that fit a node, or raises."""
+"""Checking input: turns what a user gives into entries that fit a node, or raises."""
 
-import dataclasses
-import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,74 +8,23 @@ import torch
 from torch import Tensor
 
 from tdfunc.core.batch import as_batch, as_device, as_names, lead_shape, longest_batch, rebatch, relabel, relabel_
+from tdfunc.core.contents import data_in, hides_tensors, holds_tensors
+from tdfunc.core.contents import fields_of as fields_of
+from tdfunc.core.contents import is_record as is_record
 from tdfunc.core.dims import bind_batch, is_dim, is_dim_tensor
+from tdfunc.core.grouping import Branch
+from tdfunc.core.grouping import group as group
 from tdfunc.core.join import stack_nodes
 from tdfunc.core.node import N, Node, names_or_none
+from tdfunc.core.numbers import from_numbers, starts_with
+from tdfunc.core.sequence import as_sequence, by_position, sequence_kind
 from tdfunc.core.traverse import walk
-from tdfunc.errors import KeyMismatchError, blame, misfit
-from tdfunc.keys import Path, as_path, check_depth
+from tdfunc.errors import blame, misfit, warn
+from tdfunc.keys import as_path, check_depth
 from tdfunc.leaves.base import Entry
 from tdfunc.leaves.column import Column, as_rows, column
 from tdfunc.leaves.constant import Constant
 from tdfunc.leaves.ragged import Ragged
-
-
-class Branch:
-    """Entries gathered from several keys for one child, which takes its batch size from the tree `like`."""
-
-    def __init__(self) -> None:
-        self.pairs: list[tuple[Path, Any]] = []
-        self.like: Node | None = None
-
-    def absorb(self, value: Any) -> None:
-        if isinstance(value, Node):
-            self.like = value
-        elif not isinstance(value, Mapping):
-            raise KeyMismatchError("two keys collide here. Rename one of them, or use another separator.")
-        self.pairs += [(as_path(key), entry) for key, entry in fields_of(value).items()]
-
-
-def group(pairs: Iterable[tuple[Path, Any]]) -> dict[str, Any]:
-    """Sort values by the first part of their paths. Branches merge, and a leaf collides with anything."""
-    data: dict[str, Any] = {}
-    for path, value in pairs:
-        head = path[0]
-        if len(path) == 1 and head not in data:
-            data[head] = value
-            continue
-        try:
-            if not isinstance(data.get(head), Branch):
-                branch = Branch()
-                if head in data:
-                    branch.absorb(data[head])
-                data[head] = branch
-            if len(path) == 1:
-                data[head].absorb(value)
-            else:
-                data[head].pairs.append((path[1:], value))
-        except Exception as error:
-            blame(error, head)
-            raise
-    return data
-
-
-def is_record(value: Any) -> bool:
-    """Whether `value` is a named tuple or an instance of a dataclass."""
-    if isinstance(value, tuple):
-        return hasattr(value, "_fields")
-    return hasattr(type(value), "__dataclass_fields__")
-
-
-def fields_of(source: Any) -> Mapping[Any, Any]:
-    """The entries of a tree, a mapping, a named tuple or a dataclass."""
-    if isinstance(source, Node):
-        return source._data
-    if isinstance(source, (dict, Mapping)):
-        return source
-    if not is_record(source):
-        raise TypeError(f"a tree is made from a mapping, a dataclass or a named tuple, not a {type(source).__name__}.")
-    names = source._fields if isinstance(source, tuple) else [field.name for field in dataclasses.fields(source)]  # type: ignore[attr-defined]
-    return {name: getattr(source, name) for name in names}
 
 
 def fill(node: N, source: Mapping[Any, Any], depth: int = 1) -> N:
@@ -130,6 +77,8 @@ def admit(parent: Node, value: Any, depth: int) -> Any:
     """The entry that `value` becomes inside `parent`, which lies `depth` levels down."""
     batch, device = parent._batch, parent._device
     if type(value) is not dict and not isinstance(value, (Tensor, Entry, Branch)):
+        if isinstance(value, (list, tuple, range)) or is_record(value):
+            return _admit_container(parent, value, depth)
         value = _convert(parent, value)
     if isinstance(value, Node):
         return _adopt(parent, value, depth)
@@ -187,20 +136,18 @@ def _convert(parent: Node, value: Any) -> Any:
         return dict(value)
     if isinstance(value, (np.ndarray, np.number, np.bool_)):
         return _from_numpy(np.asarray(value), parent)
-    if is_record(value):
-        fields = dict(fields_of(value))
-        rows = any([_may_have_rows(field, parent) for field in fields.values()])
-        return fields if rows or (parent._frozen and not parent._batch) else Constant(value)
-    if isinstance(value, (list, tuple, range)):
-        return _from_list(value, parent)
-    return value if is_dim_tensor(value) else Constant(value)
+    if is_dim_tensor(value):
+        return value
+    if hides_tensors(value):
+        _warn_hidden(value, "a tree cannot take it apart", "Put its tensors in a dict or a tensorclass")
+    return Constant(value)
 
 
-def _may_have_rows(field: Any, parent: Node) -> bool:
-    """Tells a record of data, which becomes a child, from one of settings, which stays a constant."""
-    if isinstance(field, (list, range)):
-        return (len(field),) == parent._batch[:1]
-    return isinstance(field, (Tensor, np.ndarray, Entry)) or is_record(field)
+def _warn_hidden(value: object, reason: str, remedy: str) -> None:
+    warn(
+        f"this {type(value).__name__} holds tensors, but {reason}. It becomes a constant, which indexing, to() and "
+        f"gradients pass over. {remedy}, or wrap it in tdfunc.NonTensorData to say that a constant is meant."
+    )
 
 
 def _from_numpy(array: np.ndarray, parent: Node) -> Any:
@@ -214,28 +161,98 @@ def _from_numpy(array: np.ndarray, parent: Node) -> Any:
     return torch.from_numpy(array)
 
 
-def _from_list(values: Any, parent: Node) -> Any:
-    first, depth = values, 0
-    while isinstance(first, (list, tuple, range)) and len(first):
-        first, depth = first[0], depth + 1
-        check_depth(depth)
-    if isinstance(first, (Tensor, np.ndarray, Node)):
-        if isinstance(values, tuple):
-            raise TypeError("a tuple of tensors is ambiguous. Give them keys in a dict, or join them with torch.stack.")
-        loose = parent._plain()._make({}, ())
-        trees = [row if isinstance(row, Node) else fill(loose._copy(), {"": row}) for row in values]
-        stacked = stack_nodes(trees, lazy=True)
-        return stacked if isinstance(values[0], Node) else stacked._data[""]
-    if isinstance(first, (numbers.Number, np.bool_, list, tuple, range)) and not hasattr(first, "name"):
+def admit_sequence(parent: Node, items: tuple[Any, ...] | list[Any], depth: int) -> Node:
+    """A tuple or a list as a child of `parent` that keeps its items apart."""
+    child = parent._plain()._make({}, parent._batch, parent._names, parent._device)
+    if parent._batch:  # a number has no rows
+        entries = by_position([Constant(item) if isinstance(item, (int, float, complex)) else item for item in items])
+    else:
+        entries = by_position(items)
+    return as_sequence(fill(child, entries, depth + 1), tuple if isinstance(items, tuple) else list)
+
+
+def _admit_container(parent: Node, value: Any, depth: int) -> Any:
+    """The entry for a list, a tuple, a range or a record. docs/trees.md has the rules in a table."""
+    if is_record(value):
+        return _admit_record(parent, value, depth)
+    data = data_in(value)
+    if data and isinstance(value, tuple):
+        if starts_with(value, (Tensor, np.ndarray, Node)):
+            return admit_sequence(parent, value, depth)
+        return _child_or_constant(value, lambda: admit_sequence(parent, value, depth))
+    if len(data) and starts_with(value, (Tensor, np.ndarray, Node)) and not _mixes_in_numbers(value):
+        return _rows_or_sequence(parent, value, depth)
+    if (tensor := from_numbers(value)) is not None:
+        return admit(parent, tensor, depth)
+    rows = as_rows(value, parent._batch) if isinstance(value, list) else None
+    if rows is not None:
+        if data and all([(lead_shape(x) or ())[: len(parent._batch)] == parent._batch for x in data]):
+            warn(
+                f"this list is as long as the batch, and its tensors fit the batch size {list(parent._batch)} too. It "
+                "becomes a column with one item for each row, which gradients pass over. Give a tuple for a sequence "
+                "of children, or tdfunc.column(...) for rows."
+            )
+        return rows
+    if data:
+        return _child_or_constant(value, lambda: admit_sequence(parent, value, depth))
+    if hides_tensors(value):
+        _warn_hidden(value, "a tree cannot take its items apart", "Put their tensors in dicts or tensorclasses")
+    constant = Constant(value)
+    constant._listed = isinstance(value, list)
+    return constant
+
+
+def _mixes_in_numbers(values: list[Any]) -> bool:
+    """Whether a list has both numbers and 0-d tensors, and nothing else."""
+    numbers = [isinstance(item, (int, float, complex)) for item in values]
+    scalars = [isinstance(item, Tensor) and not item.ndim for item in values]
+    return any(numbers) and all([a or b for a, b in zip(numbers, scalars, strict=True)])
+
+
+def _rows_or_sequence(parent: Node, values: list[Any], depth: int) -> Any:
+    """A list of tensors or of trees is stacked. Where it cannot be, or does not fit the batch, it is a sequence."""
+    loose, trees = parent._plain()._make({}, ()), [isinstance(row, Node) for row in values]
+    if any(trees) and not all(trees):
+        return admit_sequence(parent, values, depth)
+    rows = values if trees[0] else [fill(loose._copy(), {"": row}, depth + 1) for row in values]
+    if not trees[0] and any([sequence_kind(row._data[""]) is not None for row in rows]):
+        return admit_sequence(parent, values, depth)
+    try:
+        stacked = stack_nodes(rows, lazy=True)
+        return admit(parent, stacked if trees[0] else stacked._data[""], depth)
+    except (RuntimeError, TypeError) as error:
         try:
-            return torch.tensor(values)
-        except (ValueError, TypeError, RuntimeError):  # of unequal lengths, or not all numbers
-            pass
-    if not isinstance(values, list):
-        return Constant(values)
-    rows, constant = as_rows(values, parent._batch), Constant(values)
-    constant._listed = True
-    return constant if rows is None else rows
+            return admit_sequence(parent, values, depth)
+        except RuntimeError:
+            raise error from None
+
+
+def _child_or_constant(value: Any, make_child: Callable[[], Node]) -> Any:
+    try:
+        return make_child()
+    except (RuntimeError, KeyError, TypeError, ValueError) as error:
+        _warn_hidden(value, f"cannot be a child ({str(error).partition('. ')[0]})", "Make its tensors fit")
+    constant = Constant(value)
+    constant._listed = isinstance(value, list)
+    return constant
+
+
+def _admit_record(parent: Node, record: Any, depth: int) -> Any:
+    """A record of data becomes a child, while one of settings stays a constant."""
+    fields = dict(fields_of(record))
+    if (parent._frozen and not parent._batch) or any([_may_have_rows(field, parent) for field in fields.values()]):
+        return admit(parent, fields, depth)
+    if holds_tensors(fields):
+        return _child_or_constant(record, lambda: admit(parent, fields, depth))
+    if hides_tensors(record):
+        _warn_hidden(record, "a tree cannot take its fields apart", "Put their tensors in dicts or tensorclasses")
+    return Constant(record)
+
+
+def _may_have_rows(field: Any, parent: Node) -> bool:
+    if isinstance(field, (list, range)):
+        return (len(field),) == parent._batch[:1]
+    return isinstance(field, (Tensor, np.ndarray, Entry)) or is_record(field)
 
 
 def require_tree(value: Any, verb: str) -> None:

@@ -4,8 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Generic
 
 from tdfunc.core.batch import relabel_
-from tdfunc.core.construct import admit, fields_of
+from tdfunc.core.construct import admit, admit_sequence
+from tdfunc.core.contents import fields_of, holds_tensors
 from tdfunc.core.node import N, Node
+from tdfunc.core.sequence import sequence_kind
 from tdfunc.core.traverse import walk
 from tdfunc.errors import blame, missing, show
 from tdfunc.keys import Path, as_path, check_depth
@@ -94,7 +96,10 @@ class Edit(Generic[N]):
                 return
             if self.in_place and isinstance(value, Node):
                 self._labels.append((value, value._names, value._device))
-            entry = admit(parent, parent._accept(path[-1], value), len(path))
+            if type(value) is list and sequence_kind(parent._data.get(path[-1])) is list and holds_tensors(value):
+                entry = admit_sequence(parent, value, len(path))  # as in `tree.set(key, tree[key][:-1])`
+            else:
+                entry = admit(parent, parent._accept(path[-1], value), len(path))
             if self.in_place and isinstance(entry, Node):
                 inside = [entry] + [e for _, e in walk(entry, branches=True) if isinstance(e, Node)]
                 if any(a is b for a in nodes for b in inside):

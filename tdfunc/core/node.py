@@ -1,7 +1,7 @@
 """The node: its four fields, the unchecked builders, and the walks that every operation is written with."""
 
-from collections.abc import Sequence
-from typing import Any, Self, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -39,6 +39,10 @@ class Node(Entry):
     #: The device that the user asked for, to which new entries move.
     _device: torch.device | None
     _frozen = True
+    #: The attributes of an instance that pickles leave out, beyond the four fields.
+    _transient: ClassVar[tuple[str, ...]] = ()
+    #: On a plain tree type, the classes of the tuples and lists inside it. See `core/sequence.py`.
+    _sequence_types: ClassVar[dict[str, type["Node"]]]
 
     @classmethod
     def _make(cls, data: Any, batch: Shape, names: Names | None = None, device: torch.device | None = None) -> Self:
@@ -79,6 +83,14 @@ class Node(Entry):
     def _accept(self, key: str, value: Any) -> Any:
         """See a user's value before it is admitted. Typed records check and wrap their fields here."""
         return value
+
+    def _sorted_keys(self) -> list[str]:
+        """The keys in an order that does not depend on insertion: alphabetical, or by position in a sequence."""
+        return sorted(self._data.keys())
+
+    def _container(self, values: Mapping[str, Any]) -> Any:
+        """A value for each key, in the Python container that this node stands for: a dict, a tuple or a list."""
+        return values
 
     def _check_unlocked(self) -> None:
         """Raise unless this node's keys may be changed in place."""

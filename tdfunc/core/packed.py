@@ -132,7 +132,7 @@ class _Packer:
     def plan(self, node: Node) -> dict[str, Any]:
         plan: dict[str, Any] = dict.fromkeys(node._data.keys())
         n = len(self.batch)
-        for key in sorted(plan):
+        for key in node._sorted_keys():
             value = node._data[key]
             # Joins need to know the batch size around a constant, so a finer child that has one stays whole.
             if isinstance(value, Node) and (

@@ -11,11 +11,12 @@ from tdfunc.core.construct import admit, fields_of, is_record
 from tdfunc.core.edit import find
 from tdfunc.core.join import check_classes
 from tdfunc.core.node import Node
-from tdfunc.core.traverse import walk
+from tdfunc.core.sequence import by_position, sequence_kind
+from tdfunc.core.traverse import to_python, walk
 from tdfunc.errors import MismatchError, blame, misfit, missing
 from tdfunc.keys import Path, as_path, check_depth
 from tdfunc.leaves.base import inserted, move, with_ndim
-from tdfunc.leaves.column import Column
+from tdfunc.leaves.column import Column, as_rows
 from tdfunc.leaves.constant import Constant
 from tdfunc.leaves.ragged import Ragged, is_dense, is_jagged
 from tdfunc.typing import Shape
@@ -137,12 +138,16 @@ class Plan:
             if target is None and not self.allocate:
                 raise missing(path, list(holder._data))
             try:
+                if sequence_kind(target) is not None and isinstance(source, (tuple, list)):
+                    source = by_position(source)
                 if not (isinstance(target, Node) and isinstance(source, (Node, Mapping))):
                     unset = isinstance(target, Constant) and target.data is None
                     if isinstance(target, (Constant, Column)) and not unset and isinstance(source, (int, float)):
                         source = Constant(source)
                     elif not isinstance(value, Node):
                         source = self._admit(holder, holder._accept(key, as_precise_as(source, target)), lead)
+                    if isinstance(target, (Constant, Column)) and not unset and sequence_kind(source) is not None:
+                        source = self._as_values(to_python(source), lead)
                     if target is None or (unset and not isinstance(source, (Constant, Column))):
                         target, source = self._allocate(holder, path, source, lead)
                 if isinstance(target, Node) and isinstance(source, (Node, Mapping)):
@@ -157,9 +162,15 @@ class Plan:
     @staticmethod
     def _admit(holder: Node, value: Any, lead: Shape) -> Any:
         entry = admit(holder._plain()._make({}, ()), value, 0)
-        if isinstance(value, list) and isinstance(entry, Constant):
+        if isinstance(value, list) and (isinstance(entry, Constant) or sequence_kind(entry) is list):
             return admit(holder._plain()._make({}, lead), value, 0)
         return entry
+
+    @staticmethod
+    def _as_values(value: Any, lead: Shape) -> Column | Constant:
+        """A tuple or list that goes into a column: a value for each row if it has that many, or else one for all."""
+        rows = as_rows(value, lead) if isinstance(value, list) else None
+        return Constant(value) if rows is None else rows
 
     def _allocate(self, holder: Node, path: Path, source: Any, lead: Shape) -> tuple[Any, Any]:
         holder._accept(path[-1], source)

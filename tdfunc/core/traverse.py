@@ -10,6 +10,8 @@ from torch import Tensor
 
 from tdfunc.core.node import N, Node
 from tdfunc.keys import Path
+from tdfunc.leaves.base import unwrap
+from tdfunc.leaves.column import Column
 from tdfunc.typing import Shape
 
 
@@ -21,6 +23,11 @@ def batch_of(node: Node) -> Shape:
 def entries_of(node: Node) -> Mapping[str, Any]:
     """A node's own entries as it holds them, with constants still wrapped. Do not write into the result."""
     return node._data
+
+
+def sorted_keys(node: Node) -> list[str]:
+    """A node's keys in the order in which pytrees list them: alphabetical, or by position in a sequence."""
+    return node._sorted_keys()
 
 
 def with_entries(node: N, entries: dict[str, Any]) -> N:
@@ -73,3 +80,10 @@ def replace_leaves(node: N, leaves: Mapping[Path, Any], prefix: Path = ()) -> N:
         for key, entry in node._data.items()
     }
     return with_entries(node, entries)
+
+
+def to_python(entry: Any) -> Any:
+    """An entry as nested dicts, tuples and lists of the same tensors. A constant gives its value, a column a list."""
+    if isinstance(entry, Node):
+        return entry._container({key: to_python(value) for key, value in entry._data.items()})
+    return entry.tolist() if isinstance(entry, Column) else unwrap(entry)

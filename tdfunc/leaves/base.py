@@ -53,6 +53,15 @@ class Entry:
         """Apply `fn`, which keeps shapes, to the tensors that hold the user's data."""
         return self
 
+    def _unwrapped(self) -> Any:
+        """This entry as `tree[key]` gives it."""
+        return self
+
+
+def unwrap(entry: Any) -> Any:
+    """An entry as `tree[key]` gives it: a constant, a column's only row and a sequence become plain Python values."""
+    return entry._unwrapped() if isinstance(entry, Entry) else entry
+
 
 def move(entry: Any, fn: LeafFn, old: Shape, new: Shape) -> Any:
     """`Entry._move` for a tensor, an entry or `None`."""

@@ -11,6 +11,7 @@ from torch import Tensor
 from tdfunc._torch import is_vmapped
 from tdfunc.errors import MismatchError
 from tdfunc.leaves.base import LeafFn, Viewing, kept_for_spawn
+from tdfunc.leaves.base import unwrap as unwrap
 from tdfunc.leaves.coded import Coded, Table
 from tdfunc.leaves.constant import Constant, same_value
 from tdfunc.typing import Shape
@@ -56,6 +57,9 @@ class Column(Coded):
     def _map(self, fn: LeafFn) -> Self:
         # Otherwise a write into the result would reach the source's column, though not its tensors.
         return self._with(fn(self._codes) if isinstance(fn, Viewing) else self._codes.clone())
+
+    def _unwrapped(self) -> Any:
+        return self if self.shape or is_vmapped(self._codes) else self.tolist()
 
     def _flat(self) -> list[Any]:
         return self._table.get(self._readable().flatten().tolist())
@@ -186,12 +190,3 @@ def _joined(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None
 
 
 Constant.__torch_function__ = Column.__torch_function__ = classmethod(_joined)  # type: ignore[attr-defined]
-
-
-def unwrap(entry: Any) -> Any:
-    """An entry as `tree[key]` gives it: a constant, or a column in a single row, is its value."""
-    if isinstance(entry, Constant):
-        return entry.data
-    if isinstance(entry, Column) and not entry.shape and not is_vmapped(entry._codes):
-        return entry.tolist()
-    return entry

@@ -71,6 +71,9 @@ class Constant(Leaf):
     def _map(self, fn: LeafFn) -> "Constant":
         return Constant(self._value) if self._moved else self
 
+    def _unwrapped(self) -> Any:
+        return self._value
+
     def __eq__(self, other: object) -> bool:
         return same_value(self._value, other._value if isinstance(other, Constant) else other)
 

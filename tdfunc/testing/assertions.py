@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tdfunc.core.node import Node
+from tdfunc.core.sequence import SequenceNode, sequence_kind
 from tdfunc.errors import show
 from tdfunc.leaves.column import Column
 from tdfunc.leaves.constant import Constant
@@ -24,9 +25,15 @@ def _place(path: tuple[Any, ...]) -> str:
 
 
 def _kind(value: Any) -> str:
-    if isinstance(value, Node):
+    if isinstance(value, Node) and sequence_kind(value) is None:
         return "a tree" if isinstance(value, value._plain()) else f"a {type(value).__qualname__}"
-    kinds = [(Column, "a column"), (Ragged, "ragged rows"), (Mapping, "a mapping"), ((list, tuple), "a sequence")]
+    kinds = [
+        (SequenceNode, "a sequence"),
+        (Column, "a column"),
+        (Ragged, "ragged rows"),
+        (Mapping, "a mapping"),
+        ((list, tuple), "a sequence"),
+    ]
     if isinstance(value, Tensor):
         return "a jagged tensor" if is_jagged(value) else "a tensor"
     return next((name for cls, name in kinds if isinstance(value, cls)), "a Python value")  # type: ignore[arg-type]

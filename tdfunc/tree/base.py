@@ -11,6 +11,7 @@ from tdfunc.core.construct import construct
 from tdfunc.core.edit import Edit
 from tdfunc.core.node import Node
 from tdfunc.core.packed import is_packed, unpack_for_writing
+from tdfunc.core.sequence import add_sequence_types
 from tdfunc.keys import as_path
 from tdfunc.tree import dispatch, html, pickling, pytree, text
 from tdfunc.tree.arithmetic import Arithmetic
@@ -81,6 +82,11 @@ class TensorDictBase(Tree):
     if not TYPE_CHECKING:
         __dataclass_fields__: ClassVar[Any] = _ARGUMENTS.__dataclass_fields__
         __dataclass_params__: ClassVar[Any] = _ARGUMENTS.__dataclass_params__
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if TensorDictBase in cls.__bases__:
+            add_sequence_types(cls)
 
     def __init__(
         self, source: Any = None, batch_size: Any = None, device: Any = None, names: Sequence[str | None] | None = None

@@ -29,7 +29,7 @@ def _cast(dtype: torch.dtype) -> Callable[[T], T]:
 
 def _to_numpy(entry: Any) -> Any:
     if isinstance(entry, Node):
-        return {key: _to_numpy(value) for key, value in entry._data.items()}
+        return entry._container({key: _to_numpy(value) for key, value in entry._data.items()})
     if isinstance(entry, Ragged):
         return _objects([_to_numpy(row) for row in entry._rows()], entry.batch_size)
     if isinstance(entry, Column) and entry.shape:

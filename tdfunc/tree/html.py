@@ -15,6 +15,7 @@ from torch import Tensor
 
 from tdfunc.core.node import Node
 from tdfunc.core.packed import is_packed
+from tdfunc.core.sequence import sequence_kind
 from tdfunc.core.traverse import walk
 from tdfunc.leaves.coded import Coded
 from tdfunc.leaves.column import unwrap
@@ -124,10 +125,11 @@ def _children(row: _Row, limit: int) -> list[_Row]:
     node, depth = row.entry, row.depth + 1
     (entries, rest), indent, rows = _first(node, limit), "  " * depth, []
     for key, entry in entries:
-        name = show_key(key)
+        name = key if sequence_kind(node) else show_key(key)
         name = indent + (name if len(name) <= MAX_KEY_WIDTH else f"{name[:20]}...{name[23 - MAX_KEY_WIDTH :]}")
         if isinstance(entry, Node):
-            cells = _node_cells(name, entry, "" if type(entry) is entry._plain() else type(entry).__name__)
+            kind = sequence_kind(entry) or type(entry)
+            cells = _node_cells(name, entry, "" if kind is entry._plain() else kind.__name__)
         else:
             cells = _leaf_cells(name, entry, node)
         rows.append(_Row(entry, cells, depth))

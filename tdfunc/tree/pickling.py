@@ -6,6 +6,7 @@ import torch
 
 from tdfunc.core.node import Node
 from tdfunc.core.packed import is_packed, pack_node
+from tdfunc.core.sequence import SEQUENCE_KINDS, as_sequence, sequence_kind
 from tdfunc.leaves.base import kept_for_spawn
 from tdfunc.leaves.column import restore_column
 from tdfunc.leaves.constant import Constant
@@ -20,12 +21,22 @@ def reduce_tree(node: Node) -> tuple[Any, ...]:
     packed = is_packed(node)
     if packed:  # a pickled view would bring its whole buffer along
         node = node._copy()._map(lambda x: x.detach().clone().requires_grad_(x.requires_grad))
-    state = {name: value for name, value in vars(node).items() if name not in _NOT_STATE}
-    return restore_tree, kept_for_spawn((type(node), node._data, node._batch, node._names, node._device, packed, state))
+    state = {name: value for name, value in vars(node).items() if name not in _NOT_STATE + node._transient}
+    fields = node._data, node._batch, node._names, node._device, packed, state
+    if (kind := sequence_kind(node)) is not None:
+        return restore_tree, kept_for_spawn((node._plain(), *fields, kind.__name__))
+    return restore_tree, kept_for_spawn((type(node), *fields))
 
 
 def restore_tree(
-    cls: Any, data: dict[str, Any], batch: Shape, names: Names | None, device: Any, packed: bool, state: dict[str, Any]
+    cls: Any,
+    data: dict[str, Any],
+    batch: Shape,
+    names: Names | None,
+    device: Any,
+    packed: bool,
+    state: dict[str, Any],
+    sequence: str | None = None,
 ) -> Node:
     """Pickles name this function, so its place and arguments are fixed."""
     if not (isinstance(cls, type) and issubclass(cls, Node)):
@@ -34,6 +45,8 @@ def restore_tree(
     if device is not None and devices - {device}:  # moved by `map_location`
         device = devices.pop() if len(devices) == 1 else None
     node = cls._make(dict(data), tuple(batch), names, device)
+    if sequence is not None:
+        node = as_sequence(node, SEQUENCE_KINDS[sequence])
     vars(node).update(state)
     return pack_node(node) if packed else node
 

@@ -1,7 +1,8 @@
 """Trees as pytree nodes, for optree and for torch.
 
-The children are the tensors, columns, ragged rows and child trees, in sorted key order. Constants stay in the context.
-Unflattening recovers the batch size from the new leaves' trailing dims, which is what lets unpatched `torch.vmap` work.
+The children are the tensors, columns, ragged rows and child trees, in sorted key order or, in a sequence, by
+position. Constants stay in the context. Unflattening recovers the batch size from the new leaves' trailing dims, which
+is what lets unpatched `torch.vmap` work.
 """
 
 import json
@@ -15,6 +16,7 @@ from torch import Tensor
 from tdfunc._torch import OPTREE_GLOBAL_NAMESPACE, torch_pytree
 from tdfunc.core.batch import common_prefix, lead_shape, leaf_shapes, rebatch, surviving_device
 from tdfunc.core.node import Node
+from tdfunc.core.sequence import SequenceNode
 from tdfunc.leaves.constant import Constant, same_value
 from tdfunc.typing import Names, Shape
 
@@ -81,7 +83,7 @@ def flatten(node: Node) -> tuple[list[Any], Context]:
     data = node._data
     order, keys, children, constants = list(data.keys()), [], [], {}
     shapes: list[Any] = []
-    for key in sorted(order):
+    for key in node._sorted_keys():
         value = data[key]
         if type(value) is Tensor:
             shapes.append(value.shape)
@@ -192,12 +194,14 @@ def _parse(text: str) -> Context:
 
 def _flatten_with_keys(node: Node) -> tuple[list[tuple[Any, Any]], Context]:
     children, context = flatten(node)
-    return [(torch_pytree.MappingKey(key), child) for key, child in zip(context.keys, children, strict=True)], context
+    is_sequence = isinstance(node, SequenceNode)
+    keys = [torch_pytree.SequenceKey(int(key)) if is_sequence else torch_pytree.MappingKey(key) for key in context.keys]
+    return list(zip(keys, children, strict=True)), context
 
 
-def _flatten_for_optree(node: Any) -> tuple[list[Any], Context, list[str]]:
+def _flatten_for_optree(node: Any) -> tuple[list[Any], Context, list[Any]]:
     children, context = flatten(node)
-    return children, context, context.keys
+    return children, context, [int(key) for key in context.keys] if isinstance(node, SequenceNode) else context.keys
 
 
 def register(cls: type[Node], name: str) -> None:
@@ -206,7 +210,7 @@ def register(cls: type[Node], name: str) -> None:
         cls,  # type: ignore[arg-type]
         _flatten_for_optree,
         lambda context, children: unflatten(cls, context, children),  # type: ignore[arg-type,return-value]
-        path_entry_type=optree.MappingEntry,
+        path_entry_type=optree.SequenceEntry if issubclass(cls, SequenceNode) else optree.MappingEntry,
         namespace=OPTREE_GLOBAL_NAMESPACE,
     )
     torch_pytree.register_pytree_node(

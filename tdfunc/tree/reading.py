@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tdfunc.core.edit import find, lookup
 from tdfunc.core.node import Node
-from tdfunc.core.traverse import walk
+from tdfunc.core.traverse import to_python, walk
 from tdfunc.keys import NestedKey, as_path
 from tdfunc.leaves.column import Column, unwrap
 from tdfunc.leaves.constant import Constant
@@ -112,10 +112,7 @@ class Reading(Node):
 
     def to_dict(self) -> dict[str, Any]:
         """Nested plain dicts of the same tensors. A constant gives its value, and a column a list."""
-        return {
-            key: v.to_dict() if isinstance(v, Reading) else v.tolist() if isinstance(v, Column) else unwrap(v)
-            for key, v in self._data.items()
-        }
+        return to_python(self)
 
     @property
     def batch_size(self) -> torch.Size:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from tdfunc.core.node import Node
+from tdfunc.core.sequence import sequence_kind
 from tdfunc.leaves.constant import Constant
 from tdfunc.tree.text import leaf_kind
 
@@ -15,7 +16,7 @@ class Spec:
     """What `tdfunc.spec` returns, for a tree or for one entry.
 
     Attributes:
-        kind: `"tree"`, `"constant"`, `"column"`, `"ragged"`, or a dtype's name.
+        kind: `"tree"`, `"tuple"`, `"list"`, `"constant"`, `"column"`, `"ragged"`, or a dtype's name.
         shape: A tree's batch size or a leaf's shape, with -1 where rows differ.
         dtype: A tensor's dtype.
         device: A tensor's device.
@@ -37,7 +38,8 @@ def spec(tree: Any) -> Spec:
     (True, False)
     """
     if isinstance(tree, Node):
-        return Spec("tree", tree._batch, entries=tuple((key, spec(tree._data[key])) for key in sorted(tree._data)))
+        kind, entries = sequence_kind(tree), tuple((key, spec(tree._data[key])) for key in tree._sorted_keys())
+        return Spec("tree" if kind is None else kind.__name__, tree._batch, entries=entries)
     if isinstance(tree, Constant):
         return Spec("constant")
     if not hasattr(tree, "shape"):

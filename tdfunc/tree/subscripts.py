@@ -69,6 +69,8 @@ class Indexing(Node):
             entry = lookup(self, as_path(key))
         except KeyError:
             return default
+        if isinstance(entry, Node):
+            return unwrap(entry[index])  # type: ignore[index]
         return entry.data if isinstance(entry, Constant) else entry[index]
 
     def masked_select(self, mask: Tensor) -> Self:

@@ -4,6 +4,7 @@ import reprlib
 from typing import Any
 
 from tdfunc.core.node import Node
+from tdfunc.core.sequence import sequence_kind
 from tdfunc.leaves.base import Entry
 from tdfunc.leaves.column import Column
 from tdfunc.leaves.constant import Constant
@@ -70,21 +71,23 @@ def show_leaf(leaf: Any, holder: Node) -> str:
     return text if device in ("cpu", str(holder._device)) else f"{text} on {device}"
 
 
-def _opening(node: Node, parent: Node | None) -> str:
+def _brackets(node: Node, parent: Node | None) -> tuple[str, str]:
+    if parent is not None and (kind := sequence_kind(node)) is not None:
+        return ("(", ")") if kind is tuple else ("[", "]")
     if parent is not None and type(node) is node._plain() and node._batch == parent._batch:
-        return "{"
-    return f"{type(node).__name__}({settings(node, device=parent is None)}, fields={{"
+        return "{", "}"
+    return f"{type(node).__name__}({settings(node, device=parent is None)}, fields={{", "})"
 
 
 def _write(lines: list[str], node: Node, parent: Node | None, label: str, indent: str) -> None:
-    opening, count = _opening(node, parent), len(node._data)
-    closing = ("}" if opening == "{" else "})") + ("" if parent is None else ",")
+    (opening, closing), count = _brackets(node, parent), len(node._data)
+    closing += "" if parent is None else ","
     lines.append(indent + label + opening + ("" if count else closing))
     for i, (key, value) in enumerate(node._data.items()):
         if i == MAX_KEYS or len(lines) >= MAX_LINES:
             lines.append(f"{indent}    ... {count - i} more")
             break
-        name = show_key(key)
+        name = key if sequence_kind(node) else show_key(key)
         if isinstance(value, Node):
             _write(lines, value, node, f"{name}: ", indent + "    ")
         else:

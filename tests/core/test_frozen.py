@@ -153,7 +153,7 @@ def cyclic():
         (lambda t: freeze({"a": freeze(nested(100, 1))}), ValueError, "100 levels"),
         (lambda t: t.set(("k",) * 101, torch.ones(4)), ValueError, "100 levels"),
         (lambda t: freeze([1, 2]), TypeError, "mapping"),
-        (lambda t: freeze({"state": (torch.ones(2), torch.ones(2))}), TypeError, "'state'.*tuple"),
+        (lambda t: freeze({"state": (torch.ones(2), torch.ones(3))}, [2]), RuntimeError, "state.*batch size"),
         (lambda t: freeze({}, [-1]), ValueError, "negative"),
         (lambda t: freeze({}, [1.5]), TypeError, "batch size"),
         (lambda t: freeze({}, [1, 2], names=["a", "a"]), ValueError, "distinct"),
