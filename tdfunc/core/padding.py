@@ -1,7 +1,7 @@
 """Padding: of batch dims, of sequences that differ in length, and of ragged leaves."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -11,12 +11,17 @@ from tdfunc.core.edit import Edit, find
 from tdfunc.core.join import cat_nodes, check_trees, stack_nodes
 from tdfunc.core.node import N, Node
 from tdfunc.core.rows import filler
-from tdfunc.core.traverse import walk
+from tdfunc.core.traverse import batch_of, replace_leaves, walk
 from tdfunc.errors import MismatchError, blame, show
 from tdfunc.keys import NestedKey, Path, as_path
-from tdfunc.leaves.base import Entry
+from tdfunc.leaves.base import Entry, with_ndim
+from tdfunc.leaves.blocks import FlatTable, shared_dtype
+from tdfunc.leaves.lists import listed_rows
 from tdfunc.leaves.ragged import Ragged, is_dense, jagged_to_ragged
 from tdfunc.typing import Shape
+
+#: torch cannot scatter these dtypes, so their bits are moved as other integers.
+_SAME_WIDTH = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 def _pad_dim(tree: N, dim: int, before: int, after: int, value: Any) -> N:
@@ -36,6 +41,9 @@ def pad(tree: N, pad_size: Sequence[int], value: float = 0) -> N:
         pad_size: `[before, after]` for dim 0, then for dim 1, and so on. `torch.nn.functional.pad` starts at the last
             dim instead.
         value: The value of the added elements.
+
+    Returns:
+        A tree of the same type with the larger batch size.
     """
     if len(pad_size) % 2 or len(pad_size) > 2 * len(tree._batch) or any(size < 0 for size in pad_size):
         raise MismatchError(
@@ -47,9 +55,38 @@ def pad(tree: N, pad_size: Sequence[int], value: float = 0) -> N:
     return tree
 
 
-def _grown(x: Tensor, shape: Sequence[int], value: Any, left: bool = False) -> Tensor:
-    gaps = [(goal - size, 0) if left else (0, goal - size) for size, goal in zip(x.shape, shape, strict=True)]
-    return torch.nn.functional.pad(x, [gap for pair in reversed(gaps) for gap in pair], value=value)
+def _is_left(side: str, name: str) -> bool:
+    if side not in ("left", "right"):
+        raise ValueError(f'{name} is "left" or "right", not {side!r}.')
+    return side == "left"
+
+
+def _grown(x: Tensor, shape: Sequence[int], value: float, left: bool) -> Tensor:
+    """`x` padded to `shape`. torch's `pad` would take the value through a double, which rounds large integers."""
+    for dim, (size, goal) in enumerate(zip(x.shape, shape, strict=True)):
+        if size != goal:
+            gap = x.new_full((*x.shape[:dim], goal - size, *x.shape[dim + 1 :]), value)
+            x = torch.cat([gap, x] if left else [x, gap], dim)
+    return x
+
+
+def _alike(rows: Sequence[Tensor]) -> list[Tensor]:
+    """Rows in one dtype. The tensor that `[]` becomes says nothing of its dtype or further dims, so it gets theirs."""
+    dtype, model = shared_dtype(rows), next((row for row in rows if row.numel()), rows[0])
+    return [model.new_empty((0, *model.shape[1:]), dtype=dtype) if x.shape == (0,) else x.to(dtype) for x in rows]
+
+
+def _with_leaves_alike(trees: Sequence[N]) -> list[N]:
+    """The trees, with `_alike` applied to the tensors under each key that has an empty one or several dtypes."""
+    leaves = [dict(walk(tree)) for tree in trees]
+    changed = False
+    for path in leaves[0]:
+        rows = [found.get(path) for found in leaves]
+        if all([type(x) is Tensor for x in rows]) and len({(x.dtype, x.shape == (0,)) for x in rows}) > 1:  # type: ignore[union-attr]
+            changed = True
+            for found, row in zip(leaves, _alike(rows), strict=True):  # type: ignore[arg-type]
+                found[path] = row
+    return list(map(replace_leaves, trees, leaves)) if changed else list(trees)
 
 
 def _add_masks(tree: N, key: NestedKey, masks: Sequence[tuple[Path, Tensor]]) -> N:
@@ -94,7 +131,7 @@ def pad_sequence(
     padding_value: float = 0,
     *,
     return_mask: bool | NestedKey = False,
-    padding_side: str = "right",
+    padding_side: Literal["left", "right"] = "right",
 ) -> N:
     """Stack trees whose leaves differ in length, padding each leaf to the longest of its key.
 
@@ -110,11 +147,13 @@ def pad_sequence(
         return_mask: Add a child that tells, for each tensor, which positions up to `pad_dim` are real. It goes under
             `"masks"`, or under the key given here.
         padding_side: `"right"` or `"left"`.
+
+    Returns:
+        A tree with one more batch dim in front. The trees' strings make a column, even if they are equal.
     """
-    trees, left = list(list_of_tensordicts), padding_side == "left"
+    trees, left = list(list_of_tensordicts), _is_left(padding_side, "padding_side")
     check_trees(trees, "pad_sequence")
-    if padding_side not in ("left", "right"):
-        raise ValueError(f'padding_side is "left" or "right", not {padding_side!r}.')
+    trees = _with_leaves_alike(trees)
     out = stack_nodes(_pad_alike(trees, pad_dim, padding_value, left))
     if return_mask is False:
         return out
@@ -127,33 +166,66 @@ def pad_sequence(
     return _add_masks(out, "masks" if return_mask is True else return_mask, masks)
 
 
-def _padded_rows(leaf: Ragged, padding: Any) -> tuple[Tensor, Tensor]:
-    """Ragged rows as one dense tensor, and the mask of its real elements."""
-    rows = leaf._rows()
+def _padded_segments(flat: FlatTable, padding: float, left: bool) -> tuple[Tensor, Tensor]:
+    """Rows that lie end to end as one dense tensor, and a mask of its real elements that may be expanded."""
+    values, lengths = flat.values.movedim(flat.dim, 0), flat.bounds.diff()
+    longest = int(lengths.max()) if len(lengths) else 0
+    places = torch.arange(longest, device="cpu")
+    real = (places.flip(0) if left else places) < lengths[:, None]
+    dense = values.new_full((*real.shape, *values.shape[1:]), padding)
+    mask = with_ndim(real.to(values.device), dense.ndim).expand(dense.shape)
+    carrier = _SAME_WIDTH.get(values.dtype)
+    if carrier is None:
+        dense = dense.masked_scatter(mask, values)
+    else:
+        dense.view(carrier).masked_scatter_(mask, values.view(carrier))
+    return dense.movedim(1, flat.dim + 1), mask.movedim(1, flat.dim + 1)
+
+
+def _padded_blocks(rows: Sequence[Any], padding: float, left: bool) -> tuple[Tensor, Tensor]:
+    """Rows that may differ in any dim, or be absent, as one dense tensor, and the mask of its real elements."""
     present = [row for row in rows if row is not None]
-    if not present or not all(isinstance(row, Tensor) and row.ndim == present[0].ndim for row in present):
+    present = _alike(present) if present and all([isinstance(row, Tensor) for row in present]) else []
+    if len({row.ndim for row in present}) != 1:
         raise MismatchError("only tensors with equally many dims can be padded. Exclude this key, or take rows.")
     shape: Shape = tuple(map(max, zip(*[row.shape for row in present], strict=True)))
-    blank = present[0].new_full(shape, padding)
-    dense = torch.stack([blank if row is None else _grown(row, shape, padding) for row in rows])
-    mask = torch.zeros_like(dense, dtype=torch.bool)
+    blank, found = present[0].new_full(shape, padding), iter(present)
+    dense, mask = [], present[0].new_zeros((len(rows), *shape), dtype=torch.bool)
     for i, row in enumerate(rows):
         if row is not None:
-            mask[i][tuple(map(slice, row.shape))] = True
-    return dense.reshape(leaf.batch_size + shape), mask.reshape(leaf.batch_size + shape)
+            row = next(found)
+            cut = [slice(goal - n, goal) if left else slice(n) for n, goal in zip(row.shape, shape, strict=True)]
+            mask[(i, *cut)] = True
+        dense.append(blank if row is None else _grown(row, shape, padding, left))
+    return torch.stack(dense), mask
 
 
-def to_padded(tree: N, padding: Any, mask_key: NestedKey | None) -> N:
-    """`Tree.to_padded_tensor`."""
-    masks = []
+def _padded(leaf: Ragged, padding: float, left: bool) -> list[Tensor]:
+    """Ragged rows as one dense tensor, and the mask of its real elements."""
+    flat = leaf._end_to_end()
+    both = _padded_blocks(leaf._rows(), padding, left) if flat is None else _padded_segments(flat, padding, left)
+    return [x.reshape(leaf.batch_size + x.shape[1:]) for x in both]
+
+
+def to_padded(tree: N, padding: float, mask_key: NestedKey | None, side: Literal["left", "right"] = "right") -> N:
+    """`Tree.to_padded_tensor`. A leaf with feature dims may be rows whose lengths agree, so it gets a mask too."""
+    masks, left = [], _is_left(side, "side")
     with Edit(tree._copy()) as edit:
         for path, leaf in walk(tree):
-            if not is_dense(leaf) and isinstance(leaf := jagged_to_ragged(leaf, lead_shape(leaf) or ()), Ragged):
-                try:
-                    dense, mask = _padded_rows(leaf, padding)
-                except Exception as error:
-                    blame(error, *path)
-                    raise
-                edit.put(path, dense)
-                masks.append((path, mask))
-    return edit.tree if mask_key is None else _add_masks(edit.tree, mask_key, masks)
+            try:
+                if is_dense(leaf):
+                    if mask_key is not None and leaf.ndim > len(batch_of(find(tree, path[:-1]))):
+                        masks.append((path, torch.ones(leaf.shape, dtype=torch.bool, device=leaf.device)))
+                    continue
+                rows = jagged_to_ragged(leaf, lead_shape(leaf) or ())
+                if not isinstance(rows, Ragged) and (rows := listed_rows(leaf)) is None:
+                    continue
+                dense, mask = _padded(rows, padding, left)
+            except Exception as error:
+                blame(error, *path)
+                raise
+            edit.put(path, dense)
+            masks.append((path, mask))
+    if mask_key is None:
+        return edit.tree
+    return _add_masks(edit.tree, mask_key, [(path, mask.contiguous()) for path, mask in masks])

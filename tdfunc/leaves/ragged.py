@@ -1,63 +1,52 @@
 """Ragged rows: leaves whose rows differ in shape, or are absent, and torch's jagged tensors."""
 
+import itertools
 import math
 import weakref
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Sequence
+from typing import Any, Self, TypeAlias
 
 import torch
 from torch import Tensor
 
 from tdfunc._torch import is_vmapped, shares_memory, transform_level
 from tdfunc.errors import MismatchError
-from tdfunc.leaves.base import Entry, LeafFn, kept_for_spawn, move, take
+from tdfunc.leaves.base import Entry, LeafFn, Viewing, kept_for_spawn
+from tdfunc.leaves.blocks import ROW_BITS, Block, FlatTable
 from tdfunc.leaves.coded import Coded, Table
 from tdfunc.leaves.column import to_nested_lists
 from tdfunc.leaves.constant import Constant
+from tdfunc.leaves.segments import is_untracked, offsets_of
 from tdfunc.typing import Shape
 
-_BITS = 32
-
+#: The values, offsets and dim of a `FlatTable`.
+Flat: TypeAlias = tuple[Tensor, Tensor, int]
 
 _OFFSETS: weakref.WeakValueDictionary[Any, Tensor] = weakref.WeakValueDictionary()
 
 
 def _offsets(lengths: Shape, device: torch.device) -> Tensor:
-    """One tensor for all leaves with these lengths, since torch combines only jagged tensors that share it."""
+    """The same offsets tensor for all leaves with these lengths: torch only combines jagged tensors that share one."""
     key = lengths, device, torch.is_inference_mode_enabled(), transform_level()
     return _OFFSETS.setdefault(key, torch.tensor([0, *lengths], device=device).cumsum(0))
 
 
-class Block(NamedTuple):
-    """Rows that are alike: a tensor, any other entry, or `None` for absent rows, with leading dims `lead`."""
-
-    entry: Any
-    lead: Shape
-
-    def rows(self, codes: Tensor) -> Any:
-        """The rows that the low bits of `codes` name. Evenly spaced ones are a view."""
-        rows, shape, n, total = codes & (1 << _BITS) - 1, tuple(codes.shape), len(self.lead), math.prod(self.lead)
-        flat = rows.flatten().tolist()
-        if flat == list(range(total)):
-            if shape == self.lead:
-                return self.entry
-            return move(self.entry, lambda x: x.reshape((*shape, *x.shape[n:])), self.lead, shape)
-        step = flat[1] - flat[0] if len(flat) > 1 else 1
-        if not flat or step < 1 or flat != list(range(flat[0], flat[-1] + 1, step)):
-            return take(self.entry, self.lead, rows)
-        cut = slice(flat[0], flat[-1] + 1, step)
-        return move(
-            self.entry, lambda x: x.reshape((total, *x.shape[n:]))[cut].reshape(shape + x.shape[n:]), self.lead, shape
-        )
+def _one_row_each(shape: Shape) -> Tensor:
+    """Codes that name the blocks in turn."""
+    return torch.arange(0, math.prod(shape) << ROW_BITS, 1 << ROW_BITS, device="cpu").reshape(shape)
 
 
 class Ragged(Coded):
-    """Rows that differ in shape, as `tdfunc.lazy_stack` makes them. Indexing down to one row gives its tensor.
+    """Rows that differ in shape, as `tdfunc.ragged` and `tdfunc.lazy_stack` make them.
 
-    A code names a `Block` in its high bits and a row of that block in the low ones.
+    >>> rows = tdfunc.ragged([[1, 2, 3], [4]])
+    >>> rows, rows[1], rows.lengths()
+    (Ragged([2, *]), tensor([4]), tensor([3, 1]))
+
+    It follows every batch operation of its tree, and indexing down to one row gives that row's tensor.
     """
 
-    _shift = _BITS
+    _shift = ROW_BITS
     #: The stacked trees had this many batch dims. A result with no more, all from one block, is dense again.
     _inner = 0
     #: If not 0, a result with one batch dim is a jagged tensor, which is ragged in this dim.
@@ -74,8 +63,12 @@ class Ragged(Coded):
     @classmethod
     def _from_rows(cls, rows: Sequence[Any], shape: Shape) -> Self:
         """One tensor, other entry or `None` for each position of `shape`."""
-        codes = torch.arange(len(rows), device="cpu").reshape(shape) << _BITS
-        return cls._from_blocks([Block(row, ()) for row in rows], codes)
+        return cls._from_blocks([Block(row, ()) for row in rows], _one_row_each(shape))
+
+    @classmethod
+    def _from_flat(cls, table: FlatTable, shape: Shape) -> Self:
+        """The rows of `table`, one for each position of `shape`."""
+        return cls._of(_one_row_each(shape), table)
 
     def _with(self, codes: Tensor, table: Table | None = None) -> Self:
         leaf = super()._with(codes, table)
@@ -93,30 +86,65 @@ class Ragged(Coded):
             out.stands_for_a_view = not copied
             return out
         if copied:
-            leaf = leaf._map(torch.clone)
+            leaf = leaf._map(torch.clone) if (flat := leaf._end_to_end(copy=True)) is None else leaf._holding(flat)
             codes = leaf._codes
         if codes.ndim <= self._inner:
-            ids = (codes >> _BITS).unique().tolist() if codes.ndim else [int(codes) >> _BITS]
+            ids = (codes >> ROW_BITS).unique().tolist() if codes.ndim else [int(codes) >> ROW_BITS]
             if len(ids) == 1:
-                return leaf._table.get(ids)[0].rows(codes)
+                block = leaf._table.get(ids)[0]
+                return block.rows(codes) if copied else block.view(codes)
             leaf._inner = codes.ndim - 1
         return leaf
 
+    def _flat_table(self) -> FlatTable | None:
+        """The table, if all rows lie in its one buffer. Rows that were written later lie beside it."""
+        table = self._table
+        if not isinstance(table, FlatTable):
+            return None
+        if table.objects and (is_vmapped(self._codes) or bool((self._ids() >= table.fixed).any())):
+            return None
+        return table
+
+    def _end_to_end(self, copy: bool = False) -> FlatTable | None:
+        """Just these rows, end to end, if they lie in one buffer."""
+        table = self._flat_table()
+        return None if table is None else table.take(self._readable().flatten() >> ROW_BITS, copy)
+
+    def _holding(self, table: FlatTable) -> Self:
+        """The inverse of `_end_to_end`."""
+        return self._with(_one_row_each(tuple(self._codes.shape)), table)
+
     def _as_jagged(self) -> Any:
-        rows, dim = self._rows(), self._jagged - 1
-        pieces = rows or [self._blank]
-        if not all([isinstance(piece, Tensor) for piece in pieces]):  # some rows are absent
-            return self
-        offsets = _offsets(tuple([row.shape[dim] for row in rows]), pieces[0].device)
-        longest = max(piece.shape[dim] for piece in pieces)
+        if (flat := self._end_to_end(copy=True)) is None:
+            rows = self._rows() or [self._blank]
+            if not all([isinstance(row, Tensor) for row in rows]):  # some rows are absent
+                return self
+            flat = FlatTable.from_rows(rows, self._jagged - 1)
+        lengths = tuple(flat.bounds.diff()[: len(self)].tolist())
         return torch.nested.nested_tensor_from_jagged(
-            torch.cat(pieces, dim), offsets, jagged_dim=self._jagged, max_seqlen=longest
+            flat.values,
+            _offsets(lengths, flat.values.device),
+            jagged_dim=self._jagged,
+            max_seqlen=max(lengths, default=0),
         )
+
+    def _join(self, parts: Sequence[Any], fn: Callable[[Sequence[Tensor]], Tensor]) -> Self:
+        if all([part._table is self._table for part in parts]) or any([is_vmapped(part._codes) for part in parts]):
+            return super()._join(parts, fn)
+        flats = [part._end_to_end() for part in parts if part._flat_table() is not None]
+        filled = [flat for flat in flats if flat.bounds[-1]] or flats[:1]  # empty rows fit any dtype
+        if len(flats) < len(parts) or len({flat.row_kind() for flat in filled}) > 1:
+            return super()._join(parts, fn)
+        firsts = itertools.accumulate([flat.fixed for flat in flats[:-1]], initial=0)
+        codes = [_one_row_each(p.batch_size) + (first << ROW_BITS) for p, first in zip(parts, firsts, strict=True)]
+        values = torch.cat([flat.values for flat in filled], filled[0].dim)
+        offsets = offsets_of(torch.cat([flat.bounds.diff() for flat in flats]))
+        return self._with(fn(codes), FlatTable(values, offsets, filled[0].dim))
 
     def _groups(self, others: Sequence["Ragged"] = ()) -> list[Tensor]:
         """Flat positions, grouped so that in this leaf and in `others` each group lies in one block."""
         groups: dict[tuple[int, ...], list[int]] = {}
-        ids = [(leaf._readable() >> _BITS).flatten().tolist() for leaf in (self, *others)]
+        ids = [(leaf._readable() >> ROW_BITS).flatten().tolist() for leaf in (self, *others)]
         for position, key in enumerate(zip(*ids, strict=True)):
             groups.setdefault(key, []).append(position)
         return [torch.tensor(group, device="cpu") for group in groups.values()]
@@ -124,27 +152,36 @@ class Ragged(Coded):
     def _group(self, positions: Tensor) -> Any:
         """The dense entry for one of `_groups`."""
         codes = self._codes.flatten()[positions]
-        return self._table.get([int(codes[0]) >> _BITS])[0].rows(codes)
+        return self._table.get([int(codes[0]) >> ROW_BITS])[0].rows(codes)
 
     def _regrouped(self, groups: Sequence[Tensor], entries: Sequence[Any]) -> Self:
         """The inverse of `_group`: a leaf like this one, made of one new entry for each group."""
         codes = torch.empty(self._codes.numel(), dtype=torch.int64, device="cpu")
         for i, positions in enumerate(groups):
-            codes[positions] = torch.arange(i << _BITS, (i << _BITS) + len(positions))
+            codes[positions] = torch.arange(i << ROW_BITS, (i << ROW_BITS) + len(positions), device="cpu")
         blocks = [Block(entry, (len(group),)) for entry, group in zip(entries, groups, strict=True)]
         return self._with(codes.view(self._codes.shape), Table(blocks))
 
     def _map(self, fn: LeafFn) -> Self:
-        groups = self._groups()
-        entries = [self._group(group) for group in groups]
-        return self._regrouped(
-            groups, [e if e is None else e._map(fn) if isinstance(e, Entry) else fn(e) for e in entries]
-        )
+        is_view = isinstance(fn, Viewing) and not torch.compiler.is_compiling() and transform_level() is None
+        if is_view and all([entry is None or is_untracked(entry) for entry, _ in self._samples()]):
+            return self._with(self._codes)  # there is nothing to detach, and writes must reach the source
+        if (flat := self._end_to_end()) is not None:
+            mapped = self._holding(FlatTable(fn(flat.values), flat.bounds, flat.dim))
+        else:
+            groups = self._groups()
+            entries = [self._group(group) for group in groups]
+            mapped = self._regrouped(
+                groups, [e if e is None else e._map(fn) if isinstance(e, Entry) else fn(e) for e in entries]
+            )
+        if is_view:
+            mapped._read_only = "it came from detach() or .data, and its source would not see the change"
+        return mapped
 
     def _rows(self) -> list[Any]:
         """The entry in each position, in a flat list."""
         codes = self._readable().flatten()
-        blocks = self._table.get((codes >> _BITS).tolist())
+        blocks = self._table.get((codes >> ROW_BITS).tolist())
         return [b.rows(codes[i]) if b.lead else b.entry for i, b in enumerate(blocks)]
 
     def _dense(self) -> Tensor:
@@ -156,11 +193,15 @@ class Ragged(Coded):
 
     def _samples(self) -> list[tuple[Any, int]]:
         """Each block in use, as its entry and the number of that entry's leading dims."""
+        if (table := self._flat_table()) is not None:
+            return [(table.values, 0)]
         return [(block.entry, len(block.lead)) for block in self._used()[0]]
 
     @property
     def shape(self) -> Shape:
         """The batch size and then the feature shape, with -1 where rows differ."""
+        if (table := self._flat_table()) is not None:
+            return (*self._codes.shape, *table.row_kind()[2])
         shapes = [tuple(e.shape[n:]) for e, n in self._samples() if e is not None and not isinstance(e, Constant)]
         if len({len(shape) for shape in shapes}) > 1:
             return (*self._codes.shape, -1)
@@ -172,8 +213,37 @@ class Ragged(Coded):
         dtypes = {entry.dtype for entry, _ in self._samples() if isinstance(entry, Tensor)}
         return dtypes.pop() if len(dtypes) == 1 else None
 
+    @property
+    def device(self) -> torch.device:
+        """The device of the first row that has a tensor."""
+        first = self._with(self._codes[(slice(1),) * self._codes.ndim])
+        found: list[torch.device] = [entry.device for entry, _ in first._samples() if isinstance(entry, Tensor)]
+        if not found and not is_vmapped(self._codes):
+            self._map(lambda x: found.append(x.device) or x)  # type: ignore[func-returns-value]
+        if not found:
+            raise AttributeError("device")
+        return found[0]
+
+    def lengths(self) -> Tensor:
+        """The length of each row, which is 0 where a row lacks the key.
+
+        Returns:
+            An int64 tensor on the CPU, shaped like the batch size.
+        """
+        if (table := self._flat_table()) is not None:
+            return table.segments(self._readable().flatten() >> ROW_BITS)[1].view(self._codes.shape)
+        rows, dim = self._rows(), max(self._jagged - 1, 0)
+        if not all([row is None or (isinstance(row, Tensor) and row.ndim) for row in rows]):
+            raise TypeError("only rows that are tensors with at least one dim have a length.")
+        lengths = [0 if row is None else row.shape[dim] for row in rows]
+        return torch.tensor(lengths, dtype=torch.int64, device="cpu").view(self._codes.shape)
+
     def tolist(self) -> Any:
-        """The rows' tensors in nested lists, with `None` where a row lacks the key."""
+        """The rows, one by one.
+
+        Returns:
+            Their tensors, in lists nested as deep as the batch has dims, with `None` where a row lacks the key.
+        """
         return to_nested_lists(self._rows(), tuple(self._codes.shape))
 
     def __getattr__(self, name: str) -> Any:
@@ -182,31 +252,18 @@ class Ragged(Coded):
             "tree. Inside vmap, a jagged tensor is such rows too."
         )
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def _parts(self) -> tuple[list[tuple[Any, Shape]], Tensor, int, int, Flat | None]:
+        """The arguments from which `restore_ragged` rebuilds this leaf. They hold no other rows than its own."""
         compact = self._map(lambda x: x if x.nbytes == x.untyped_storage().nbytes() else x.clone())
-        blocks = [tuple(block) for block in compact._table.objects]
-        return restore_ragged, kept_for_spawn((blocks, compact._codes, self._inner, self._jagged))
+        table = compact._table
+        flat = (table.values, table.bounds, table.dim) if isinstance(table, FlatTable) else None
+        return [tuple(block) for block in table.objects], compact._codes, self._inner, self._jagged, flat
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return restore_ragged, kept_for_spawn(self._parts())
 
     def __repr__(self) -> str:
         return f"Ragged([{', '.join('*' if size < 0 else str(size) for size in self.shape)}])"
-
-
-class JaggedTable(Table):
-    """The rows of a jagged tensor, cut out when they are asked for."""
-
-    def __init__(self, tensor: Any) -> None:
-        super().__init__()
-        self.tensor = tensor
-
-    def __len__(self) -> int:
-        return self.tensor.shape[0]
-
-    def get(self, ids: Sequence[int]) -> list[Any]:
-        values, offsets, lengths = self.tensor.values(), self.tensor.offsets(), self.tensor.lengths()
-        at, dim = torch.tensor(ids, dtype=torch.int64), jagged_dim(self.tensor) - 1
-        starts = offsets[at]
-        sizes = offsets[at + 1] - starts if lengths is None else lengths[at]
-        return [Block(values.narrow(dim, *cut), ()) for cut in zip(starts.tolist(), sizes.tolist(), strict=True)]
 
 
 def jagged_dim(tensor: Tensor) -> int:
@@ -223,9 +280,11 @@ def jagged_to_ragged(entry: Any, batch: Shape) -> Any:
     """Make a jagged tensor a `Ragged` for the length of a batch operation. Other entries pass."""
     if not batch or not is_jagged(entry):
         return entry
-    leaf = Ragged._of(torch.arange(batch[0], device="cpu") << _BITS, JaggedTable(entry))
-    leaf._jagged = jagged_dim(entry)
-    leaf._blank = entry.values().narrow(leaf._jagged - 1, 0, 0)
+    dim, lengths = jagged_dim(entry), None if entry.lengths() is None else entry.lengths().to("cpu", torch.int64)
+    leaf = Ragged._from_flat(
+        FlatTable(entry.values(), entry.offsets().to("cpu", torch.int64), dim - 1, lengths), batch[:1]
+    )
+    leaf._jagged, leaf._blank = dim, entry.values().narrow(dim - 1, 0, 0)
     return leaf
 
 
@@ -238,9 +297,14 @@ def as_ragged(entry: Any, lead: Shape) -> Ragged:
     return Ragged._from_blocks([Block(entry, lead)], codes, inner=len(lead))
 
 
-def restore_ragged(blocks: list[tuple[Any, Shape]], codes: Tensor, inner: int, jagged: int) -> Ragged:
+def restore_ragged(
+    blocks: list[tuple[Any, Shape]], codes: Tensor, inner: int, jagged: int, flat: Flat | None = None
+) -> Ragged:
     """Pickles name this function, so its place and arguments are fixed."""
-    return Ragged._from_blocks([Block(*block) for block in blocks], codes.cpu(), inner, jagged)
+    table = Table([Block(*block) for block in blocks]) if flat is None else FlatTable(flat[0], flat[1].cpu(), flat[2])
+    leaf = Ragged._of(codes.cpu(), table)
+    leaf._inner, leaf._jagged = inner, jagged
+    return leaf
 
 
 def is_dense(entry: Any) -> bool:

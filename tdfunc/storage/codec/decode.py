@@ -9,9 +9,10 @@ from torch import Tensor
 
 from tdfunc.core.node import Node
 from tdfunc.keys import MAX_DEPTH
+from tdfunc.leaves.blocks import Block
 from tdfunc.leaves.column import Column
 from tdfunc.leaves.constant import Constant
-from tdfunc.leaves.ragged import Block, Ragged
+from tdfunc.leaves.ragged import Ragged
 from tdfunc.storage.codec.arrays import dtype_named
 from tdfunc.storage.codec.checks import Build, Record, check_node, field, sizes
 from tdfunc.storage.codec.tables import READ_ONLY, BlockTable, Pack, TextTable

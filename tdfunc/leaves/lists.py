@@ -1,0 +1,140 @@
+"""Ragged rows from lists and arrays, such as a tokenizer gives."""
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tdfunc.errors import MismatchError
+from tdfunc.leaves.blocks import FlatTable
+from tdfunc.leaves.coded import Table
+from tdfunc.leaves.column import Column
+from tdfunc.leaves.constant import Constant
+from tdfunc.leaves.ragged import Ragged, is_dense
+from tdfunc.leaves.segments import offsets_of
+from tdfunc.typing import Shape
+
+
+def _end_to_end(rows: list[Any], dtype: torch.dtype | None) -> Tensor:
+    """The elements of all rows, in one tensor whose dtype is close enough to `dtype` that nothing is lost yet."""
+    kinds = set(map(type, rows))
+    if kinds == {np.ndarray}:
+        return torch.from_numpy(np.concatenate(rows))
+    if not kinds <= {list, tuple, range}:
+        return torch.cat([row if isinstance(row, Tensor) else _end_to_end([_plain(row)], dtype) for row in rows])
+    values = torch.from_numpy(np.array(list(itertools.chain.from_iterable(rows))))
+    return values.to(torch.get_default_dtype()) if dtype is None and values.dtype == torch.float64 else values
+
+
+def _plain(row: Any) -> Any:
+    return row if type(row) is np.ndarray else list(row)
+
+
+def _cast(values: Tensor, dtype: torch.dtype) -> Tensor:
+    cast = values.to(dtype)
+    if not (dtype.is_floating_point or dtype.is_complex or cast is values or values.is_meta):
+        if not torch.equal(cast.to(values.dtype), values) or (not dtype.is_signed and _has_negatives(values)):
+            raise ValueError(f"ragged: some values do not fit {dtype}. Choose a wider dtype, or convert them first.")
+    return cast
+
+
+def _has_negatives(values: Tensor) -> bool:
+    return values.dtype.is_signed and bool((values < 0).any())
+
+
+def ragged(rows: Iterable[Sequence[Any] | np.ndarray[Any, Any] | Tensor], dtype: torch.dtype | None = None) -> Ragged:
+    """A leaf whose rows differ in length, held as one buffer and offsets.
+
+    >>> data = tdfunc.freeze({"ids": tdfunc.ragged([[7, 8, 9], [], [5]], dtype=torch.int32)}, [3])
+    >>> data[0]["ids"], data["ids"].lengths()
+    (tensor([7, 8, 9], dtype=torch.int32), tensor([3, 0, 1]))
+    >>> data[1:].to_padded_tensor(-1)["ids"].tolist()
+    [[-1], [5]]
+
+    The rows stay ragged even if their lengths happen to agree. Indexing, joining, padding, pickling and saving them
+    takes no Python call for each row.
+
+    Args:
+        rows: Lists, NumPy arrays or tensors, which are copied. They may have further dims, which must agree.
+        dtype: The dtype of the values. By default it is the one that holds all rows.
+
+    Returns:
+        A leaf with one batch dim, to put into a tree.
+    """
+    listed = list(rows)
+    try:
+        lengths = np.fromiter(map(len, listed), np.int64, len(listed))
+        values = _end_to_end(list(itertools.compress(listed, lengths.tolist())) or listed[:1], dtype)
+    except TypeError as error:
+        raise TypeError(
+            f"ragged: each row is a list, array or tensor of numbers. For other values, use tdfunc.column. ({error})"
+        ) from None
+    except (ValueError, RuntimeError) as error:
+        raise MismatchError(
+            f"ragged: rows may differ in their first dim only. For other rows, use tdfunc.lazy_stack. ({error})"
+        ) from None
+    table = FlatTable(values if dtype is None else _cast(values, dtype), offsets_of(torch.from_numpy(lengths)))
+    return Ragged._from_flat(table, (len(listed),))
+
+
+def even_rows(tensor: Tensor, lead: Shape) -> Ragged:
+    """A dense tensor as ragged rows over `lead`, whose lengths happen to agree."""
+    n, count = len(lead), math.prod(lead)
+    values = tensor.reshape(count * tensor.shape[n], *tensor.shape[n + 1 :])
+    return Ragged._from_flat(FlatTable(values, torch.arange(count + 1, device="cpu") * tensor.shape[n]), lead)
+
+
+def is_text(column: Column) -> bool:
+    """Whether all values of a column are strings in its table's UTF-8, which can be told without reading them."""
+    return type(column._table)._read is Table._read and not column._table.objects
+
+
+def listed_rows(entry: object, dtype: torch.dtype | None = None) -> Ragged | None:
+    """A column of lists of numbers as ragged rows, or `None` for any other entry. A gap counts as an empty row.
+
+    Lists of unequal length become such a column, or a constant until their tree has a batch size. Their floats get
+    `dtype` if that is a floating-point one.
+    """
+    if isinstance(entry, Constant) and entry._listed:
+        values, shape = entry.data, (len(entry.data),)
+    elif isinstance(entry, Column) and not is_text(entry):
+        values, shape = entry._flat(), tuple(entry.shape)
+    else:
+        return None
+    if not any([type(value) is list for value in values]) or not set(map(type, values)) <= {list, type(None)}:
+        return None
+    try:
+        rows = ragged([value or [] for value in values], dtype if dtype and dtype.is_floating_point else None)
+    except (TypeError, ValueError):
+        return None
+    return rows._with(rows._codes.view(shape))
+
+
+def with_lists_as_rows(entries: Sequence[Any], leads: Sequence[Shape]) -> Sequence[Any]:
+    """The entries under one key, fit to be joined if lists became a tensor in one tree and a column in another.
+
+    Args:
+        entries: Tensors, columns and ragged rows. Anything else is returned as it is.
+        leads: The batch size of each entry's tree.
+    """
+    numbers = [entry for entry in entries if isinstance(entry, (Tensor, Ragged))]
+    if not numbers or not all([isinstance(entry, (Tensor, Ragged, Column)) for entry in entries]):
+        return entries
+    if not any([isinstance(e, Column) or (isinstance(e, Ragged) and e._flat_table() is not None) for e in entries]):
+        return entries
+    converted = []
+    for entry, lead in zip(entries, leads, strict=True):
+        if isinstance(entry, Column):
+            entry = listed_rows(entry, numbers[0].dtype)
+        elif is_dense(entry) and entry.ndim > len(lead) > 0:
+            entry = even_rows(entry, lead)
+        elif is_dense(entry):
+            entry = None
+        if entry is None:
+            return entries
+        converted.append(entry)
+    return converted

@@ -1,0 +1,41 @@
+"""Runs of a flat buffer, such as the rows of a ragged leaf, gathered with no Python call for each run."""
+
+import torch
+from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
+
+from tdfunc._torch import transform_level
+
+#: From this mean size on, copying each segment as a whole beats making an index of all elements.
+_LONG_BYTES = 96
+
+
+def offsets_of(lengths: Tensor) -> Tensor:
+    """Where each segment starts when they lie end to end, and then where the last one ends."""
+    return torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
+
+
+def is_untracked(x: object) -> bool:
+    """Whether `x` is an ordinary tensor that no gradient, transform or compiler follows."""
+    if type(x) is not Tensor or torch.compiler.is_compiling() or transform_level() is not None:
+        return False
+    return not x.requires_grad and unpack_dual(x).tangent is None
+
+
+def join_bytes(memory: memoryview, starts: Tensor, ends: Tensor) -> bytearray:
+    """The slices `memory[start:end]`, end to end."""
+    return bytearray().join(map(memory.__getitem__, map(slice, starts.tolist(), ends.tolist())))
+
+
+def gather_segments(values: Tensor, starts: Tensor, lengths: Tensor, dim: int = 0) -> Tensor:
+    """A copy of the segments `values.narrow(dim, start, length)`, end to end. `starts` and `lengths` are on the CPU."""
+    total = int(lengths.sum())
+    if dim == 0 and is_untracked(values) and values.is_cpu and values.is_contiguous() and values.numel():
+        width = values.nbytes // len(values)
+        if total * width > _LONG_BYTES * len(starts):
+            memory = values.resolve_conj().resolve_neg().view(-1).view(torch.uint8).numpy().data
+            joined = join_bytes(memory, starts * width, (starts + lengths) * width)
+            return torch.frombuffer(joined, dtype=values.dtype).view(total, *values.shape[1:]).data
+    shifts = starts - (lengths.cumsum(0) - lengths)
+    index = shifts.repeat_interleave(lengths, output_size=total) + torch.arange(total, device="cpu")
+    return values[(slice(None),) * dim + (index,)]
