@@ -17,7 +17,7 @@ from tdfunc.leaves.base import Entry
 from tdfunc.leaves.column import Column
 from tdfunc.leaves.constant import Constant
 from tdfunc.leaves.ragged import Ragged, is_jagged, jagged_dim, restore_ragged
-from tdfunc.storage.values import dumps, from_json, to_json
+from tdfunc.storage.codec.values import dumps, from_json, to_json
 from tdfunc.tree.base import Tree
 
 DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}

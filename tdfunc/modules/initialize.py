@@ -1,0 +1,122 @@
+"""A module's initial parameters as a pure function of a key.
+
+Initializers write in place, and may loop or branch on what they drew, so no transform can follow them. They run inside
+an operator instead, once for each key. vmap hands that operator all its keys, and jit calls it from the compiled graph.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from tdfunc import _torch
+from tdfunc.core.traverse import from_paths
+from tdfunc.errors import MismatchError, show
+from tdfunc.keys import Path
+from tdfunc.modules.state import distinct, module_tensors
+from tdfunc.random import _private
+from tdfunc.random.arguments import as_key
+from tdfunc.random.redirect import use
+from tdfunc.tree.frozen import FrozenTensorDict
+
+
+@dataclasses.dataclass
+class _Recipe:
+    """A user's function, and what is known about the modules that it makes.
+
+    Attributes:
+        kinds: The dtype, shape and device of each parameter of the first module that was made.
+        traced: Whether a graph may call the operator with this recipe later.
+    """
+
+    make_module: Callable[[], Module]
+    trainable: bool
+    kinds: dict[Path, tuple[torch.dtype, torch.Size, torch.device]] | None = None
+    traced: bool = False
+
+    def draw(self, key: Tensor) -> list[Tensor]:
+        """The parameters of one module."""
+        with use(key):
+            module = self.make_module()
+        found = distinct(module_tensors(module, (_torch.PARAMETERS,)))
+        found = {path: x for path, x in found.items() if x.requires_grad or not self.trainable}
+        kinds = {path: (x.dtype, x.shape, x.device) for path, x in found.items()}
+        self.kinds = kinds if self.kinds is None else self.kinds
+        for path in self.kinds | kinds:
+            if kinds.get(path) != self.kinds.get(path):
+                raise MismatchError(f"make_module gave modules that differ at {show(path)}. Make them all alike.")
+        return [found[path].detach() for path in self.kinds]
+
+    def allocate(self, keys: Tensor) -> list[Tensor]:
+        """Empty tensors for a population."""
+        if self.kinds is None:
+            with _private.outside_modes():
+                self.draw(torch.zeros(2, dtype=torch.int64, device="cpu"))
+        kinds = (self.kinds or {}).values()
+        return [keys.new_empty(keys.shape[:-1] + shape, dtype=dtype, device=device) for dtype, shape, device in kinds]
+
+
+#: An operator cannot take a Python function, so it takes a number under which to look it up here.
+_recipes: dict[int, _Recipe] = {}
+_numbers = itertools.count()
+
+
+def _initialize(keys: Tensor, number: int) -> list[Tensor]:
+    recipe = _recipes[number]
+    with _private.outside_modes():
+        members = [recipe.draw(key) for key in keys.reshape(-1, 2)]
+    if not members:
+        return recipe.allocate(keys)
+    return [torch.stack(xs).contiguous().view(keys.shape[:-1] + xs[0].shape) for xs in zip(*members, strict=True)]
+
+
+def _trace(keys: Tensor, number: int) -> list[Tensor]:
+    _recipes[number].traced = True
+    return _recipes[number].allocate(keys)
+
+
+def _initialize_members(info: Any, in_dims: tuple[int, None], keys: Tensor, number: int) -> tuple[list[Tensor], int]:
+    return torch.ops.tdfunc.initialize(keys.movedim(in_dims[0], 0), number), 0
+
+
+_library = torch.library.Library("tdfunc", "FRAGMENT")
+_library.define("initialize(Tensor keys, int number) -> Tensor[]")
+_library.impl("initialize", _initialize, "CompositeExplicitAutograd")
+torch.library.register_fake("tdfunc::initialize", _trace, lib=_library)
+torch.library.register_vmap("tdfunc::initialize", _initialize_members, lib=_library)
+
+
+def init(make_module: Callable[[], Module], key: Tensor, *, trainable: bool = False) -> FrozenTensorDict:
+    """The parameters of a new module, whose initializers draw from `key`. It works under `vmap` and `jit` too.
+
+    >>> keys = tdfunc.random.split(tdfunc.random.key(0), 3)
+    >>> population = tdfunc.nn.init(lambda: torch.nn.Linear(4, 2), keys)
+    >>> population.batch_size, population["weight"].shape
+    (torch.Size([3]), torch.Size([3, 2, 4]))
+
+    Args:
+        make_module: Makes a new module, with the same shapes each time. It is called once for each key, outside any
+            transform, so it cannot use mapped or traced tensors.
+        key: A key, or a batch of keys for a population. A member depends on its own key only.
+        trainable: Leave out the parameters that have `requires_grad=False`.
+
+    Returns:
+        A tree with the keys that `nn.parameters` gives, whose batch size is that of `key`.
+    """
+    if isinstance(make_module, Module) or not callable(make_module):
+        raise TypeError(
+            f"nn.init takes a function that makes a module, such as lambda: Linear(4, 2), not a "
+            f"{type(make_module).__name__}."
+        )
+    keys, number = as_key(key), next(_numbers)
+    recipe = _recipes[number] = _Recipe(make_module, trainable)
+    try:
+        tensors = torch.ops.tdfunc.initialize(keys, number)
+    finally:
+        if not recipe.traced:
+            del _recipes[number]
+    return from_paths(FrozenTensorDict, dict(zip(recipe.kinds or (), tensors, strict=True)), tuple(keys.shape[:-1]))

@@ -1,0 +1,30 @@
+"""Random numbers that are pure functions of a key, and the same as JAX's.
+
+A key is an integer tensor whose last dim is 2. Use each key once, and make more with `split` or `fold_in`.
+"""
+
+from tdfunc._public import publish as _publish
+from tdfunc.random.continuous import normal, truncated_normal, uniform
+from tdfunc.random.discrete import bernoulli, categorical, choice, permutation, randint
+from tdfunc.random.keys import fold_in, key, split
+from tdfunc.random.noise import normal_like, uniform_like
+from tdfunc.random.redirect import use
+
+__all__ = [
+    "bernoulli",
+    "categorical",
+    "choice",
+    "fold_in",
+    "key",
+    "normal",
+    "normal_like",
+    "permutation",
+    "randint",
+    "split",
+    "truncated_normal",
+    "uniform",
+    "uniform_like",
+    "use",
+]
+
+_publish(globals(), __all__)

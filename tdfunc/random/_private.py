@@ -1,0 +1,81 @@
+"""The private names of torch that keyed random numbers use."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _functorch
+from torch.utils import _python_dispatch
+
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
+#: The samplers behind `torch.distributions.Gamma` and `Dirichlet`, and the derivative of a gamma sample by its shape.
+standard_gamma, sample_dirichlet = torch._standard_gamma, torch._sample_dirichlet
+standard_gamma_grad = torch._standard_gamma_grad
+#: The argument through which fractional pooling takes its random numbers.
+POOLING_SAMPLES = "_random_samples"
+#: `(weight, mode)` gives the fan that Kaiming's initialization divides by.
+kaiming_fan = torch.nn.init._calculate_correct_fan
+
+
+def is_plain_eager(tensor: Tensor) -> bool:
+    """Whether no transform, tracer or dispatch mode watches `tensor`, so that NumPy may compute with it."""
+    watched = torch._C._are_functorch_transforms_active() or torch._C._len_torch_dispatch_stack()
+    return type(tensor) is Tensor and not watched and not _functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def vmap_levels() -> int:
+    """How many of the transforms around this code are a vmap."""
+    return sum([level.key() == _functorch.TransformType.Vmap for level in _functorch.get_interpreter_stack() or ()])
+
+
+@contextlib.contextmanager
+def in_this_thread(mode: TorchDispatchMode) -> Iterator[None]:
+    """`with mode`, except that it sets none of torch's process-wide flags, which overlapping threads would corrupt."""
+    torch._C._push_on_torch_dispatch_stack(mode)
+    try:
+        yield
+    finally:
+        torch._C._pop_torch_dispatch_stack(None)
+
+
+@contextlib.contextmanager
+def outside_modes() -> Iterator[None]:
+    """A block that computes with real tensors, unseen by the transforms and tracers around it."""
+    from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+    from torch.overrides import _pop_mode_temporarily
+
+    with contextlib.ExitStack() as stack:
+        while torch._C._len_torch_function_stack():
+            stack.enter_context(_pop_mode_temporarily())
+        stack.enter_context(_python_dispatch._disable_current_modes())
+        stack.enter_context(temporarily_clear_interpreter_stack())
+        # An operator's kernel runs with autograd and function modes switched off.
+        nothing = torch._C.DispatchKeySet(torch._C.DispatchKey.Undefined)
+        autocast = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU).add(torch._C.DispatchKey.AutocastCUDA)
+        default = nothing.add(torch._C.DispatchKey.BackendSelect).add(torch._C.DispatchKey.ADInplaceOrView)
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch._C._ForceDispatchKeyGuard(default, autocast))
+        stack.enter_context(torch._C._EnableTorchFunction())
+        yield
+
+
+def named_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """All arguments of a call of an operator, defaults included, by name."""
+    declared = op._schema.arguments
+    given = {argument.name: value for argument, value in zip(declared, args, strict=False)}
+    return {argument.name: argument.default_value for argument in declared} | given | kwargs
+
+
+def running_checkpoints() -> list[tuple[Any, str]]:
+    """For each running `torch.utils.checkpoint`, the object and attribute that hold what backward runs again."""
+    module, frame, found = sys.modules.get("torch.utils.checkpoint"), sys._getframe(), []
+    while module and frame.f_back:
+        frame = frame.f_back
+        if frame.f_code is module.CheckpointFunction.forward.__code__:
+            found.append((frame.f_locals["ctx"], "run_function"))
+        elif frame.f_globals is vars(module) and frame.f_code.co_name == "checkpoint" and "gen" in frame.f_locals:
+            found.append((frame.f_locals["gen"].gi_frame.f_locals["new_frame"], "recompute_fn"))
+    return found

@@ -1,0 +1,117 @@
+"""Checking the arguments of the samplers."""
+
+import numbers
+import operator
+from collections.abc import Sequence
+from typing import Any, SupportsIndex, TypeAlias
+
+import torch
+from torch import Tensor
+
+from tdfunc.transforms.context import is_tracing
+from tdfunc.typing import Shape
+
+#: One size, or a size for each dim.
+ShapeLike: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
+
+_KEY_DTYPES = (torch.int64, torch.int32, torch.uint32, torch.uint64)
+_FLOAT_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+
+
+def describe(value: object) -> str:
+    """A value's type, for an error message."""
+    return f"{value.dtype}{list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
+
+
+def is_integer(x: Tensor) -> bool:
+    """Whether a tensor holds whole numbers, and not booleans."""
+    return not (x.is_floating_point() or x.is_complex() or x.dtype == torch.bool)
+
+
+def as_key(key: object) -> Tensor:
+    """A key or a batch of keys, in int64."""
+    if not isinstance(key, Tensor) or key.dtype not in _KEY_DTYPES or not key.ndim or key.shape[-1] != 2:
+        error = ValueError if isinstance(key, Tensor) and key.dtype in _KEY_DTYPES else TypeError
+        raise error(
+            f"a key is a tensor of 32- or 64-bit integers whose last dim is 2, not {describe(key)}. "
+            "Make one with tdfunc.random.key(seed)."
+        )
+    return key if key.dtype is torch.int64 else key.long()
+
+
+def as_single_key(key: object, verb: str) -> Tensor:
+    """One key, in int64."""
+    key = as_key(key)
+    if key.ndim > 1:
+        raise ValueError(
+            f"{verb} takes one key here, not a batch of {list(key.shape[:-1])}. Map over the keys with tdfunc.vmap."
+        )
+    return key
+
+
+def as_shape(shape: Any, name: str = "shape") -> Shape:
+    """A tuple of sizes."""
+    try:
+        sizes = tuple([_as_size(n) for n in (shape if isinstance(shape, (tuple, list)) else [shape])])
+    except TypeError:
+        raise TypeError(f"{name} is a whole number or a tuple of them, not {shape!r}.") from None
+    if any([n < 0 for n in sizes]):
+        raise ValueError(f"{name} cannot have a negative size, as {list(sizes)} has.")
+    return sizes
+
+
+def _as_size(size: Any) -> Any:
+    if isinstance(size, (bool, Tensor)) and (isinstance(size, bool) or size.ndim):
+        raise TypeError
+    return size if isinstance(size, (int, torch.SymInt)) else operator.index(size)
+
+
+def as_float_dtype(dtype: object) -> torch.dtype:
+    """A dtype that can be drawn. `None` is torch's default."""
+    if dtype is None:
+        return torch.get_default_dtype()
+    if not isinstance(dtype, torch.dtype) or dtype not in _FLOAT_DTYPES:
+        raise TypeError(f"dtype is one of {list(_FLOAT_DTYPES)}, not {dtype!r}. Draw in one of those, and convert.")
+    return dtype
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    """float64, except on Apple's GPUs, which lack it."""
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def as_real(value: object, name: str, dtype: torch.dtype, key: Tensor) -> Tensor:
+    """A distribution's parameter as a tensor of `dtype` on the device of `key`."""
+    if isinstance(value, Tensor) and not value.is_complex():
+        return value.to(key.device, dtype)
+    if isinstance(value, numbers.Real):
+        return torch.full((), float(value), dtype=torch.float64, device="cpu").to(dtype).to(key.device)
+    raise TypeError(f"{name} is a real number or tensor, not {describe(value)}. Convert it with torch.as_tensor.")
+
+
+def result_shape(key: Tensor, shape: ShapeLike | None, verb: str, **parameters: Tensor) -> Shape:
+    """`shape`, to which all parameters must broadcast. `None` is the smallest such shape."""
+    shapes = {name: list(x.shape) for name, x in parameters.items() if x.ndim}
+    wanted = () if shape is None else as_shape(shape)
+    if not shapes:
+        return wanted
+    as_single_key(key, verb)  # a user could mean a row for each key, or all rows for each
+    try:
+        whole = tuple(torch.broadcast_shapes(wanted, *shapes.values()))
+    except RuntimeError:
+        whole = None
+    if whole is None or (shape is not None and whole != wanted):
+        target = "each other" if shape is None else f"the shape {list(wanted)}"
+        raise ValueError(f"{verb}: the shapes {shapes} do not broadcast to {target}. Give a shape that they all fit.")
+    return whole
+
+
+def require(holds: bool | Tensor, message: str) -> None:
+    """Raise unless a condition holds everywhere. Values that are being traced, or are on a GPU, are not read."""
+    if isinstance(holds, Tensor):
+        if torch.compiler.is_compiling() or is_tracing() or not holds.is_cpu:
+            return
+        holds = torch.func.debug_unwrap(holds)
+        holds = type(holds) is not Tensor or bool(holds.all())
+    if not holds:
+        raise ValueError(message)

@@ -1,0 +1,140 @@
+"""Stand-ins for those of torch's layers that draw inside a kernel. Each takes a key stream, and then its arguments."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tdfunc.random import _private as _torch
+from tdfunc.random.arguments import require
+from tdfunc.random.continuous import unit_interval
+from tdfunc.random.keyed_samplers import fractions
+from tdfunc.random.stream import KeyStream
+
+#: What SELU tends to for very negative inputs. Alpha dropout puts it in the place of a dropped value.
+_SELU_LIMIT = -1.7580993408473766
+
+
+def _kept(stream: KeyStream, input: Tensor, p: float, channels: bool = False) -> Tensor:
+    """Which elements, or whole channels, dropout keeps."""
+    require(0 <= p <= 1, f"dropout needs a probability from 0 to 1, not {p}.")
+    require(input.ndim >= 2 or not channels, "dropout of whole channels needs an input with at least 2 dims.")
+    shape = (*input.shape[:2], *[1] * (input.ndim - 2)) if channels else tuple(input.shape)
+    return unit_interval(stream.next_key(input.device), shape, torch.float32) >= p
+
+
+def _dropout(
+    stream: KeyStream, input: Tensor, p: float, train: bool, channels: bool = False, alpha: bool = False
+) -> Tensor:
+    if not train or p == 0:
+        return input
+    kept = _kept(stream, input, p, channels)
+    if p == 1 or not alpha:
+        return input * kept * (0 if p == 1 else 1 / (1 - p))
+    scale = ((1 - p) * (1 + p * _SELU_LIMIT**2)) ** -0.5  # restores a mean of 0 and a variance of 1
+    return (torch.where(kept, input, _SELU_LIMIT) - p * _SELU_LIMIT) * scale
+
+
+def _native_dropout(stream: KeyStream, input: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
+    if train is False:
+        return torch.native_dropout(input, p, train)
+    kept = _kept(stream, input, p)
+    return input * kept * (0 if p == 1 else 1 / (1 - p)), kept
+
+
+def _rrelu(
+    stream: KeyStream, input: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False
+) -> Tensor:
+    require(lower <= upper, f"rrelu needs lower <= upper, not {lower} and {upper}.")
+    if not training:
+        return functional.leaky_relu(input, (lower + upper) / 2)
+    slopes = fractions(stream.next_key(input.device), input) * (upper - lower) + lower
+    return input * torch.where(input > 0, 1, slopes).to(input.dtype)
+
+
+def _in_place(layer: Callable[..., Tensor], stream: KeyStream, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    old = input.clone()  # the backward pass may need these values
+    output = layer(stream, old, *args, **kwargs)
+    return input if output is old else stream.write(input, output)
+
+
+def _attention(
+    stream: KeyStream,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    if not dropout_p:
+        return functional.scaled_dot_product_attention(
+            query, key, value, attn_mask, 0.0, is_causal, scale=scale, enable_gqa=enable_gqa
+        )
+    if enable_gqa:
+        key, value = [x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value)]
+    scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.mT
+    if is_causal:
+        scores = scores.where(torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril(), -math.inf)
+    if attn_mask is not None:
+        scores = scores.where(attn_mask, -math.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
+    attends = (scores != -math.inf).any(-1, keepdim=True)  # torch gives zeros for a query that is masked entirely
+    weights = scores.where(attends, 0).softmax(-1) * attends
+    return _dropout(stream, weights, dropout_p, True).to(value.dtype) @ value
+
+
+def _recurrent(kernel: Callable[..., Any], stream: KeyStream, x: Tensor, *args: Any) -> tuple[Tensor, ...]:
+    """Runs one layer at a time, with dropout between them."""
+    packed = not isinstance(args[2], bool)
+    sizes, (hidden, weights, biased, depth, p, train, both_ways, *batch_first) = args[:packed], args[packed:]
+    if not train or not p:
+        return kernel(x, *args)
+    ways, count, finals = 1 + both_ways, len(weights) // depth, []
+    # Masks are drawn with time first, so that they match those of the step-by-step layers that run under vmap.
+    x = x.transpose(0, 1) if any(batch_first) else x
+    for layer in range(depth):
+        rows = slice(layer * ways, (layer + 1) * ways)
+        state = hidden[rows] if isinstance(hidden, Tensor) else [part[rows] for part in hidden]
+        options = (biased, 1, 0.0, train, both_ways, *[False for _ in batch_first])
+        x = _dropout(stream, x, p, layer > 0)
+        x, *final = kernel(x, *sizes, state, weights[layer * count : (layer + 1) * count], *options)
+        finals.append(final)
+    return x.transpose(0, 1) if any(batch_first) else x, *[torch.cat(parts) for parts in zip(*finals, strict=True)]
+
+
+def _fractional_pool(
+    pool: Callable[..., Any], dims: int, stream: KeyStream, x: Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    if kwargs.get(_torch.POOLING_SAMPLES) is None:
+        shape = (x.shape[0] if x.ndim == dims + 2 else 1, x.shape[-dims - 1], dims)
+        kwargs[_torch.POOLING_SAMPLES] = unit_interval(stream.next_key(x.device), shape, x.dtype)
+    return pool(x, *args, **kwargs)
+
+
+_ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
+    "dropout": _dropout,
+    "feature_dropout": functools.partial(_dropout, channels=True),
+    "alpha_dropout": functools.partial(_dropout, alpha=True),
+    "feature_alpha_dropout": functools.partial(_dropout, channels=True, alpha=True),
+    "rrelu": _rrelu,
+}
+
+#: The stand-in for each of torch's kernels.
+LAYERS: dict[Any, Callable[..., Any]] = {
+    **{getattr(torch, name): layer for name, layer in _ELEMENTWISE.items()},
+    **{getattr(torch, f"{name}_"): functools.partial(_in_place, layer) for name, layer in _ELEMENTWISE.items()},
+    **{run: functools.partial(_recurrent, run) for run in (torch.rnn_tanh, torch.rnn_relu, torch.gru, torch.lstm)},
+    **{
+        pool: functools.partial(_fractional_pool, pool, dims)
+        for dims in (2, 3)
+        for pool in [getattr(functional, f"fractional_max_pool{dims}d{suffix}") for suffix in ("", "_with_indices")]
+    },
+    torch.native_dropout: _native_dropout,
+    functional.scaled_dot_product_attention: _attention,
+}

@@ -1,0 +1,229 @@
+"""Stand-ins for torch's samplers. Each takes a key stream, and then the arguments of the function that it replaces."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tdfunc.core.packed import may_be_differentiated
+from tdfunc.random import _private as _torch
+from tdfunc.random.arguments import require, widest_float
+from tdfunc.random.continuous import standard_normal, unit_interval
+from tdfunc.random.discrete import permutation, randint, weighted_indices
+from tdfunc.random.on_host import draw_on_host
+from tdfunc.random.stream import KeyStream
+from tdfunc.random.threefry import joined, word_pairs
+
+#: Takes a key, a tensor with the shape and dtype to draw, and the distribution's parameters.
+Filler = Callable[..., Tensor]
+
+
+def _working_dtype(like: Tensor) -> torch.dtype:
+    """The dtype to draw in before rounding to that of `like`: 16 bits would cut off a distribution's tails."""
+    return torch.float64 if like.dtype in (torch.float64, torch.complex128) else torch.float32
+
+
+def fractions(key: Tensor, like: Tensor) -> Tensor:
+    """A number in [0, 1) for each element of `like`, in at least float32."""
+    return unit_interval(key, tuple(like.shape), _working_dtype(like))
+
+
+def _open_fractions(key: Tensor, like: Tensor) -> Tensor:
+    """Numbers that are neither 0 nor 1."""
+    return fractions(key, like) + torch.finfo(_working_dtype(like)).eps / 2
+
+
+def _require_floats(like: Tensor) -> None:
+    if not like.is_floating_point():
+        raise RuntimeError(f"this distribution cannot be drawn in {like.dtype}. Use a floating-point dtype.")
+
+
+def _uniform(key: Tensor, like: Tensor, low: float = 0.0, to: float = 1.0, **keywords: float) -> Tensor:
+    low = keywords.get("from", low)
+    if like.is_complex():
+        return torch.view_as_complex(_uniform(key, torch.view_as_real(like), low, to))
+    _require_floats(like)
+    require(low <= to, f"uniform_ needs from <= to, not {low} and {to}.")
+    drawn = fractions(key, like)
+    if (low, to) == (0, 1) and drawn.dtype == like.dtype:
+        return drawn
+    drawn = (drawn * (to - low) + low).to(like.dtype)
+    return torch.where(drawn == to, low, drawn)  # rounding may reach the upper bound
+
+
+def _normal(key: Tensor, like: Tensor, mean: float | Tensor = 0.0, std: float | Tensor = 1.0) -> Tensor:
+    require(std >= 0, "a normal distribution needs std >= 0.")
+    if like.is_complex():
+        pairs = standard_normal(key, (*like.shape, 2), _working_dtype(like))
+        return torch.view_as_complex(pairs * math.sqrt(0.5)) * std + mean
+    _require_floats(like)
+    return standard_normal(key, tuple(like.shape), _working_dtype(like)) * std + mean
+
+
+def _log_normal(key: Tensor, like: Tensor, mean: float = 1.0, std: float = 2.0) -> Tensor:
+    return _normal(key, like, mean, std).exp()
+
+
+def _exponential(key: Tensor, like: Tensor, lambd: float = 1.0) -> Tensor:
+    _require_floats(like)
+    require(lambd > 0, f"exponential_ needs lambd > 0, not {lambd}.")
+    return _open_fractions(key, like).log() / -lambd
+
+
+def _cauchy(key: Tensor, like: Tensor, median: float = 0.0, sigma: float = 1.0) -> Tensor:
+    _require_floats(like)
+    require(sigma > 0, f"cauchy_ needs sigma > 0, not {sigma}.")
+    return (math.pi * (_open_fractions(key, like) - 0.5)).tan() * sigma + median
+
+
+def _geometric(key: Tensor, like: Tensor, p: float) -> Tensor:
+    require(0 < p < 1, f"geometric_ needs 0 < p < 1, not {p}.")
+    return (_open_fractions(key, like).log() / math.log1p(-p)).ceil()
+
+
+def _bernoulli(key: Tensor, like: Tensor, p: float | Tensor = 0.5) -> Tensor:
+    require((p >= 0) & (p <= 1), "bernoulli needs probabilities from 0 to 1.")
+    return fractions(key, like) < (p.to(like.device) if isinstance(p, Tensor) else p)
+
+
+def _integers(key: Tensor, like: Tensor, *bounds: Any, **keywords: Any) -> Tensor:
+    """Takes `(high)` or `(low, high)`. By default they cover all that the dtype holds exactly, from 0."""
+    if len(bounds) == 1 and not keywords.keys() & {"to", "high"}:
+        bounds = (0, *bounds)
+    low = bounds[0] if bounds else keywords.get("from", keywords.get("low", 0))
+    high = bounds[1] if len(bounds) > 1 else keywords.get("to", keywords.get("high"))
+    if like.is_floating_point():
+        most = int(2 / torch.finfo(like.dtype).eps)
+    else:
+        least, most = (0, 1) if like.dtype == torch.bool else (torch.iinfo(like.dtype).min, torch.iinfo(like.dtype).max)
+        require((low >= least) & (high is None or high - 1 <= most), f"the bounds do not fit in {like.dtype}.")
+    high = most + 1 if high is None else high
+    if isinstance(high, int) and (low, high) == (0, 2**63):
+        return joined(*word_pairs(key, tuple(like.shape))) & (2**63 - 1)
+    return randint(key, tuple(like.shape), low, high)
+
+
+def _filled(fill: Filler, stream: KeyStream, like: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """A new tensor that takes after `like`."""
+    drawn = fill(stream.next_key(like.device), like, *args, **kwargs).to(like.dtype).detach()
+    return drawn.requires_grad_() if like.requires_grad else drawn
+
+
+def _in_place(fill: Filler, stream: KeyStream, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return stream.write(target, fill(stream.next_key(target.device), target, *args, **kwargs).detach())
+
+
+def _factory(fill: Filler, empty: Callable[..., Tensor], stream: KeyStream, *args: Any, **kwargs: Any) -> Tensor:
+    return _filled(fill, stream, empty(*args, **kwargs))
+
+
+def _take_bounds(keywords: dict[str, Any]) -> dict[str, Any]:
+    return {name: keywords.pop(name) for name in ("low", "high") if name in keywords}
+
+
+def _randint(stream: KeyStream, *args: Any, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
+    named = _take_bounds(options)
+    *bounds, size = (*args, options.pop("size")) if "size" in options else args
+    return _filled(_integers, stream, torch.empty(size, dtype=dtype or torch.int64, **options), *bounds, **named)
+
+
+def _randint_like(stream: KeyStream, input: Tensor, *bounds: Any, **options: Any) -> Tensor:
+    named = _take_bounds(options)
+    return _filled(_integers, stream, torch.empty_like(input, **options), *bounds, **named)
+
+
+def _randperm(stream: KeyStream, n: int, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
+    like = torch.empty(n, dtype=dtype or torch.int64, **options)
+    return _filled(lambda key, like: permutation(key, like.shape[0]), stream, like)
+
+
+def _torch_normal(stream: KeyStream, mean: Any, std: Any = 1.0, size: Any = None, **options: Any) -> Tensor:
+    if size is not None:
+        return _filled(_normal, stream, torch.empty(size, **options), mean, std)
+    like = torch.zeros((), dtype=torch.result_type(mean, std), device="cpu") + mean + std
+    # Like torch's own, the sample has a gradient of zero, and a backward pass through it is no error.
+    return _filled(_normal, stream, like.detach(), mean, std) + (like * 0 if like.requires_grad else 0)
+
+
+def _torch_bernoulli(stream: KeyStream, input: Tensor, p: float | None = None) -> Tensor:
+    drawn = _filled(_bernoulli, stream, input.detach(), input if p is None else p)
+    return drawn + input * 0 if input.requires_grad else drawn
+
+
+def _multinomial(stream: KeyStream, input: Tensor, num_samples: int, replacement: bool = False) -> Tensor:
+    _require_floats(input)
+    require(input.ndim in (1, 2) and num_samples > 0, "multinomial needs 1 or 2 dims, and at least one sample.")
+    weights = input.detach().to(widest_float(input.device))
+    return weighted_indices(stream.next_key(input.device), weights, num_samples, replacement or num_samples == 1)
+
+
+def _poisson(stream: KeyStream, input: Tensor) -> Tensor:
+    return draw_on_host("poisson", stream.next_key(input.device), input)
+
+
+def _binomial(stream: KeyStream, count: Tensor, prob: Tensor) -> Tensor:
+    return draw_on_host("binomial", stream.next_key(count.device), count, prob)
+
+
+def _gamma(stream: KeyStream, input: Tensor) -> Tensor:
+    drawn = draw_on_host("standard_gamma", stream.next_key(input.device), input).clamp(
+        min=torch.finfo(input.dtype).tiny
+    )
+    if not (torch.is_grad_enabled() and may_be_differentiated(input)):
+        return drawn
+    return drawn + (input - input.detach()) * _torch.standard_gamma_grad(input.detach(), drawn)
+
+
+def _dirichlet(stream: KeyStream, input: Tensor) -> Tensor:
+    gammas, limits = _gamma(stream, input.detach().to(widest_float(input.device))), torch.finfo(input.dtype)
+    return (gammas / gammas.sum(-1, keepdim=True)).to(input.dtype).clamp(limits.tiny, 1 - limits.eps / 2)
+
+
+def _init_uniform(stream: KeyStream, tensor: Tensor, a: float, b: float) -> Tensor:
+    with torch.no_grad():
+        return _in_place(_uniform, stream, tensor, a, b)
+
+
+def _init_normal(stream: KeyStream, tensor: Tensor, mean: float, std: float) -> Tensor:
+    with torch.no_grad():
+        return _in_place(_normal, stream, tensor, mean, std)
+
+
+def _init_kaiming(stream: KeyStream, tensor: Tensor, a: float, mode: str, nonlinearity: Any) -> Tensor:
+    bound = torch.nn.init.calculate_gain(nonlinearity, a) * math.sqrt(3 / max(_torch.kaiming_fan(tensor, mode), 1))
+    return _init_uniform(stream, tensor, -bound, bound)
+
+
+#: The stand-in for each of torch's samplers.
+SAMPLERS: dict[Any, Callable[..., Any]] = {
+    torch.rand: functools.partial(_factory, _uniform, torch.empty),
+    torch.randn: functools.partial(_factory, _normal, torch.empty),
+    torch.rand_like: functools.partial(_factory, _uniform, torch.empty_like),
+    torch.randn_like: functools.partial(_factory, _normal, torch.empty_like),
+    torch.randint: _randint,
+    torch.randint_like: _randint_like,
+    torch.randperm: _randperm,
+    torch.normal: _torch_normal,
+    torch.bernoulli: _torch_bernoulli,
+    Tensor.bernoulli: _torch_bernoulli,
+    torch.multinomial: _multinomial,
+    Tensor.multinomial: _multinomial,
+    torch.poisson: _poisson,
+    torch.binomial: _binomial,
+    _torch.standard_gamma: _gamma,
+    _torch.sample_dirichlet: _dirichlet,
+    Tensor.uniform_: functools.partial(_in_place, _uniform),
+    Tensor.normal_: functools.partial(_in_place, _normal),
+    Tensor.log_normal_: functools.partial(_in_place, _log_normal),
+    Tensor.exponential_: functools.partial(_in_place, _exponential),
+    Tensor.cauchy_: functools.partial(_in_place, _cauchy),
+    Tensor.geometric_: functools.partial(_in_place, _geometric),
+    Tensor.bernoulli_: functools.partial(_in_place, _bernoulli),
+    Tensor.random_: functools.partial(_in_place, _integers),
+    torch.nn.init.uniform_: _init_uniform,
+    torch.nn.init.normal_: _init_normal,
+    torch.nn.init.kaiming_uniform_: _init_kaiming,
+}

@@ -1,0 +1,165 @@
+"""Making torch's own samplers draw from a key.
+
+A function mode replaces each sampler that has a stand-in. It works above vmap, so members can have keys of their own.
+A dispatch mode sees every operator that really runs, and refuses any that would still read a generator.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from tdfunc._torch import is_vmapped
+from tdfunc.random import _private as _torch
+from tdfunc.random.arguments import as_single_key
+from tdfunc.random.keyed_layers import LAYERS
+from tdfunc.random.keyed_samplers import SAMPLERS
+from tdfunc.random.stream import KeyStream
+from tdfunc.transforms.context import opened
+
+_STAND_INS = SAMPLERS | LAYERS
+#: These allocate memory that is about to be filled, perhaps with a draw for each member of a vmap.
+_UNFILLED = {torch.empty, torch.empty_like, Tensor.new, Tensor.new_empty}
+#: These allocate memory too, but it may never be drawn into.
+_FILLED = {
+    *(torch.zeros, torch.zeros_like, torch.ones, torch.ones_like, torch.full, torch.full_like, torch.clone),
+    *(Tensor.new_zeros, Tensor.new_ones, Tensor.new_full, Tensor.clone),
+}
+
+
+def _without_override_checks(fn: Any) -> Callable[..., Any]:
+    """A copy of a function of `torch.nn.functional` that runs its body, where the original calls the function mode."""
+    checks = {name: _no_override for name in fn.__globals__ if name.startswith("has_torch_function")}
+    return FunctionType(fn.__code__, fn.__globals__ | checks, fn.__name__, fn.__defaults__, fn.__closure__)
+
+
+def _no_override(*args: object) -> bool:
+    return False
+
+
+#: The Python functions that call samplers. A mode is off inside what it intercepts, so it runs these copies instead.
+_BODIES = {
+    fn: _without_override_checks(fn)
+    for fn in (
+        *(functional.dropout, functional.dropout1d, functional.dropout2d, functional.dropout3d),
+        *(functional.alpha_dropout, functional.feature_alpha_dropout, functional.rrelu),
+        *(functional.gumbel_softmax, functional.multi_head_attention_forward),
+    )
+}
+
+
+def _cannot_follow(operation: object) -> RuntimeError:
+    return RuntimeError(
+        f"{operation} draws random numbers, and cannot take them from the key of random.use. Call it outside the "
+        "block, or write it with torch.rand, torch.randn or the functions of tdfunc.random."
+    )
+
+
+class _Redirect(TorchFunctionMode):
+    """Calls the stand-ins."""
+
+    def __init__(self, stream: KeyStream) -> None:
+        super().__init__()
+        self.stream = stream
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        self.stream.check_writes()
+        if func in _STAND_INS:
+            return self._draw(func, args, dict(kwargs))
+        if func in _BODIES:
+            with self:
+                return _BODIES[func](*args, **kwargs)
+        try:
+            result = func(*args, **kwargs)
+        except RuntimeError as error:
+            if "vmap: called random operation" in str(error):
+                raise _cannot_follow(getattr(func, "__name__", func)) from None
+            raise
+        self.stream.newest = weakref.ref(result) if func in _FILLED else None
+        if func in _UNFILLED and is_vmapped(self.stream.value) and result.numel() and not result.requires_grad:
+            return result + self.stream.value.new_zeros((), dtype=result.dtype, device=result.device)
+        return result
+
+    def _draw(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if kwargs.pop("generator", None) is not None or any([isinstance(x, torch.Generator) for x in args]):
+            raise RuntimeError(
+                f"{func.__name__} was given a generator, so it cannot draw from the key of random.use. Leave the "
+                "generator out, or draw outside the block."
+            )
+        out = kwargs.pop("out", None)
+        if out is None:
+            return _STAND_INS[func](self.stream, *args, **kwargs)
+        if func in (torch.rand, torch.randn, torch.randint, torch.randperm):
+            kwargs = {"dtype": out.dtype, "device": out.device} | kwargs
+        drawn = _STAND_INS[func](self.stream, *args, **kwargs)
+        return self.stream.write(out if out.shape == drawn.shape else out.resize_(drawn.shape), drawn)
+
+
+def _draws(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether a call of an operator that is marked as random really is. Attention without dropout is not, for one."""
+    given = _torch.named_arguments(op, args, kwargs)
+    if given.get("train") is False or given.get("training") is False or "softmax" in op.__name__:
+        return False
+    return given.get("dropout_p", given.get("dropout", 1)) != 0
+
+
+class _RefuseGenerators(_torch.TorchDispatchMode):
+    """Raises before an operator reads a generator."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or torch would load its compiler at the first operator
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()) and _draws(op, args, kwargs):
+            raise _cannot_follow(op)
+        return op(*args, **kwargs)
+
+
+class _RedirectedStream(KeyStream):
+    """A key stream that torch's samplers draw from while it is open."""
+
+    def reopened(self, value: Tensor) -> contextlib.AbstractContextManager[KeyStream]:
+        return _drawing_from(value)
+
+
+@contextlib.contextmanager
+def _drawing_from(key: Tensor) -> Iterator[KeyStream]:
+    stream = _RedirectedStream(key)
+    with opened(stream), _Redirect(stream), _torch.in_this_thread(_RefuseGenerators()):
+        yield stream
+    stream.check_writes()
+
+
+@contextlib.contextmanager
+def use(key: Tensor) -> Iterator[None]:
+    """A block in which torch's own sampling draws from `key`, which makes unchanged torch code pure.
+
+    That covers dropout, attention, `torch.rand` and its kin, `torch.distributions` and the initializers of modules, in
+    this thread only. No global generator is read or advanced: a draw that cannot follow the key raises.
+
+    >>> def noisy(key, x):
+    ...     with tdfunc.random.use(key):
+    ...         return torch.nn.functional.dropout(x, 0.5)
+    >>> keys, x = tdfunc.random.split(tdfunc.random.key(0), 3), torch.ones(6)
+    >>> torch.equal(tdfunc.vmap(noisy, (0, None))(keys, x)[2], noisy(keys[2], x))
+    True
+
+    Args:
+        key: One key. Under `vmap`, open the block inside the mapped function.
+
+    Returns:
+        A context manager. Blocks may nest, and the innermost one counts.
+    """
+    with _drawing_from(as_single_key(key, "random.use")):
+        yield
