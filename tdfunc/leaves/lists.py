@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tdfunc.errors import MismatchError
 from tdfunc.leaves.blocks import FlatTable
-from tdfunc.leaves.coded import Table
+from tdfunc.leaves.buffers import is_text
 from tdfunc.leaves.column import Column
 from tdfunc.leaves.constant import Constant
 from tdfunc.leaves.ragged import Ragged, is_dense
@@ -34,11 +34,12 @@ def _plain(row: Any) -> Any:
     return row if type(row) is np.ndarray else list(row)
 
 
-def _cast(values: Tensor, dtype: torch.dtype) -> Tensor:
+def cast_exactly(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """`values.to(dtype)`, which raises rather than wrap or truncate to an integer."""
     cast = values.to(dtype)
     if not (dtype.is_floating_point or dtype.is_complex or cast is values or values.is_meta):
         if not torch.equal(cast.to(values.dtype), values) or (not dtype.is_signed and _has_negatives(values)):
-            raise ValueError(f"ragged: some values do not fit {dtype}. Choose a wider dtype, or convert them first.")
+            raise ValueError(f"some values do not fit {dtype}. Choose a wider dtype, or convert them first.")
     return cast
 
 
@@ -77,7 +78,7 @@ def ragged(rows: Iterable[Sequence[Any] | np.ndarray[Any, Any] | Tensor], dtype:
         raise MismatchError(
             f"ragged: rows may differ in their first dim only. For other rows, use tdfunc.lazy_stack. ({error})"
         ) from None
-    table = FlatTable(values if dtype is None else _cast(values, dtype), offsets_of(torch.from_numpy(lengths)))
+    table = FlatTable(values if dtype is None else cast_exactly(values, dtype), offsets_of(torch.from_numpy(lengths)))
     return Ragged._from_flat(table, (len(listed),))
 
 
@@ -86,11 +87,6 @@ def even_rows(tensor: Tensor, lead: Shape) -> Ragged:
     n, count = len(lead), math.prod(lead)
     values = tensor.reshape(count * tensor.shape[n], *tensor.shape[n + 1 :])
     return Ragged._from_flat(FlatTable(values, torch.arange(count + 1, device="cpu") * tensor.shape[n]), lead)
-
-
-def is_text(column: Column) -> bool:
-    """Whether all values of a column are strings in its table's UTF-8, which can be told without reading them."""
-    return type(column._table)._read is Table._read and not column._table.objects
 
 
 def listed_rows(entry: object, dtype: torch.dtype | None = None) -> Ragged | None:
@@ -124,7 +120,12 @@ def with_lists_as_rows(entries: Sequence[Any], leads: Sequence[Shape]) -> Sequen
     numbers = [entry for entry in entries if isinstance(entry, (Tensor, Ragged))]
     if not numbers or not all([isinstance(entry, (Tensor, Ragged, Column)) for entry in entries]):
         return entries
-    if not any([isinstance(e, Column) or (isinstance(e, Ragged) and e._flat_table() is not None) for e in entries]):
+    flat = [
+        entry
+        for entry in numbers
+        if isinstance(entry, Ragged) and not entry._jagged and entry._flat_table() is not None
+    ]
+    if not flat and len(numbers) == len(entries):
         return entries
     converted = []
     for entry, lead in zip(entries, leads, strict=True):

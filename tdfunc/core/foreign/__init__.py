@@ -1,0 +1,59 @@
+"""The tables and columns of other libraries: pandas, Arrow, Hugging Face datasets and h5py.
+
+None of them is imported here before a user hands over one of its objects.
+"""
+
+import sys
+from typing import Any
+
+from tdfunc._extras import require
+from tdfunc.core.foreign.from_arrow import from_arrow
+from tdfunc.core.foreign.from_hdf5 import from_hdf5
+from tdfunc.core.foreign.from_pandas import from_frame, from_series
+from tdfunc.typing import Shape
+
+_LIBRARIES = frozenset({"pandas", "pyarrow", "datasets", "h5py", "polars"})
+
+
+def _is(value: object, module: str, *classes: str) -> bool:
+    """`isinstance`, for classes of a module that may not be loaded."""
+    library = sys.modules.get(module)
+    return any([isinstance(value, getattr(library, name, ())) for name in classes])
+
+
+def is_foreign(value: object) -> bool:
+    """Whether `value` is a table or a column that `read_foreign` takes."""
+    if not any([cls.__module__.partition(".")[0] in _LIBRARIES for cls in type(value).__mro__]):
+        return False
+    return (
+        _is(value, "pandas", "DataFrame", "Series", "Index")
+        or _is(value, "pandas.api.extensions", "ExtensionArray")
+        or _is(value, "pyarrow", "Table", "RecordBatch", "Array", "ChunkedArray")
+        or _is(value, "datasets.arrow_dataset", "Dataset", "Column")
+        or _is(value, "h5py", "Group", "Dataset")
+        or _is(value, "polars", "DataFrame", "Series")
+    )
+
+
+def _dataset_column(column: Any) -> Any:
+    """A Hugging Face column as an Arrow one. Its source is a dataset, or a column of structs."""
+    if _is(column.source, "datasets.arrow_dataset", "Column"):
+        return _dataset_column(column.source).combine_chunks().field(column.column_name)
+    return column.source.select_columns([column.column_name]).with_format("arrow")[:].column(0)
+
+
+def read_foreign(value: Any) -> tuple[Any, Shape]:
+    """A table as a dict, or a column as an array or a leaf, and the batch size that a table has of itself."""
+    if _is(value, "h5py", "Group", "Dataset"):
+        return from_hdf5(value), ()
+    if _is(value, "pandas", "DataFrame"):
+        return from_frame(value), (len(value),)
+    if _is(value, "datasets.arrow_dataset", "Dataset"):
+        value = value.with_format("arrow")[:]  # this follows any shuffle or selection, which `data` does not
+    elif _is(value, "datasets.arrow_dataset", "Column"):
+        value = _dataset_column(value)
+    elif _is(value, "polars", "DataFrame", "Series"):
+        value = value.to_arrow()
+    elif not _is(value, "pyarrow", "Table", "RecordBatch", "Array", "ChunkedArray"):
+        return from_series(require("pandas", "pandas").Series(value, copy=False)), (len(value),)
+    return from_arrow(value), (len(value),)
