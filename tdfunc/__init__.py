@@ -24,7 +24,7 @@ from tdfunc.mutable.tensordict import TensorDict, from_module, is_tensor_collect
 from tdfunc.storage.formats import save
 from tdfunc.storage.tensor import MemoryMappedTensor
 from tdfunc.transforms.batching import cat, lazy_stack, split, stack, unbind, where
-from tdfunc.transforms.flat import pack, ravel
+from tdfunc.transforms.flat import pack, ravel, vdot
 from tdfunc.transforms.grad import grad, value_and_grad
 from tdfunc.transforms.map import map, map_with_path
 from tdfunc.transforms.partition import combine, partition
@@ -87,6 +87,7 @@ __all__ = [
     "unbind",
     "unravel_key",
     "value_and_grad",
+    "vdot",
     "vmap",
     "where",
 ]

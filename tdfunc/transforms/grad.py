@@ -1,19 +1,31 @@
 """Gradients with respect to trees, from the parts of `torch.func.vjp`, whose pytree handling outweighs small models."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Concatenate, Literal, ParamSpec, TypeVar, overload
 
 import torch
 from torch import Tensor
 
 from tdfunc import _torch
 from tdfunc.core.node import Node
-from tdfunc.core.packed import Packed, may_be_differentiated
+from tdfunc.core.packed import is_packed, may_be_differentiated, parts_of
 from tdfunc.core.traverse import divide
 from tdfunc.errors import MismatchError
 from tdfunc.leaves.base import Viewing
 from tdfunc.leaves.ragged import Ragged
-from tdfunc.transforms.structure import map_structure, map_tensors, protected
+from tdfunc.transforms.structure import (
+    PyTree,
+    map_structure,
+    map_tensors,
+    named_after,
+    protected,
+    refuse_hidden_tensors,
+    tensors_of,
+)
+
+P = ParamSpec("P")
+V = TypeVar("V")
+Aux = TypeVar("Aux")
 
 _NO_HOOKS = "tdfunc.grad, like torch.func.grad, cannot run with saved tensor hooks, as checkpointing uses them."
 
@@ -27,29 +39,22 @@ def has_gradient(leaf: Any) -> bool:
 
 def _prepared(value: Any) -> Any:
     """A packed tree stays packed only if its gradient will have the same layout."""
-    if isinstance(value, Node) and type(value._data) is Packed:
-        return value if all([has_gradient(part) for part in value._data.parts.values()]) else value._copy()
+    if isinstance(value, Node) and is_packed(value):
+        return value if all([has_gradient(part) for part in parts_of(value).values()]) else value._copy()
+    refuse_hidden_tensors(value)
     return value
 
 
 def differentiable(value: Any) -> Any:
     """The part of a tree that has gradients. Anything else without one becomes `None`."""
     if isinstance(value := _prepared(value), Node):
-        return value if type(value._data) is Packed else divide(value, lambda _, leaf: has_gradient(leaf))[0]
+        return value if is_packed(value) else divide(value, lambda _, leaf: has_gradient(leaf))[0]
     return value if has_gradient(value) else None
 
 
-def collect(value: Any, wanted: Callable[[Tensor], bool]) -> list[Tensor]:
+def collect(value: PyTree, wanted: Callable[[Tensor], bool]) -> list[Tensor]:
     """The `wanted` tensors, or buffers, in `value`."""
-    found = []
-
-    def note(x: Tensor) -> Tensor:
-        if wanted(x):
-            found.append(x)
-        return x
-
-    map_tensors(note, value)
-    return found
+    return [x for x in tensors_of(value) if wanted(x)]
 
 
 def _loss(out: Any, has_aux: bool) -> Tensor:
@@ -68,10 +73,22 @@ def _filled(template: Any, gradients: Iterator[Tensor]) -> Any:
     return filled._map(torch.clone) if isinstance(filled, Node) and not filled._frozen else filled
 
 
+@overload
+def value_and_grad(
+    fn: Callable[Concatenate[V, P], Tensor], argnums: Literal[0] = 0, has_aux: Literal[False] = False
+) -> Callable[Concatenate[V, P], tuple[Tensor, V]]: ...
+@overload
+def value_and_grad(
+    fn: Callable[Concatenate[V, P], tuple[Tensor, Aux]], argnums: Literal[0] = 0, *, has_aux: Literal[True]
+) -> Callable[Concatenate[V, P], tuple[tuple[Tensor, Aux], V]]: ...
+@overload
+def value_and_grad(
+    fn: Callable[P, object], argnums: int | tuple[int, ...] = 0, has_aux: bool = False
+) -> Callable[P, tuple[PyTree, PyTree]]: ...
 def value_and_grad(
     fn: Callable[..., Any], argnums: int | tuple[int, ...] = 0, has_aux: bool = False
 ) -> Callable[..., Any]:
-    """A function that returns `(value, grads)` of `fn`, or `((value, aux), grads)`.
+    """Turn `fn` into a function that gives its value and its gradients together.
 
     >>> params = tdfunc.freeze({"w": [1.0, 2.0], "steps": 7})
     >>> value, grads = tdfunc.value_and_grad(lambda p: p["w"].square().sum())(params)
@@ -83,6 +100,9 @@ def value_and_grad(
         argnums: Which arguments to differentiate. `grads` is shaped like that argument, or is a tuple if this is one.
             Leaves that have no gradient, such as integers and strings, are left out of it.
         has_aux: Whether `fn` returns a pair.
+
+    Returns:
+        A function with the arguments of `fn` that returns `(value, grads)`, or `((value, aux), grads)`.
     """
 
     def run(*args: Any, **kwargs: Any) -> Any:
@@ -102,7 +122,10 @@ def value_and_grad(
             with torch.enable_grad():
                 tracked = dict(zip(positions, map_tensors(track, chosen), strict=True))
                 if not inputs:
-                    raise ValueError(f"argument {argnums} holds no floating-point tensor. Convert it with float().")
+                    raise ValueError(
+                        f"argument {argnums} holds no floating-point tensor. Make one, as with "
+                        "torch.tensor(0.1) or tensor.float(), or choose another argument with argnums."
+                    )
                 args = tuple([tracked[i] if i in tracked else protected(arg) for i, arg in enumerate(args)])
                 out = fn(*args, **(protected(kwargs) if kwargs else kwargs))
             loss = _loss(out, has_aux)
@@ -113,15 +136,39 @@ def value_and_grad(
         grads = map_structure(lambda x: _filled(differentiable(x), gradients), chosen)
         return value, grads[0] if isinstance(argnums, int) else grads
 
-    return run
+    return named_after(fn, run)
 
 
+@overload
+def grad(
+    fn: Callable[Concatenate[V, P], Tensor], argnums: Literal[0] = 0, has_aux: Literal[False] = False
+) -> Callable[Concatenate[V, P], V]: ...
+@overload
+def grad(
+    fn: Callable[Concatenate[V, P], tuple[Tensor, Aux]], argnums: Literal[0] = 0, *, has_aux: Literal[True]
+) -> Callable[Concatenate[V, P], tuple[V, Aux]]: ...
+@overload
+def grad(fn: Callable[P, object], argnums: int | tuple[int, ...] = 0, has_aux: bool = False) -> Callable[P, PyTree]: ...
 def grad(fn: Callable[..., Any], argnums: int | tuple[int, ...] = 0, has_aux: bool = False) -> Callable[..., Any]:
-    """A function that returns the gradients of `fn`, or `(grads, aux)`. The arguments are those of `value_and_grad`."""
+    """Turn `fn` into a function that gives its gradients.
+
+    >>> tdfunc.grad(lambda p, x: (p["w"] * x).sum())(tdfunc.freeze({"w": [1.0, 1.0]}), torch.tensor([3.0, 4.0]))["w"]
+    tensor([3., 4.])
+
+    Args:
+        fn: Returns a scalar tensor, or with `has_aux` a pair of that and anything else.
+        argnums: Which argument to differentiate, or a tuple of several. It may be a tree, a tensor or any pytree.
+        has_aux: Whether `fn` returns a pair.
+
+    Returns:
+        A function with the arguments of `fn` that returns `grads`, or `(grads, aux)`. `grads` is shaped like the
+        argument, or is a tuple if `argnums` is one. Leaves that have no gradient, such as integers and strings, are
+        left out of a tree, and are `None` in other containers.
+    """
     both = value_and_grad(fn, argnums, has_aux)
 
     def run(*args: Any, **kwargs: Any) -> Any:
         value, grads = both(*args, **kwargs)
         return (grads, value[1]) if has_aux else grads
 
-    return run
+    return named_after(fn, run)

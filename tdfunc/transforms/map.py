@@ -3,21 +3,33 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from torch import Tensor
+
 from tdfunc.core.batch import as_batch
 from tdfunc.core.construct import require_tree
 from tdfunc.core.pairwise import map_nodes, map_rebatched
+from tdfunc.errors import MismatchError
 from tdfunc.keys import Path
+from tdfunc.leaves.base import Entry
+from tdfunc.transforms.structure import PyTree, describe, leaves_of, refuse_hidden_tensors, zip_structures
 from tdfunc.tree.arithmetic import as_operand
 from tdfunc.tree.base import Tree
+from tdfunc.tree.frozen import FrozenTensorDict
+from tdfunc.typing import BatchSize
 
 T = TypeVar("T", bound=Tree)
+V = TypeVar("V")
 
 
 def map_trees(
-    fn: Callable[..., Any], tree: T, rest: Sequence[Any], path: Path | None, batch_size: Any, prune: bool = False
+    fn: Callable[..., Any],
+    tree: T,
+    rest: Sequence[Any],
+    path: Path | None,
+    batch_size: BatchSize | None,
+    prune: bool = False,
 ) -> T:
-    """What `map`, `map_with_path` and the facade's `apply` share."""
-    require_tree(tree, "map")
+    """What `map`, `map_with_path` and `TensorDict.apply` share. `fn` is given each leaf's path if `path` is one."""
     trees = [tree]
     for other in rest:
         trees.append(as_operand(tree, other))
@@ -27,7 +39,27 @@ def map_trees(
     return map_rebatched(fn, trees, path, as_batch(batch_size), prune)
 
 
-def map(fn: Callable[..., Any], tree: T, *rest: Any, batch_size: Sequence[int] | int | None = None) -> T:
+def _map_pytrees(fn: Callable[..., Any], values: Sequence[PyTree], with_path: bool, size: BatchSize | None) -> PyTree:
+    def apply(path: Path, first: Any, *rest: Any) -> Any:
+        if isinstance(first, Tree):
+            return map_trees(fn, first, rest, path if with_path else None, size)
+        if isinstance(first, Tensor) and all([isinstance(other, Tensor) for other in rest]):
+            return fn(path, first, *rest) if with_path else fn(first, *rest)
+        if all([isinstance(leaf, Entry) for leaf in (first, *rest)]):  # a bare column or ragged rows
+            trees = [FrozenTensorDict._make({"": leaf}, ()) for leaf in (first, *rest)]
+            return map_nodes((lambda *xs: fn(path, *xs)) if with_path else fn, trees)[""]
+        if leaves_of([first, *rest]):
+            kinds = " and ".join([describe(leaf) for leaf in (first, *rest)])
+            raise MismatchError(f"map cannot pair {kinds}. Give all arguments one structure.")
+        refuse_hidden_tensors(first)
+        return first
+
+    if not leaves_of(values[0]):
+        raise TypeError(f"map found no tree or tensor in {describe(values[0])}. Convert it with tdfunc.freeze.")
+    return zip_structures(apply, values)
+
+
+def map(fn: Callable[..., object], tree: V, *rest: object, batch_size: BatchSize | None = None) -> V:
     """Apply `fn` to each tensor of `tree`, along with the tensors that `rest` have under the same key.
 
     >>> t = tdfunc.freeze({"x": torch.ones(2, 3), "label": "a"}, [2])
@@ -37,13 +69,34 @@ def map(fn: Callable[..., Any], tree: T, *rest: Any, batch_size: Sequence[int] |
     Args:
         fn: Takes one tensor from each tree. Constants and columns pass through from `tree` without it. It sees ragged
             rows in groups of one shape, each with a single batch dim.
-        tree: Gives the result its type, key order and batch size.
-        rest: Trees with the same keys.
+        tree: A tree, or any other pytree.
+        rest: More values with the same keys.
         batch_size: The batch size of the result, if `fn` changes it. A result that does not fit raises.
+
+    Returns:
+        The results of `fn`, with the type, key order and batch size of `tree`.
     """
-    return map_trees(fn, tree, rest, None, batch_size)
+    if isinstance(tree, Tree):
+        return map_trees(fn, tree, rest, None, batch_size)
+    return _map_pytrees(fn, (tree, *rest), False, batch_size)
 
 
-def map_with_path(fn: Callable[..., Any], tree: T, *rest: Any, batch_size: Sequence[int] | int | None = None) -> T:
-    """As `map`, with each leaf's path, a tuple of strings, as the first argument of `fn`."""
-    return map_trees(fn, tree, rest, (), batch_size)
+def map_with_path(fn: Callable[..., object], tree: V, *rest: object, batch_size: BatchSize | None = None) -> V:
+    """Apply `fn` to the path of each tensor and to the tensor itself.
+
+    >>> t = tdfunc.freeze({"layer": {"weight": 1.0, "bias": 1.0}})
+    >>> tdfunc.map_with_path(lambda path, x: x * 0 if path[-1] == "bias" else x, t).to_dict()
+    {'layer': {'weight': tensor(1.), 'bias': tensor(0.)}}
+
+    Args:
+        fn: Takes a tuple of strings, and one tensor from each tree. A position in a sequence is a string too.
+        tree: A tree, or any other pytree. Its constants and columns pass through.
+        rest: More values with the same keys.
+        batch_size: The batch size of the result, if `fn` changes it.
+
+    Returns:
+        The results of `fn`, with the type, key order and batch size of `tree`.
+    """
+    if isinstance(tree, Tree):
+        return map_trees(fn, tree, rest, (), batch_size)
+    return _map_pytrees(fn, (tree, *rest), True, batch_size)

@@ -1,77 +1,127 @@
 """A loop that carries state along a batch dim."""
 
+import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from tdfunc.core.join import stack_nodes
+from tdfunc import _torch
 from tdfunc.core.node import Node
-from tdfunc.leaves.column import column
-from tdfunc.transforms.structure import map_structure
-from tdfunc.transforms.vmap import mapped_dim, mapped_size
-from tdfunc.tree.base import Tree
+from tdfunc.core.packed import may_be_differentiated
+from tdfunc.errors import MismatchError
+from tdfunc.transforms.batching import unbind
+from tdfunc.transforms.stacking import stack_outputs
+from tdfunc.transforms.structure import PyTree, describe, leaves_of, map_structure, map_tensors, tensors_of
+from tdfunc.transforms.vmap import has_rows, mapped_size
 
-C = TypeVar("C")
-
-
-class _Steps:
-    """The rows of one input, as a single leaf."""
-
-    def __init__(self, value: Any, dim: int | str) -> None:
-        at = mapped_dim(value, dim)[1]
-        self.rows = value.unbind(at) if isinstance(value, (Tree, Tensor)) else list(value)
+Carry = TypeVar("Carry")
 
 
-def _own_copy(value: Any) -> Any:
-    """A step may write into a mutable tree, which would change the input, or an earlier step's output."""
-    return value.clone() if isinstance(value, Tree) and not value._frozen else value
+def _is_mutable(value: object) -> bool:
+    return isinstance(value, Node) and not value._frozen
 
 
-def _stack(dim: int, *ys: Any) -> Any:
-    if ys[0] is None:
-        return None
-    if isinstance(ys[0], (int, float)):
-        return torch.tensor(ys)
-    if not isinstance(ys[0], (Node, Tensor)):
-        return column(ys)
-    ndim = ys[0].ndim  # type: ignore[union-attr]
-    at = max(-ndim - 1, min(dim, ndim))
-    return stack_nodes(ys, at) if isinstance(ys[0], Node) else torch.stack(ys, at)
+def _cloned_if_mutable(value: PyTree) -> PyTree:
+    return map_structure(lambda leaf: leaf.clone() if _is_mutable(leaf) else leaf, value)
 
 
-def scan(fn: Callable[[C, Any], tuple[C, Any]], init: C, xs: Any, dim: int = 0, reverse: bool = False) -> tuple[C, Any]:
-    """Run `carry, y = fn(carry, x)` for each row `x` of `xs`. Return the last carry and the stacked `y`.
+class _WritableCarry:
+    """Lets a step write into the mutable trees of its carry, without changing the loop's inputs or earlier outputs.
+
+    A tensor is copied when it enters such a tree, and belongs to the loop from then on. So a large buffer in the carry
+    is copied once, not at every step.
+    """
+
+    def __init__(self) -> None:
+        self._owned: list[Tensor] = []
+
+    def prepare(self, carry: PyTree, last_output: PyTree) -> tuple[PyTree, PyTree]:
+        """The carry for the next step, and the last step's `y` in a form that the next cannot change."""
+        if not any([_is_mutable(leaf) for leaf in leaves_of(carry)]):
+            return carry, last_output
+        if torch.compiler.is_compiling() or any(map(may_be_differentiated, tensors_of((carry, last_output)))):
+            self._owned = []  # autograd may have saved them as they are
+        earlier, self._owned = self._owned, []
+        unclaimed = {id(x) for x in earlier}
+
+        def claim(x: Tensor) -> Tensor:
+            self._owned.append(x if id(x) in unclaimed else x.clone())
+            unclaimed.discard(id(x))
+            return self._owned[-1]
+
+        def set_apart(x: Tensor) -> Tensor:
+            return x.clone() if any([_torch.shares_memory(x, own) for own in earlier]) else x
+
+        carry = map_structure(lambda leaf: map_tensors(claim if _is_mutable(leaf) else set_apart, leaf), carry)
+        return carry, map_tensors(set_apart, last_output)
+
+
+def _count_steps(xs: PyTree, dim: int, length: int | None) -> int:
+    def check(leaf: object) -> None:
+        if leaf is not None and not has_rows(leaf):
+            raise ValueError(
+                f"scan goes over the rows of trees and tensors, and xs holds {describe(leaf)}. Use torch.arange or "
+                "torch.tensor for values that change with the step, length= for a plain count, and a closure for "
+                "what all steps share."
+            )
+
+    if not isinstance(dim, int):
+        raise TypeError(f"scan takes the position of a dim, not {dim!r}. Use tree.names.index(name).")
+    map_structure(check, xs)
+    if length is None and not leaves_of(xs):
+        raise ValueError("scan needs to know how many steps to take. Give it xs, or length=.")
+    size = mapped_size(xs, dim) if leaves_of(xs) else operator.index(length)  # type: ignore[arg-type]
+    if length is not None and size != length:
+        raise MismatchError(f"scan was given length={length}, but xs has {size} rows. Leave out length.")
+    if size < 1:
+        raise ValueError("scan needs at least one row, since only a call of fn tells what y holds.")
+    return size
+
+
+def _take_step(fn: Callable[[Any, Any], Any], carry: PyTree, x: PyTree) -> tuple[PyTree, PyTree]:
+    out = fn(carry, _cloned_if_mutable(x))
+    if not isinstance(out, tuple) or len(out) != 2:
+        raise TypeError(f"scan's function returns (carry, y), not a {type(out).__name__}. For no y, give None.")
+    return out
+
+
+def scan(
+    fn: Callable[[Carry, Any], tuple[Carry, Any]],
+    init: Carry,
+    xs: PyTree = None,
+    dim: int = 0,
+    reverse: bool = False,
+    *,
+    length: int | None = None,
+) -> tuple[Carry, PyTree]:
+    """Run `carry, y = fn(carry, x)` for each row `x` of `xs`.
 
     >>> steps = tdfunc.freeze({"reward": [1.0, 0.0, 4.0]}, [3])
     >>> tdfunc.scan(lambda total, step: (step["reward"] + total / 2,) * 2, 0.0, steps, reverse=True)[1]
     tensor([2., 2., 4.])
 
-    This is a Python loop, so `torch.compile` unrolls it.
+    Inside `tdfunc.jit`, `fn` is traced a few times whatever the length, and the carry must keep its structure, shapes
+    and dtypes. Elsewhere this is a Python loop, which `torch.compile` unrolls.
 
     Args:
-        fn: One step. `y` holds trees and tensors, or is `None`.
-        init: The first carry.
-        xs: Trees and tensors, alone or in tuples, lists and dicts.
+        fn: One step. `y` is any pytree, or `None`. Its `x` is `None` if there are no `xs`.
+        init: The first carry. A Python number in it takes the type that `fn` gives it.
+        xs: Trees and tensors, alone or in any pytree.
         dim: The batch dim to go along. The `y` are stacked in it too, or last if they have fewer dims.
         reverse: Start at the last row. Each `y` still lands at the position of its row.
+        length: The number of steps, if there are no `xs`.
+
+    Returns:
+        The last carry, and the stacked `y`.
     """
-    if not isinstance(dim, int):
-        raise TypeError(f"scan takes the position of a dim, not {dim!r}. Use tree.names.index(name).")
-    size = mapped_size(xs, dim)
-    if size == 0:
-        raise ValueError("scan needs at least one row, since only a call of fn tells what y holds.")
-    inputs = map_structure(lambda x: None if x is None else _Steps(x, dim), xs)
-    carry, ys = init, []
-    for i in reversed(range(size)) if reverse else range(size):
-        out = fn(
-            *map_structure(
-                _own_copy, (carry, map_structure(lambda steps, i=i: None if steps is None else steps.rows[i], inputs))
-            )
-        )
-        if not isinstance(out, tuple) or len(out) != 2:
-            raise TypeError(f"scan's function returns (carry, y), not a {type(out).__name__}. For no y, give None.")
-        carry = out[0]
-        ys.append(out[1])
-    return carry, map_structure(lambda *parts: _stack(dim, *parts), *(ys[::-1] if reverse else ys))
+    size = _count_steps(xs, dim, length)
+    rows = unbind(xs, dim) if leaves_of(xs) else [xs] * size
+    writable, carry, y, ys = _WritableCarry(), init, None, []
+    for x in reversed(rows) if reverse else rows:
+        carry, y = writable.prepare(carry, y)
+        ys.append(y)
+        carry, y = _take_step(fn, carry, x)
+    ys = [*ys[1:], y]
+    return carry, stack_outputs(ys[::-1] if reverse else ys, dim, clamp=True)

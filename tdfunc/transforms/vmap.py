@@ -4,23 +4,34 @@ Entering and leaving a `vmap` are batch operations like any other, so empty tree
 need nothing of their own here.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Literal, ParamSpec, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
 
 from tdfunc import _torch
-from tdfunc.core.join import cat_nodes
 from tdfunc.core.node import Node
+from tdfunc.core.traverse import batch_of
 from tdfunc.errors import MismatchError
 from tdfunc.leaves.base import inserted, removed
 from tdfunc.leaves.coded import Coded
-from tdfunc.transforms.structure import map_structure, protected
-from tdfunc.typing import Shape
+from tdfunc.transforms.stacking import cat_leaves
+from tdfunc.transforms.structure import PyTree, map_structure, named_after, protected, tensors_of
+from tdfunc.typing import Dim, Shape
 
+P = ParamSpec("P")
 R = TypeVar("R")
+Randomness: TypeAlias = Literal["error", "different", "same"]
+#: A dim, or `None` for no dim, for a whole pytree or for each of its items.
+Dims: TypeAlias = "Dim | Sequence[Dims] | Mapping[Any, Dims] | None"
+
+
+def has_rows(value: object) -> bool:
+    """Whether `value` is a tree, a tensor, a column or ragged rows."""
+    return isinstance(value, (Node, Tensor, Coded))
 
 
 def mapped_dim(value: Any, dim: Any, extra: int = 0) -> tuple[Shape, int]:
@@ -28,7 +39,7 @@ def mapped_dim(value: Any, dim: Any, extra: int = 0) -> tuple[Shape, int]:
     if not isinstance(dim, (int, str)):
         raise ValueError(f"a tree or tensor takes one dim, an int or None, not {dim!r}. Split the tree to mix them.")
     if isinstance(value, Node):
-        return value._batch, value._dim(dim, extra)
+        return batch_of(value), value._dim(dim, extra)
     if not isinstance(value, (Tensor, Coded)):
         raise ValueError(f"a {type(value).__name__} cannot be mapped. Give it None in {'out' if extra else 'in'}_dims.")
     shape = tuple(value.shape if isinstance(value, Tensor) else value.batch_size)
@@ -38,13 +49,13 @@ def mapped_dim(value: Any, dim: Any, extra: int = 0) -> tuple[Shape, int]:
     return shape, dim + n if dim < 0 else dim
 
 
-def mapped_size(values: Any, dims: Any) -> int:
+def mapped_size(values: Any, dims: Dims) -> int:
     """The size that all mapped dims share."""
     sizes = []
 
     def note(value: Any, dim: Any) -> None:
         if dim is not None and value is not None:
-            if isinstance(value, Node) and not value._batch:
+            if isinstance(value, Node) and not batch_of(value):
                 raise IndexError(
                     "a tree with no batch dims cannot be mapped over. To share it, give it None in in_dims."
                 )
@@ -93,28 +104,33 @@ def _run(
         return map_structure(leave, out, out_dims[0] if single else out_dims)
 
 
-def _chunk(value: Any, dim: Any, start: int, length: int) -> Any:
+def rows_at(value: Any, dim: Dim | None, index: int | slice) -> Any:
+    """One row, or a slice of rows, along `dim` of a tree or leaf. What is not mapped stays as it is."""
     if dim is None or value is None:
         return value
-    return value[(slice(None),) * mapped_dim(value, dim)[1] + (slice(start, start + length),)]
+    return value[(slice(None),) * mapped_dim(value, dim)[1] + (index,)]
 
 
 def _rejoin(first: Any, dim: Any, *rest: Any) -> Any:
     dim = dim[0] if isinstance(dim, tuple) else dim
-    if dim is None or first is None or isinstance(first, str):
-        return first
-    if isinstance(first, Coded):
-        return first._join([first, *rest], lambda codes: torch.cat(list(codes), dim))
-    return cat_nodes([first, *rest], dim) if isinstance(first, Node) else torch.cat([first, *rest], dim)
+    return first if dim is None else cat_leaves([first, *rest], dim)
+
+
+def _same_draws(args: PyTree) -> contextlib.AbstractContextManager[None]:
+    """A block after which the random generators are as before it. Only those of the devices in use are touched."""
+    devices = {x.device for x in tensors_of(args) if x.device.type not in ("cpu", "meta")}
+    if not devices and torch.cuda.is_initialized():  # the function may close over tensors on the current GPU
+        devices = {torch.device("cuda", torch.cuda.current_device())}
+    return torch.random.fork_rng(list(devices), device_type=next(iter(devices)).type if devices else "cuda")
 
 
 def vmap(
-    fn: Callable[..., R],
-    in_dims: Any = 0,
-    out_dims: Any = 0,
-    randomness: str = "error",
+    fn: Callable[P, R],
+    in_dims: Dims = 0,
+    out_dims: Dims = 0,
+    randomness: Randomness = "error",
     chunk_size: int | None = None,
-) -> Callable[..., R]:
+) -> Callable[P, R]:
     """Vectorize `fn` over a batch dim: `vmap(fn)(tree)` is `stack([fn(row) for row in unbind(tree)])`.
 
     >>> t = tdfunc.freeze({"x": torch.ones(4, 3)}, [4])
@@ -122,12 +138,16 @@ def vmap(
     tensor([3., 3., 3., 3.])
 
     Args:
-        fn: Takes and returns trees and tensors, alone or in tuples, lists and dicts. Keywords are not mapped.
+        fn: Takes and returns trees and tensors, alone or in any pytree. Keywords are not mapped.
         in_dims: The dim to map over, for all arguments or for each. `None` shares an argument. For a tree, it counts
             batch dims, from either end, or is a dim's name.
         out_dims: Where the mapped dim goes in the outputs. As after `stack`, it has no name.
-        randomness: `"error"`, `"different"` or `"same"`, as for `torch.vmap`.
+        randomness: `"error"`, `"different"` or `"same"`, as for `torch.vmap`. It concerns torch's global generator;
+            for draws that each row can repeat alone, map over keys from `tdfunc.random`.
         chunk_size: Map over this many rows at a time, to bound memory.
+
+    Returns:
+        A function with the arguments of `fn`, whose results have one more batch dim.
     """
     if randomness not in ("error", "different", "same"):
         raise ValueError(f'randomness is "error", "different" or "same", not {randomness!r}.')
@@ -141,12 +161,12 @@ def vmap(
         outs = []
         for start in range(0, size, chunk_size):
             length = min(chunk_size, size - start)
-            part = map_structure(functools.partial(_chunk, start=start, length=length), args, in_dims)
+            part = map_structure(functools.partial(rows_at, index=slice(start, start + length)), args, in_dims)
             if randomness == "same" and start + length < size:
-                with torch.random.fork_rng():  # the next chunk draws the same numbers
+                with _same_draws(args):  # the next chunk draws the same numbers
                     outs.append(_run(fn, part, kwargs, in_dims, out_dims, length, randomness))
             else:
                 outs.append(_run(fn, part, kwargs, in_dims, out_dims, length, randomness))
         return map_structure(_rejoin, outs[0], out_dims, *outs[1:])
 
-    return mapped
+    return named_after(fn, mapped)
