@@ -22,7 +22,7 @@ from tdfunc.mutable.stores import allocate, load
 from tdfunc.mutable.tensorclass import TensorClass, is_tensorclass, tensorclass
 from tdfunc.mutable.tensordict import TensorDict, from_module, is_tensor_collection
 from tdfunc.storage.formats import save
-from tdfunc.storage.tensor import MemoryMappedTensor
+from tdfunc.storage.mapping.tensor import MemoryMappedTensor
 from tdfunc.transforms.batching import cat, lazy_stack, split, stack, unbind, where
 from tdfunc.transforms.flat import pack, ravel, vdot
 from tdfunc.transforms.grad import grad, value_and_grad

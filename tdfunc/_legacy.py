@@ -15,6 +15,7 @@ _OLD_MODULES = {
         *("core.column", "core.entry", "core.errors", "core.frozen", "core.joins", "core.keys", "core.pickling"),
         *("core.ragged", "core.registry", "core.spec", "core.tree"),
         *("facade.stores", "facade.tensorclass", "facade.tensordict", "transforms.autodiff", "transforms.mapping"),
+        *("storage.checks", "storage.tensor", "storage.tensordict_layout"),
     ],
     "tdfunc.nn": ["nn.calling", "nn.ensemble", "nn.layers", "nn.params", "nn.state"],
 }
@@ -24,6 +25,7 @@ _RENAMED = {
     "Column": "tdfunc:NonTensorStack",
     "Constant": "tdfunc:NonTensorData",
     "Context": "tdfunc:_Context",
+    "NotWritableError": "tdfunc.storage.formats.tensordict:NotWritableError",
     "_do_nothing": "tdfunc.modules.vmap_rules.layers:_do_nothing",
     "restore_column": "tdfunc:_restore_column",
     "restore_ragged": "tdfunc:_restore_ragged",
