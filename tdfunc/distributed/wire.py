@@ -83,9 +83,7 @@ class _Encoder:
         if isinstance(entry, Column):
             return ["column", self.values(entry._flat()), entry.shape]
         if isinstance(entry, Ragged):
-            used = entry._map(lambda x: x)  # only the rows in use
-            blocks = [[None if b.entry is None else self.entry(b.entry), b.lead] for b in used._table.objects]
-            return ["ragged", blocks, self.tensor(used._codes), entry._inner, entry._jagged]
+            return self.ragged(*entry._parts())
         if is_jagged(entry):
             rows, dim = entry.unbind(), jagged_dim(entry)
             values = torch.cat([entry.values().narrow(dim - 1, 0, 0), *rows], dim - 1)
@@ -108,6 +106,11 @@ class _Encoder:
         cls = type(with_entries(node, {}))  # a view of some rows travels as a plain tree
         names, device = names_or_none(node.names), node.device and node.device.type
         return ["tree", _class_name(cls), node._frozen, is_packed(node), batch_of(node), names, device, entries]
+
+    def ragged(self, blocks: Any, codes: Tensor, inner: int, jagged: int, flat: Any) -> Any:
+        blocks = [[None if rows is None else self.entry(rows), lead] for rows, lead in blocks]
+        flat = flat and [self.tensor(flat[0]), self.tensor(flat[1]), flat[2]]
+        return ["ragged", blocks, self.tensor(codes), inner, jagged, flat]
 
     def values(self, values: Sequence[Any]) -> Any:
         return self.tensor(as_tensor(dumps([to_json(value) for value in values])))
@@ -162,9 +165,10 @@ class _Decoder:
                 return Constant(self.values(values)[0])
             case ["column", values, shape]:
                 return Column._from_flat(self.values(values), tuple(shape))
-            case ["ragged", blocks, codes, inner, jagged]:
+            case ["ragged", blocks, codes, inner, jagged, flat]:
                 blocks = [(rows and self.entry(rows), tuple(lead)) for rows, lead in blocks]
-                return restore_ragged(blocks, self.entry(codes), inner, jagged)
+                flat = flat and (self.entry(flat[0]), self.entry(flat[1]), flat[2])
+                return restore_ragged(blocks, self.entry(codes), inner, jagged, flat)
             case ["jagged", values, offsets, dim]:
                 cuts = self.offsets.setdefault(repr(offsets), self.entry(offsets))
                 longest = max(cuts.diff().tolist(), default=0)

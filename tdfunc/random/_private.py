@@ -1,8 +1,9 @@
 """The private names of torch that keyed random numbers use."""
 
 import contextlib
+import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -79,3 +80,13 @@ def running_checkpoints() -> list[tuple[Any, str]]:
         elif frame.f_globals is vars(module) and frame.f_code.co_name == "checkpoint" and "gen" in frame.f_locals:
             found.append((frame.f_locals["gen"].gi_frame.f_locals["new_frame"], "recompute_fn"))
     return found
+
+
+def teach_inductor(op: Any, lower: Callable[..., Any]) -> None:
+    """If inductor is loaded, have it compile `op` as `lower(its module of lowerings, *arguments)` says.
+
+    Call this from the operator's fake kernel, which runs before each compilation.
+    """
+    lowering = sys.modules.get("torch._inductor.lowering")
+    if lowering is not None and op not in lowering.lowerings:
+        lowering.register_lowering(op, type_promotion_kind=None)(functools.partial(lower, lowering))

@@ -21,7 +21,7 @@ from tdfunc.random.arguments import (
 )
 from tdfunc.random.continuous import gumbel, unit_interval
 from tdfunc.random.keys import split
-from tdfunc.random.threefry import WORD, joined, unsigned, word_pairs
+from tdfunc.random.threefry import WORD, random_bits, unsigned
 from tdfunc.tree.base import Tree
 from tdfunc.typing import Shape
 
@@ -98,11 +98,11 @@ def randint(key: Tensor, shape: ShapeLike, minval: int | Tensor, maxval: int | T
     ordered = (low < high) & (high - low > 0) if isinstance(least - limit, Tensor) else 0 < limit - least < 2**63
     require(ordered, "randint needs minval < maxval, with a difference below 2**63.")
     span = (high - low).clamp(min=1)  # unchecked bounds must not divide by zero
-    upper, lower = [word_pairs(part, shape) for part in split(key).unbind(-2)]
-    narrow = _offsets_from_32_bits(upper[0] ^ upper[1], lower[0] ^ lower[1], span)
+    upper, lower = [random_bits(part, shape, wide=True) for part in split(key).unbind(-2)]
+    narrow = _offsets_from_32_bits(upper >> 32 ^ upper, lower >> 32 ^ lower, span)
     if isinstance(least, int) and isinstance(limit, int) and least >= -(2**31) and limit <= 2**31:
         return low + narrow
-    return low + torch.where((low >= -(2**31)) & (high <= 2**31), narrow, _offsets_from_64_bits(joined(*lower), span))
+    return low + torch.where((low >= -(2**31)) & (high <= 2**31), narrow, _offsets_from_64_bits(lower, span))
 
 
 def _count_rows(rows: object, name: str, axis: int) -> int:
@@ -129,8 +129,7 @@ def _random_order(key: Tensor, shape: Shape, axis: int) -> Tensor:
     order = torch.zeros((*key.shape[:-1], *shape), dtype=torch.int64, device=key.device)
     for step in range(math.ceil(3 * math.log(max(size, 1)) / math.log(WORD))):
         key, subkey = split(key).unbind(-2)
-        first, second = word_pairs(subkey, shape)
-        ranks = unsigned(first ^ second).sort(dim=axis, stable=True).indices
+        ranks = unsigned(random_bits(subkey, shape)).sort(dim=axis, stable=True).indices
         order = order.gather(axis, ranks) if step else ranks
     return order
 

@@ -15,7 +15,7 @@ from tdfunc.random.continuous import standard_normal, unit_interval
 from tdfunc.random.discrete import permutation, randint, weighted_indices
 from tdfunc.random.on_host import draw_on_host
 from tdfunc.random.stream import KeyStream
-from tdfunc.random.threefry import joined, word_pairs
+from tdfunc.random.threefry import random_bits
 
 #: Takes a key, a tensor with the shape and dtype to draw, and the distribution's parameters.
 Filler = Callable[..., Tensor]
@@ -102,7 +102,7 @@ def _integers(key: Tensor, like: Tensor, *bounds: Any, **keywords: Any) -> Tenso
         require((low >= least) & (high is None or high - 1 <= most), f"the bounds do not fit in {like.dtype}.")
     high = most + 1 if high is None else high
     if isinstance(high, int) and (low, high) == (0, 2**63):
-        return joined(*word_pairs(key, tuple(like.shape))) & (2**63 - 1)
+        return random_bits(key, tuple(like.shape), wide=True) & (2**63 - 1)
     return randint(key, tuple(like.shape), low, high)
 
 
@@ -192,7 +192,7 @@ def _init_normal(stream: KeyStream, tensor: Tensor, mean: float, std: float) -> 
         return _in_place(_normal, stream, tensor, mean, std)
 
 
-def _init_kaiming(stream: KeyStream, tensor: Tensor, a: float, mode: str, nonlinearity: Any) -> Tensor:
+def _init_kaiming(stream: KeyStream, tensor: Tensor, a: float, mode: Any, nonlinearity: Any) -> Tensor:
     bound = torch.nn.init.calculate_gain(nonlinearity, a) * math.sqrt(3 / max(_torch.kaiming_fan(tensor, mode), 1))
     return _init_uniform(stream, tensor, -bound, bound)
 

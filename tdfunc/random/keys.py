@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tdfunc.random.arguments import ShapeLike, as_key, as_shape, describe, is_integer, require
-from tdfunc.random.threefry import WORD, threefry, unsigned, word_pairs
+from tdfunc.random.threefry import WORD, random_bits, threefry
 from tdfunc.typing import Device
 
 
@@ -18,6 +18,10 @@ def _as_int64(value: object, name: str, device: Device | None) -> Tensor:
     number = int(value)
     require(-(2**63) <= number < 2**64, f"{name} must fit in 64 bits, and {number} does not.")
     return torch.full((), number - 2**64 if number >= 2**63 else number, dtype=torch.int64, device=device)
+
+
+def _as_keys(bits: Tensor) -> Tensor:
+    return torch.stack([bits >> 32, bits], -1) & WORD
 
 
 def key(seed: int | Tensor, *, device: Device | None = None) -> Tensor:
@@ -53,7 +57,7 @@ def split(key: Tensor, num: ShapeLike = 2) -> Tensor:
     Returns:
         Keys, in a tensor of shape `[*key.shape[:-1], num, 2]`.
     """
-    return unsigned(torch.stack(word_pairs(as_key(key), as_shape(num, "num")), -1))
+    return _as_keys(random_bits(as_key(key), as_shape(num, "num"), wide=True))
 
 
 def fold_in(key: Tensor, data: int | Tensor) -> Tensor:
@@ -77,4 +81,4 @@ def fold_in(key: Tensor, data: int | Tensor) -> Tensor:
         raise ValueError(
             f"data of shape {list(counters.shape)} does not broadcast against {list(key.shape[:-1])} keys."
         )
-    return unsigned(torch.stack(threefry(key, counters.to(torch.int32)), -1))
+    return _as_keys(threefry(key, counters.to(torch.int32), wide=True))
