@@ -2,57 +2,97 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
-from tdfunc._torch import is_vmapped
+from tdfunc._torch import is_transformed, is_vmapped
 from tdfunc.core.rows import broadcasts
 from tdfunc.errors import MismatchError
+from tdfunc.transforms.context import is_tracing
 from tdfunc.typing import Shape
 
+#: One number for all members, or a tensor with a number for each.
 Value: TypeAlias = float | Tensor
+#: A value, or a function that gives one for the number of steps taken.
 Hyper: TypeAlias = Value | Callable[[Tensor], Value]
+H = TypeVar("H")
+
+#: For each hyperparameter tensor on the CPU and each other device: the values that were last copied, and their copy.
+_COPIES = WeakIdKeyDictionary()
 
 
-def check_range(name: str, value: Hyper, below: float = math.inf) -> None:
-    """Refuse a hyperparameter outside `[0, below)`, where its values can be read."""
-    if callable(value):
-        return
-    if not isinstance(value, (int, float, Tensor)):
+class Schedule:
+    """What `linear_warmup` and `cosine_decay` return. Optimizers read it in double precision."""
+
+    def __init__(self, name: str, formula: Callable[..., Tensor], *arguments: Hyper) -> None:
+        self._name, self._formula, self._arguments = name, formula, arguments
+
+    def __call__(self, step: Tensor | int) -> Tensor:
+        """The value once `step` steps have been taken, in the default dtype."""
+        return self._precise(step).to(torch.get_default_dtype())
+
+    def _precise(self, step: Tensor | int) -> Tensor:
+        return self._formula(*self._arguments, step)
+
+    def __repr__(self) -> str:
+        return f"{self._name}({', '.join(map(repr, self._arguments))})"
+
+
+def is_recording() -> bool:
+    """Whether `jit` or `torch.compile` is recording operations, so that no tensor has values."""
+    return torch.compiler.is_compiling() or is_tracing()
+
+
+def checked(name: str, value: H, least: float = 0, below: float = math.inf) -> H:
+    """A hyperparameter as optimizers keep it. Raises if its values can be read and lie outside `[least, below)`."""
+    number = value.item() if isinstance(value, np.generic) else value
+    if callable(number):
+        return value
+    if not isinstance(number, (int, float, Tensor)):
         raise TypeError(f"{name} is a number, a tensor or a function of the step, not a {type(value).__name__}.")
-    if isinstance(value, Tensor) and (torch.compiler.is_compiling() or is_vmapped(value) or value.is_meta):
-        return
-    inside = (value >= 0) & ((value < below) | (below == math.inf))
+    if isinstance(number, Tensor) and (is_recording() or is_vmapped(number) or number.is_meta):
+        return value
+    inside = (number >= least) & ((number < below) | (below == math.inf))
     if not (inside.all() if isinstance(inside, Tensor) else inside):
-        raise ValueError(f"{name} must be at least 0{'' if below == math.inf else f' and below {below}'}, not {value}.")
+        limits = [f"at least {least}"] * (least > -math.inf) + [f"below {below:g}"] * (below < math.inf)
+        raise ValueError(f"{name} must be {' and '.join(limits) or 'a number'}, not {value}.")
+    return number  # type: ignore[return-value]
 
 
-def is_zero(value: Any) -> bool:
+def is_zero(value: object) -> bool:
     """Whether a term can be left out for all members and steps."""
     return isinstance(value, (int, float)) and value == 0
 
 
 def precise(x: Tensor) -> Tensor:
-    """`x` in the widest float of its device. There is one such number for each member, so this costs nothing."""
+    """`x` in the widest float of its device. It has only one number for each member, so this costs little."""
     return x.to(torch.float32 if x.device.type == "mps" else torch.float64)
 
 
-def for_members(name: str, value: Value, batch: Shape, device: torch.device) -> Value:
-    """A number as it is, or a tensor with the batch size."""
-    if not isinstance(value, Tensor):
+def on_device(value: Tensor, device: torch.device) -> Tensor:
+    """`value.to(device)`. A copy from the CPU waits for the device, so it is made again only if the values change."""
+    if value.device == device:
         return value
-    if not broadcasts(tuple(value.shape), batch):
-        raise MismatchError(
-            f"{name} has the shape {list(value.shape)}, but the batch size is {list(batch)}. Give one value for each "
-            f"member. Inside vmap, map over {name} too, and make the optimizer there."
-        )
-    return precise(value.to(device)).expand(batch)
+    if is_recording() or not value.is_cpu or value.requires_grad or torch.func.debug_unwrap(value) is not value:
+        return value.to(device)
+    copies = _COPIES.setdefault(value, {})
+    if device in copies and torch.equal(copies[device][0], value):
+        return copies[device][1]
+    if is_transformed():  # a tensor that is made inside a transform must not outlive it
+        return value.to(device)
+    with torch.inference_mode(False):
+        copies[device] = value.clone(), value.to(device)
+    return copies[device][1]
 
 
-def at_step(name: str, value: Hyper, step: Tensor) -> Value:
-    """The value of a hyperparameter once `step` steps have been taken."""
+def evaluated(name: str, value: Hyper, step: Tensor) -> Value:
+    """A hyperparameter's value once `step` steps have been taken. A tensor comes on the device of `step`."""
+    if isinstance(value, Schedule):
+        return value._precise(step)
     if callable(value):
         try:
             value = value(step)
@@ -61,4 +101,30 @@ def at_step(name: str, value: Hyper, step: Tensor) -> Value:
                 f"The schedule for {name} gets a tensor, with a step for each member. Branch with torch.where."
             )
             raise
-    return for_members(name, value, tuple(step.shape), step.device)
+    return on_device(value, step.device) if isinstance(value, Tensor) else value
+
+
+def misshapen(name: str, value: Tensor, batch: Shape) -> MismatchError:
+    """The error for a tensor that does not have a value for each member."""
+    return MismatchError(
+        f"{name} has the shape {list(value.shape)}, but the batch size is {list(batch)}. Give one value for each "
+        f"member. Inside vmap, map over {name} too, and make the optimizer there."
+    )
+
+
+def for_members(name: str, value: Value, batch: Shape, device: torch.device) -> Value:
+    """A number as it is, or a tensor expanded to the batch size. Floats come in double precision."""
+    if not isinstance(value, Tensor):
+        return value
+    if not broadcasts(tuple(value.shape), batch):
+        raise misshapen(name, value, batch)
+    value = on_device(value, device)
+    return (precise(value) if value.is_floating_point() else value).expand(batch)
+
+
+def at_step(name: str, value: Hyper, step: Tensor) -> Value:
+    """A hyperparameter once `step` steps have been taken: a number, or a precise tensor shaped like `step`."""
+    if isinstance(value, (int, float)):
+        return value
+    value = for_members(name, evaluated(name, value, step), tuple(step.shape), step.device)
+    return precise(value) if isinstance(value, Tensor) else value

@@ -1,200 +1,142 @@
-"""What all optimizers share: their state, and the walk that applies a rule to each leaf or buffer."""
+"""What all optimizers share: `init`, `step`, and the checks of their arguments."""
 
-from collections.abc import Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
 
-from tdfunc._torch import is_transformed
-from tdfunc.core.construct import require_tree
-from tdfunc.core.node import Node, names_or_none
-from tdfunc.core.packed import is_packed, packed_alike, packed_as, parts_of, with_parts
-from tdfunc.core.traverse import batch_of, entries_of, walk, with_entries
-from tdfunc.errors import KeyMismatchError, MismatchError, blame
-from tdfunc.leaves.base import Entry, with_ndim
-from tdfunc.leaves.constant import Constant
-from tdfunc.optim.hyper import Hyper, Value, at_step, precise
-from tdfunc.transforms.grad import differentiable, has_gradient
+from tdfunc.core.batch import rebatch
+from tdfunc.core.node import names_or_none
+from tdfunc.core.packed import packed_as
+from tdfunc.core.traverse import batch_of, entries_of
+from tdfunc.errors import KeyMismatchError, MismatchError
+from tdfunc.transforms.grad import differentiable
+from tdfunc.transforms.history import warn_if_history_grows
+from tdfunc.transforms.structure import as_tree, tensors_of
 from tdfunc.tree.base import Tree, as_plain
 from tdfunc.tree.frozen import FrozenTensorDict
 
-T = TypeVar("T", bound=Tree)
-Terms = dict[str, Value]
-
-
-def _zeros(x: Tensor) -> Tensor:
-    """In half precision, an average of squared gradients would underflow, or stall."""
-    return torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32), memory_format=torch.contiguous_format)
-
-
-def _tree_like(params: Tree, entries: Any) -> FrozenTensorDict:
-    """A frozen tree with the batch size, names and device of `params`."""
-    return FrozenTensorDict._make(entries, batch_of(params), names_or_none(params.names), params.device)
+P = TypeVar("P")
+#: The top-level entries of a state.
+State: TypeAlias = dict[str, Any]
+#: Turns a tree that has the paths of the parameters into the kind of pytree that the user gave.
+Restore: TypeAlias = Callable[[Any], Any]
 
 
 class Optimizer:
-    """What `sgd`, `adam`, `adamw` and `rmsprop` return. It holds hyperparameters only, and never changes.
+    """A pair of pure functions, `init` and `step`. It holds hyperparameters only, and never changes.
 
-    The state is a frozen tree with the batch size of the parameters, so `state[best]` selects members. It has `"step"`,
-    the number of steps taken, and a child shaped like the parameters for each running average, named as in
-    `torch.optim`. Once a parameter has gone without a gradient, `"missed"` counts how often.
+    The functions of `tdfunc.optim` make one, and `custom` makes one from a rule of your own.
+
+    The state is a frozen tree with the batch size of the parameters, so `state[best]` selects members. `state["step"]`
+    counts the updates made. Each running average is a child shaped like the parameters, named as in `torch.optim`.
+    Once a parameter has gone without a gradient, `"missed"` counts how often.
     """
 
-    def __init__(self, hyper: dict[str, Hyper], slots: Sequence[str]) -> None:
-        self._hyper, self._slots = hyper, tuple(slots)
+    def init(self, params: object) -> FrozenTensorDict:
+        """The state before the first step.
 
-    def _terms(self, hyper: Terms, count: Value) -> Terms:
-        """The coefficients of `_rule` for a parameter's `count`-th update, counted from 1."""
-        raise NotImplementedError
+        >>> list(tdfunc.optim.adam().init({"w": torch.ones(2)}).keys())
+        ['step', 'exp_avg', 'exp_avg_sq']
 
-    def _rule(self, param: Tensor, grad: Tensor, slots: list[Tensor], terms: Terms) -> list[Tensor]:
-        """The new parameter, followed by its new slots."""
-        raise NotImplementedError
+        Args:
+            params: A tree whose batch dims count the members, or a tensor or any other pytree.
 
-    def __repr__(self) -> str:
-        return f"{type(self).__name__.lstrip('_').lower()}({', '.join(f'{name}={value}' for name, value in self._hyper.items())})"
-
-    def init(self, params: Tree) -> FrozenTensorDict:
-        """The state before the first step. Packed parameters get packed averages."""
-        require_tree(params, "init")
-        trained = differentiable(params)
-        if is_packed(trained):
-            trained = _tree_like(params, entries_of(trained))
-        else:
-            trained = as_plain(trained, FrozenTensorDict)
-        devices = [leaf.device for _, leaf in walk(trained) if isinstance(leaf, Tensor)]
-        data = {"step": torch.zeros(batch_of(params), dtype=torch.int64, device=devices[0] if devices else None)}
-        for slot in self._slots:
-            data[slot] = trained._map(_zeros)
-        return _tree_like(params, data)
-
-    def step(self, params: T, grads: Tree, state: Tree) -> tuple[T, FrozenTensorDict]:
-        """The new parameters and state. A parameter that `grads` lacks stays as it is.
-
-        Gradients flow through the step if its inputs require them. Otherwise detach the parameters first, or each step
-        keeps all earlier ones alive.
+        Returns:
+            A frozen tree with the batch size of `params`. Packed parameters get packed averages.
         """
-        for tree in (params, grads, state):
-            require_tree(tree, "step")
-        known = [key for key in entries_of(state).keys() if key != "missed"]
-        if sorted(known) != sorted(["step", *self._slots]):
-            raise KeyMismatchError(
-                f"the state has {known}, so it is not one of {self!r}. Call step(params, grads, state)."
-            )
-        if batch_of(state) != batch_of(params):
+        tree, restore = as_tree(params)
+        return tree_like(tree, self._init(tree, restore))
+
+    def step(self, params: P, grads: object, state: Tree) -> tuple[P, FrozenTensorDict]:
+        """Take one step. The arguments stay as they are.
+
+        >>> opt, w = tdfunc.optim.sgd(0.5), torch.ones(2)
+        >>> w, state = opt.step(w, torch.tensor([1.0, 2.0]), opt.init(w))
+        >>> w, state["step"]
+        (tensor([0.5000, 0.0000]), tensor(1))
+
+        If any input requires a gradient, so do the results, and they keep the graphs of all earlier steps alive.
+
+        Args:
+            params: Parameters like those that `init` was given.
+            grads: Their gradients, under the same keys. A parameter that has none stays as it is.
+            state: What `init` or the last step returned.
+
+        Returns:
+            The new parameters, with the structure and dtypes of `params`, and the new state.
+        """
+        if not isinstance(state, Tree):
+            raise TypeError(f"the state is a tree, not a {type(state).__name__}. Call step(params, grads, state).")
+        tree, restore = as_tree(params)
+        if batch_of(state) != batch_of(tree):
             raise MismatchError(
-                f"the state has the batch size {list(batch_of(state))}, and the parameters {list(batch_of(params))}. "
+                f"the state has the batch size {list(batch_of(state))}, and the parameters {list(batch_of(tree))}. "
                 "Index or stack both alike."
             )
-        state = state if state._frozen else as_plain(state, FrozenTensorDict)
-        taken = entries_of(state)["step"]
-        update = _Update(self, {name: at_step(name, value, taken) for name, value in self._hyper.items()}, taken + 1)
-        nodes, missed = update.nodes(
-            [params, *[entries_of(state)[slot] for slot in self._slots]], grads, entries_of(state).get("missed")
+        new, entries = self._step(tree, gradient_tree(tree, grads), dict_of(frozen(state)), restore)
+        new_state = tree_like(tree, entries)
+        warn_if_history_grows((tree, state), (new, new_state))
+        return restore(new), new_state
+
+    def _init(self, params: Tree, restore: Restore) -> State:
+        """`init` for a tree."""
+        raise NotImplementedError
+
+    def _step(self, params: Tree, grads: Tree, state: State, restore: Restore) -> tuple[Tree, State]:
+        """`step` for trees of one batch size. It does not write into `state`."""
+        raise NotImplementedError
+
+    def _foreign_state(self, keys: Iterable[str], wanted: Iterable[str]) -> KeyMismatchError:
+        return KeyMismatchError(
+            f"the state has {list(keys)}, but {self!r} needs {list(wanted)}. Make it with this optimizer's init, and "
+            "call step(params, grads, state)."
         )
-        nodes = [packed_as(params, node) for node in nodes]
-        data = {"step": update.count} | dict(zip(self._slots, nodes[1:], strict=True))
-        if missed is not None:
-            data["missed"] = missed
-        return nodes[0], _tree_like(params, data)
 
 
-class _Update:
-    """One step of one optimizer."""
-
-    def __init__(self, optimizer: Optimizer, hyper: Terms, count: Tensor) -> None:
-        self.optimizer, self.hyper, self.count = optimizer, hyper, count
-        self.terms = optimizer._terms(hyper, _as_number(count))
-        self.fitted: dict[tuple[Any, ...], Terms] = {}
-
-    def nodes(self, nodes: list[Any], grads: Node | None, missed: Node | None) -> tuple[list[Any], Node | None]:
-        """Step `nodes`, which are the parameters and then each slot, and count the leaves that have no gradient."""
-        packed = grads is not None and missed is None and packed_alike([*nodes, grads])
-        packed = packed and all([has_gradient(part) for part in parts_of(nodes[0]).values()])
-        datas = [(parts_of(node) if packed else entries_of(node)).copy() for node in nodes]
-        given = {} if grads is None else parts_of(grads) if packed else entries_of(grads)
-        counts = {} if missed is None else entries_of(missed).copy()
-        strangers = [key for key in given.keys() if key not in datas[0]]
-        if strangers:
-            raise KeyMismatchError(f"there are gradients for {strangers}, but no such parameters. Exclude them.")
-        for key in list(datas[0]):
-            try:
-                self._entry(key, datas, given.get(key), counts)
-            except Exception as error:
-                blame(error, key)
-                raise
-        built = [(with_parts if packed else with_entries)(n, d) for n, d in zip(nodes, datas, strict=True)]
-        return built, FrozenTensorDict._make(counts, tuple(self.count.shape)) if counts else None
-
-    def _entry(self, key: str, datas: list[dict[str, Any]], grad: Any, counts: dict[str, Any]) -> None:
-        """Replace the entries under `key` in `datas` and `counts`, which are copies."""
-        entries: list[Any] = [data.get(key) for data in datas]
-        if isinstance(grad, Constant) and grad.data is None:
-            grad = None
-        if any([entry is None for entry in entries]):
-            if grad is not None and not (isinstance(grad, Node) and not walk(grad)):
-                raise KeyMismatchError("this parameter has a gradient but no state. Call init with all parameters.")
-            results = [entries[0]._copy()] if isinstance(entries[0], Node) else entries[:1]
-        elif all([isinstance(entry, Node) for entry in entries]) and (grad is None or isinstance(grad, Node)):
-            results, below = self.nodes(entries, grad, counts.get(key))
-            if below is not None:
-                counts[key] = below
-        elif grad is None:
-            results = entries
-            if len(datas) > 1:
-                counts[key] = counts[key] + 1 if key in counts else torch.ones_like(self.count)
-        else:
-            results = self._leaf(entries, grad, counts.get(key))
-        for data, result in zip(datas, results, strict=False):
-            data[key] = result
-
-    def _leaf(self, entries: list[Any], grad: Any, missed: Tensor | None) -> list[Tensor]:
-        param = entries[0]
-        dtype, shape = getattr(param, "dtype", None), getattr(param, "shape", None)
-        alike = [isinstance(x, Tensor) and x.dtype is dtype and x.shape == shape for x in (*entries, grad)]
-        if not all(alike) or (dtype is not torch.float32 and dtype is not torch.float64):
-            return self._converted(entries, grad, missed)
-        kind = (dtype, param.device, param.ndim)
-        if missed is not None:
-            terms = _fit(self.optimizer._terms(self.hyper, precise(self.count - missed)), param)
-        elif kind in self.fitted:
-            terms = self.fitted[kind]
-        else:
-            terms = self.fitted[kind] = _fit(self.terms, param)
-        grad = grad.contiguous() if param.is_contiguous() else grad  # one transposition, not one for each use
-        return self.optimizer._rule(param, grad, entries[1:], terms)
-
-    def _converted(self, entries: list[Any], grad: Any, missed: Tensor | None) -> list[Tensor]:
-        """`_leaf` for complex, half-precision or mixed tensors, and the error for anything else."""
-        param = entries[0]
-        for other in (*entries, grad):
-            if isinstance(other, Entry) or not has_gradient(other) or other.shape != param.shape:
-                got = [(x.dtype, list(x.shape)) if isinstance(x, Tensor) else type(x).__name__ for x in (param, other)]
-                raise MismatchError(
-                    f"a parameter, its gradient and state are float tensors of one shape, not {got[0]} and {got[1]}."
-                )
-        if param.is_complex():
-            results = self._leaf(
-                [torch.view_as_real(x) for x in entries], torch.view_as_real(grad.resolve_conj()), missed
-            )
-            return [torch.view_as_complex(x.contiguous()) for x in results]
-        dtype = torch.promote_types(param.dtype, torch.float32)
-        results = self._leaf([x.to(dtype) for x in entries], grad.to(dtype), missed)
-        return [x.to(old.dtype) for x, old in zip(results, entries, strict=True)]
+def require_optimizer(value: object, where: str) -> Optimizer:
+    """Refuse what is not an optimizer."""
+    if not isinstance(value, Optimizer):
+        raise TypeError(f"{where} must be an optimizer, such as tdfunc.optim.adam(1e-3), not {value!r}.")
+    return value
 
 
-def _as_number(count: Tensor) -> Value:
-    """The members' one count as a float where that is free to read, which spares a dozen tiny kernels."""
-    readable = type(count) is Tensor and count.is_cpu and not torch.compiler.is_compiling() and not is_transformed()
-    counts = set(count.flatten().tolist()) if readable and count.numel() <= 1024 else ()
-    return float(*counts) if len(counts) == 1 else precise(count)
+def dict_of(tree: Tree) -> State:
+    """A tree's own entries in a new dict."""
+    return entries_of(tree).copy()  # type: ignore[attr-defined]
 
 
-def _fit(terms: Terms, param: Tensor) -> Terms:
-    """Terms that broadcast against `param`. Stacking them keeps a compiler from working them out for each element."""
-    tensors = {name: term for name, term in terms.items() if isinstance(term, Tensor)}
-    if not tensors:
-        return terms
-    stacked = torch.stack(list(tensors.values())).to(param.device, param.dtype)
-    return terms | dict(zip(tensors, with_ndim(stacked, param.ndim + 1).unbind(), strict=True))
+def tree_like(params: Tree, entries: Mapping[str, Any]) -> FrozenTensorDict:
+    """A frozen tree of `entries`, with the batch size, names and device of `params`."""
+    return FrozenTensorDict._make(entries, batch_of(params), names_or_none(params.names), params.device)
+
+
+def frozen(tree: Tree) -> Any:
+    """A tree in the form in which a state can hold it."""
+    return tree if tree._frozen else as_plain(tree, FrozenTensorDict)
+
+
+def trained_part(params: Tree) -> FrozenTensorDict:
+    """The leaves of `params` that can have gradients, as a plain frozen tree, which is packed if `params` is."""
+    trained = frozen(differentiable(params))
+    return packed_as(params, tree_like(params, entries_of(trained)))
+
+
+def new_counter(params: Tree) -> Tensor:
+    """A zero for each member, on the device of the parameters."""
+    tensors = tensors_of(params)
+    return torch.zeros(batch_of(params), dtype=torch.int64, device=tensors[0].device if tensors else params.device)
+
+
+def gradient_tree(params: Tree, given: object) -> Tree:
+    """The user's gradients as a tree with the batch size of `params`, so that both have the same members."""
+    if isinstance(given, dict) and all([grad is None for grad in given.values()]):
+        return tree_like(params, {})
+    grads = as_tree(given)[0]
+    if batch_of(grads) == batch_of(params):
+        return grads
+    try:
+        return rebatch(grads, batch_of(params))
+    except RuntimeError as error:
+        raise MismatchError(f"the gradients do not have the shape of the parameters: {error}") from None

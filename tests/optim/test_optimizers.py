@@ -1,9 +1,11 @@
 import pickle
 
+import hypothesis
 import pytest
 import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import tdfunc
 from tdfunc import optim
@@ -15,7 +17,12 @@ PEERS = {
     optim.adam: torch.optim.Adam,
     optim.adamw: torch.optim.AdamW,
     optim.rmsprop: torch.optim.RMSprop,
+    optim.adagrad: torch.optim.Adagrad,
+    optim.radam: torch.optim.RAdam,
 }
+
+
+MATRIX_PEERS = {optim.adafactor: torch.optim.Adafactor, optim.muon: torch.optim.Muon}
 
 
 def random_params(dtype=torch.float64):
@@ -40,6 +47,19 @@ SETTINGS = st.one_of(
     st.tuples(st.just(optim.sgd), options(momentum=hyper(0.9, 0.0), dampening=hyper(0.0, 0.3))),
     st.tuples(st.just(optim.sgd), st.builds(dict, momentum=hyper(0.9, 0.5), nesterov=st.just(True))),
     st.tuples(st.sampled_from([optim.adam, optim.adamw]), ADAM),
+    st.tuples(st.just(optim.adagrad), options(lr_decay=hyper(0.0, 0.5), initial_accumulator_value=hyper(0.0, 0.3))),
+    st.tuples(
+        st.just(optim.radam),
+        options(betas=st.tuples(hyper(0.9, 0.0), hyper(0.99, 0.6, 0.0)), decoupled_weight_decay=st.booleans()),
+    ),
+    st.tuples(
+        st.just(optim.adafactor),
+        options(
+            beta2_decay=hyper(-0.8, 0.0),
+            d=hyper(1.0, 2.0),
+            eps=st.tuples(st.none() | hyper(1e-3, 0.9), hyper(1e-3, 2.0)),
+        ),
+    ),
     st.tuples(
         st.just(optim.rmsprop), options(alpha=hyper(0.99, 0.5), momentum=hyper(0.9, 0.0), centered=st.booleans())
     ),
@@ -56,7 +76,9 @@ def with_torch(make, settings, params, gradients):
     members = []
     for i in range(MEMBERS):
         leaves = params[i].clone()
-        peer = PEERS[make](list(leaves.values(True, True)), **{k: of_member(v, i) for k, v in settings.items()})
+        peer = (PEERS | MATRIX_PEERS)[make](
+            list(leaves.values(True, True)), **{k: of_member(v, i) for k, v in settings.items()}
+        )
         for grads in gradients:
             for key, leaf in leaves.items(True, True):
                 leaf.grad = grads[key][i].clone() if key in grads else None
@@ -72,7 +94,10 @@ def run(opt, params, gradients, state=None):
     return params, state
 
 
-@given(SETTINGS, st.lists(st.sampled_from([(), (), ("s",), ("n",)]), min_size=1, max_size=4), st.booleans())
+@given(SETTINGS, st.lists(st.sampled_from([(), (), ("s",), ("n",)]), min_size=1, max_size=8), st.booleans())
+@hypothesis.settings(max_examples=2 * hypothesis.settings().max_examples)
+@example((optim.radam, {"lr": 0.1}), [()] * 8, False)
+@example((optim.radam, {"betas": (0.9, torch.tensor([0.99, 0.6, 0.9]).double())}), [()] * 8, True)
 @example((optim.sgd, {"lr": 0.1, "dampening": 0.3, "momentum": torch.full([3], 0.9).double()}), [(), ()], False)
 def test_every_member_follows_torch_optim_even_when_gradients_come_and_go(setting, gaps, packed):
     make, settings = setting
@@ -97,7 +122,7 @@ def test_other_dtypes(make, dtype):
     )
 
 
-@pytest.mark.parametrize("make", PEERS)
+@pytest.mark.parametrize("make", [*PEERS, optim.adafactor, optim.lion])
 @pytest.mark.parametrize("form", [tdfunc.freeze, tdfunc.pack])
 def test_inside_vmap_equals_outside(make, form):
     params, gradients, rates = form(random_params()), [form(random_params()) for _ in range(2)], torch.rand(MEMBERS)
@@ -186,6 +211,15 @@ def test_clipping_follows_torch_for_each_member(max_norm, form):
         (lambda opt, p, s: optim.adam(torch.tensor([1.0, -1.0])), "lr must be"),
         (lambda opt, p, s: optim.adam(betas=(0.9, 1.0)), "beta2"),
         (lambda opt, p, s: optim.sgd(nesterov=True), "momentum"),
+        (lambda opt, p, s: optim.adagrad().step(p, p, s), "exp_avg.*adagrad.*sum"),
+        (lambda opt, p, s: optim.adafactor(beta2_decay=0.5), "beta2_decay"),
+        (lambda opt, p, s: optim.adafactor(d=0.5), "d must be at least 1"),
+        (lambda opt, p, s: optim.muon().init(p), "'s'.*matrices.*groups"),
+        (lambda opt, p, s: optim.muon(adjust_lr_fn="typo"), "adjust_lr_fn"),
+        (
+            lambda opt, p, s: optim.sgd(optim.cosine_decay(torch.ones(2), 5)).step(p, p, s.select("step")),
+            "has the shape",
+        ),
     ],
 )
 def test_bad_input(call, message):
@@ -197,3 +231,87 @@ def test_bad_input(call, message):
 def test_adam_in_half_precision_keeps_small_averages():
     params = tdfunc.freeze({"w": torch.ones(2, dtype=torch.float16)})
     assert run(optim.adam(0.125), params, [params * 1e-3] * 16)[0]["w"].tolist() == [-1, -1]
+
+
+@pytest.mark.parametrize("settings", [{}, {"nesterov": False, "adjust_lr_fn": "match_rms_adamw", "ns_steps": 3}])
+@pytest.mark.parametrize("form", [tdfunc.freeze, tdfunc.pack])
+def test_muon_follows_torch(settings, form):
+    def matrices():
+        return form(tdfunc.freeze({"tall": torch.randn(MEMBERS, 8, 4), "wide": torch.randn(MEMBERS, 3, 6)}, [MEMBERS]))
+
+    params, gradients, rates = matrices(), [matrices() for _ in range(3)], torch.tensor([0.1, 0.2, 0.3])
+    want = with_torch(optim.muon, settings | {"lr": rates}, params, gradients)
+    inside = tdfunc.vmap(lambda lr, p, gs: run(optim.muon(lr, **settings), p, gs)[0])(rates, params, gradients)
+    for got in (run(optim.muon(rates, **settings), params, gradients)[0], inside):
+        assert_close(got, want, rtol=0, atol=5e-3)  # one rounding of bfloat16 may go the other way
+
+
+LION_GRADIENTS = [[1.0, -2.0, 0.0], [-0.05, 3.0, 0.0], [-0.2, -0.01, 4.0]]
+
+
+def lion_result():
+    opt = optim.lion(0.1, betas=(0.8, 0.9), weight_decay=0.5)
+    return run(opt, torch.tensor([1.0, 2.0, 3.0]), torch.tensor(LION_GRADIENTS))[0]
+
+
+def test_lion():
+    # The signs of 0.8 * momentum + 0.2 * gradient, worked out by hand.
+    want = torch.tensor([1.0, 2.0, 3.0])
+    for signs in [[1, -1, 0], [1, 1, 0], [1, 1, 1]]:
+        want = 0.95 * want - 0.1 * torch.tensor(signs)
+    assert_close(lion_result(), want)
+    assert run(optim.lion(), torch.ones(1), [torch.tensor([torch.nan])])[0].isnan().all()
+
+
+def test_lion_follows_optax():
+    optax, jnp = pytest.importorskip("optax"), pytest.importorskip("jax.numpy")
+    peer, want = optax.lion(0.1, 0.8, 0.9, weight_decay=0.5), jnp.array([1.0, 2.0, 3.0])
+    state = peer.init(want)
+    for grad in LION_GRADIENTS:
+        update, state = peer.update(jnp.array(grad), state, want)
+        want = want + update
+    assert_close(lion_result(), torch.tensor(want.tolist()))
+
+
+def test_repr_shows_what_is_switched_on():
+    assert repr(optim.sgd(0.1, 0.9, nesterov=True, maximize=True)).endswith("nesterov=True, maximize=True)")
+    assert repr(optim.adamw(optim.cosine_decay(0.1, 5), amsgrad=True)).startswith("adamw(lr=cosine_decay(0.1, 5, 0.0),")
+    assert "amsgrad" in repr(optim.adam(amsgrad=True)) and "True" not in repr(optim.adam())
+
+
+@pytest.mark.parametrize("step", [0, torch.tensor(0), torch.zeros(3, dtype=torch.int64)])
+def test_a_schedule_can_be_logged(step):
+    rates = torch.tensor([0.1, 0.2, 0.3])
+    for inner in (rates, optim.cosine_decay(rates, 1000), lambda step: rates / (1 + step)):
+        assert_close(optim.linear_warmup(inner, 100)(step), rates / 100)  # in float32
+
+
+def test_a_schedule_can_be_plotted_and_keeps_double_precision_in_an_optimizer():
+    assert optim.cosine_decay(torch.ones(3), 10)(torch.arange(5)[:, None]).shape == (5, 3)
+    w = torch.zeros(1, dtype=torch.float64)
+    assert run(optim.sgd(optim.linear_warmup(0.1, 3)), w, [w - 1])[0].item() == pytest.approx(0.1 / 3, rel=1e-15)
+
+
+class HostCopies(TorchDispatchMode):
+    """Counts the tensors that are copied from the CPU to the meta device."""
+
+    count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        self.count += func is torch.ops.aten._to_copy.default and args[0].is_cpu and result.is_meta
+        return result
+
+
+def test_a_hyperparameter_is_copied_to_the_device_only_when_it_changes():
+    rates, limits = torch.tensor([0.1, 0.2, 0.3]), torch.ones(3)
+    rule = optim.adamw(optim.linear_warmup(optim.cosine_decay(rates, 9), torch.tensor([1, 2, 3])), eps=limits)
+    opt = optim.ema(optim.chain(lambda g: optim.clip_by_global_norm(g, limits), rule), rates)
+    params = random_params().to("meta")
+    run(opt, params, [params])
+    with HostCopies() as copies:
+        run(opt, params, [params] * 3)
+        assert copies.count == 0
+        rates.mul_(2)
+        run(opt, params, [params] * 3)
+        assert copies.count == 1

@@ -1,0 +1,159 @@
+"""Computing with trees whose batch dims count the members of a population, and with one value for each member."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from tdfunc._torch import is_transformed
+from tdfunc.core.node import N, Node
+from tdfunc.core.packed import packed_as, parts_of
+from tdfunc.core.pairwise import pointwise
+from tdfunc.errors import MismatchError
+from tdfunc.leaves.base import with_ndim
+from tdfunc.leaves.ragged import Ragged, as_ragged, is_jagged
+from tdfunc.optim.hyper import Value, is_recording
+from tdfunc.transforms.grad import has_gradient
+from tdfunc.typing import Shape
+
+#: Takes a tensor with a value for each member, and gives the value for each row of a group of ragged rows.
+ForRows: TypeAlias = Callable[[Tensor], Tensor]
+
+
+def common_value(values: Tensor) -> float | None:
+    """The value that all members share, or `None` if they differ or if reading them is impossible or slow."""
+    if is_recording() or type(values) is not Tensor or not values.is_cpu or is_transformed() or values.numel() > 1024:
+        return None
+    distinct = set(values.flatten().tolist())
+    return float(*distinct) if len(distinct) == 1 else None
+
+
+def widened(dtype: torch.dtype) -> torch.dtype:
+    """At least single precision. In half precision, sums and running averages underflow or stall."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def wide_zeros(x: Tensor) -> Tensor:
+    """Where a sum or a running average for `x` starts."""
+    return torch.zeros_like(x, dtype=widened(x.dtype), memory_format=torch.contiguous_format)
+
+
+def densified(x: Any) -> Any:
+    """A sparse tensor as an ordinary one. Anything else passes."""
+    return x.to_dense() if isinstance(x, Tensor) and x.layout not in (torch.strided, torch.jagged) else x
+
+
+def is_ragged(entry: object) -> bool:
+    """Whether an entry has rows of different shapes."""
+    return isinstance(entry, Ragged) or is_jagged(entry)
+
+
+def _row_shape(leaf: Any) -> Shape:
+    """The dims that number the rows of a ragged leaf."""
+    return tuple(leaf.batch_size) if isinstance(leaf, Ragged) else (leaf.shape[0],)
+
+
+def map_rows(fn: Callable[[list[Any], ForRows], Sequence[Any]], leaves: Sequence[Any], count: int) -> list[Any]:
+    """Apply `fn` to ragged leaves, once for each group of rows that have one shape.
+
+    Args:
+        fn: Takes the group's rows of each leaf, stacked along one new dim. It is not called for absent or integer rows.
+        leaves: Leaves with equally many rows, of which at least one is ragged.
+        count: How many results `fn` has. They replace the rows of that many leaves, from the first on.
+    """
+    lead = _row_shape(next(leaf for leaf in leaves if is_ragged(leaf)))
+    for leaf in leaves:
+        if (found := _row_shape(leaf) if is_ragged(leaf) else tuple(leaf.shape[: len(lead)])) != lead:
+            raise MismatchError(f"a parameter, its gradient and state have {list(lead)} rows, not {list(found)}.")
+
+    def for_rows(positions: Tensor, values: Tensor) -> Tensor:
+        return with_ndim(values, len(lead)).expand(lead).flatten()[positions]
+
+    ragged = [as_ragged(leaf, lead) for leaf in leaves]
+    groups, results = ragged[0]._groups(ragged[1:]), []
+    for positions in groups:
+        rows = [leaf._group(positions) for leaf in ragged]
+        results.append(fn(rows, functools.partial(for_rows, positions)) if has_gradient(rows[0]) else rows)
+    new = [leaf._regrouped(groups, [result[i] for result in results]) for i, leaf in enumerate(ragged[:count])]
+    return [leaf._settle(leaf._codes) for leaf in new]
+
+
+def map_leaves(fn: Callable[..., Tensor], first: N, *rest: Node) -> N:
+    """A tree of `fn(*leaves)`, which is packed if `first` is. `fn` may get whole buffers, or groups of rows."""
+
+    def apply(*leaves: Tensor) -> Tensor:
+        if leaves[0].is_nested:  # torch pairs these only if they share their offsets tensor
+            return map_rows(lambda rows, _: [fn(*rows)], leaves, 1)[0]
+        return fn(*leaves)
+
+    return packed_as(first, pointwise(apply, (first, *rest))) if rest else first._map(fn)
+
+
+def map_members(fn: Callable[..., Tensor], value: Value, first: N, *rest: Node) -> N:
+    """A tree of `fn(value, *leaves)`, where a tensor `value` is lined up with the batch dims of each leaf."""
+    if not isinstance(value, Tensor) or not value.ndim:
+        return map_leaves(functools.partial(fn, value), first, *rest)
+    if any([_has_ragged_rows(tree) for tree in (first, *rest)]):  # each group of rows needs its own members' values
+        return packed_as(first, pointwise(fn, (value, first, *rest)))
+    return map_leaves(lambda *leaves: fn(with_ndim(value, leaves[0].ndim), *leaves), first, *rest)
+
+
+def _has_ragged_rows(node: Node) -> bool:
+    parts = [part for part in parts_of(node).values() if type(part) is not Tensor]
+    return any([_has_ragged_rows(part) if isinstance(part, Node) else is_ragged(part) for part in parts])
+
+
+def _where(mask: Tensor, new: Tensor, old: Tensor) -> Tensor:
+    return new if new is old else torch.where(mask.to(new.device), new, old)
+
+
+def choose(mask: Tensor, new: N, old: Node) -> N:
+    """The members of `new` where `mask` holds, and those of `old` elsewhere."""
+    return map_members(_where, mask, new, old)
+
+
+def _zero_unless(mask: Tensor, x: Tensor) -> Tensor:
+    return torch.where(mask.to(x.device), densified(x), 0) if has_gradient(x) else x
+
+
+def zero_unless(mask: Tensor, tree: N) -> N:
+    """The members of `tree` where `mask` holds, and zeros elsewhere."""
+    return map_members(_zero_unless, mask, tree)
+
+
+def largest_magnitude(entry: Any, batch: Shape) -> Tensor | None:
+    """Each member's largest absolute value, which is NaN if any value is, or `None` if there are no floats."""
+    return reduce_members(lambda rows: rows.abs().amax(-1), entry, batch)
+
+
+def reduce_members(reduce: Callable[[Tensor], Tensor], entry: Any, batch: Shape) -> Tensor | None:
+    """Reduce all floats in a tree or leaf to one number for each member, or to `None` if there are none.
+
+    `reduce` removes the last dim. It is applied again to its own results, as a norm can be, and zeros do not change it.
+    """
+    if isinstance(entry, Node):
+        results = [reduce_members(reduce, part, batch) for part in parts_of(entry).values()]
+        found = [result for result in results if result is not None]
+        if len(found) < 2:
+            return found[0] if found else None
+        return reduce(torch.stack([x.to(found[0].device) for x in found], -1))
+    if not has_gradient(entry):
+        return None
+    if is_ragged(entry):
+        entry = _reduce_rows(reduce, as_ragged(entry, _row_shape(entry)))
+    size = math.prod(entry.shape[len(batch) :])
+    return reduce(densified(entry).reshape((*batch, size))) if size else None
+
+
+def _reduce_rows(reduce: Callable[[Tensor], Tensor], leaf: Ragged) -> Tensor:
+    """One number for each row of a ragged leaf."""
+    total = None
+    for positions in leaf._groups():
+        values = reduce_members(reduce, leaf._group(positions), (len(positions),))
+        if values is not None:
+            placed = values.new_zeros(leaf.batch_size.numel()).index_put((positions,), values)
+            total = placed if total is None else total + placed
+    return torch.zeros((*leaf.batch_size, 0)) if total is None else total.reshape(leaf.batch_size)
