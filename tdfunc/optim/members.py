@@ -89,7 +89,7 @@ def map_leaves(fn: Callable[..., Tensor], first: N, *rest: Node) -> N:
             return map_rows(lambda rows, _: [fn(*rows)], leaves, 1)[0]
         return fn(*leaves)
 
-    return packed_as(first, pointwise(apply, (first, *rest))) if rest else first._map(fn)
+    return packed_as(first, pointwise(apply, (first, *rest))) if rest else first._map(apply)
 
 
 def map_members(fn: Callable[..., Tensor], value: Value, first: N, *rest: Node) -> N:
