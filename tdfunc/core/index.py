@@ -10,7 +10,8 @@ from torch import Tensor
 
 from tdfunc.core.dims import is_dim, refuse_coded
 from tdfunc.core.node import N, Node
-from tdfunc.leaves.base import on_device_of
+from tdfunc.leaves.base import Placed, on_device_of
+from tdfunc.leaves.segments import is_untracked
 from tdfunc.typing import Names, Shape
 
 ITERATION = (
@@ -24,6 +25,11 @@ def probe(batch: Shape, device: torch.device | str = "cpu") -> Tensor:
     return torch.empty((), dtype=torch.bool, device=device).expand(batch)
 
 
+def _device_of(rows: Any) -> torch.device | str:
+    """Where a list of positions goes: to the CPU, whatever the default device, unless it lists tensors."""
+    return rows[0].device if isinstance(rows, (list, tuple)) and rows and isinstance(rows[0], Tensor) else "cpu"
+
+
 def _item(item: Any) -> Any:
     """One position of an index, with sequences made tensors."""
     if item is None or item is Ellipsis or isinstance(item, (int, slice, torch.SymInt)) or is_dim(item):
@@ -33,12 +39,14 @@ def _item(item: Any) -> Any:
     if isinstance(item, list) and item and isinstance(item[0], str):
         raise IndexError(f"a list indexes rows. For several keys, use tree.select(*{item}).")
     if isinstance(item, (list, tuple, range, np.ndarray)):
-        item = torch.as_tensor(item.copy() if isinstance(item, np.ndarray) else item)
+        item = torch.as_tensor(item.copy() if isinstance(item, np.ndarray) else item, device=_device_of(item))
         item = item if item.numel() or item.dtype == torch.bool else item.long()
     if isinstance(item, Tensor):
         if item.is_floating_point():
             raise IndexError(f"an index tensor holds integers or booleans, not {item.dtype}. Convert it with long().")
-        return item.bool() if item.dtype == torch.uint8 else item
+        if item.dtype in (torch.int64, torch.int32, torch.bool):
+            return item
+        return item.bool() if item.dtype == torch.uint8 else item.long()
     if isinstance(item, Node):
         raise IndexError(f"a tree cannot index a tree. {ITERATION}")
     if not hasattr(item, "__index__"):
@@ -80,6 +88,29 @@ def normalize(index: Any, batch: Shape) -> tuple[Any, ...]:
 def on_device(items: tuple[Any, ...], x: Tensor) -> tuple[Any, ...]:
     """An index whose tensors are where `x` can use them."""
     return tuple([on_device_of(item, x) if isinstance(item, Tensor) and not item.is_cpu else item for item in items])
+
+
+class PlacedIndex:
+    """A normalized index that many leaves need. Its tensors are copied once to each of their devices."""
+
+    def __init__(self, items: tuple[Any, ...]) -> None:
+        self._items, self._is_on_cpu = items, index_device(items) is None
+        self._placed: list[Any] | None = None
+
+    def on_device_of(self, x: Tensor) -> tuple[Any, ...]:
+        """The index, with its tensors where `x` is."""
+        if self._is_on_cpu and x.is_cpu:
+            return self._items
+        if self._placed is None:
+            self._placed = []
+            for item in self._items:
+                if not isinstance(item, Tensor) or not item.ndim:
+                    self._placed.append(item)
+                elif item.dtype == torch.bool and is_untracked(item):  # or each leaf would wait for the mask's count
+                    self._placed += [Placed(rows) for rows in item.nonzero(as_tuple=True)]
+                else:
+                    self._placed.append(Placed(item))
+        return tuple([item.on_device_of(x) if isinstance(item, Placed) else item for item in self._placed])
 
 
 def index_device(items: tuple[Any, ...]) -> torch.device | None:
@@ -129,8 +160,17 @@ def _gather(node: N, rows: Tensor) -> N | None:
             probe(batch[:1]).index_select(0, rows)
     except (IndexError, RuntimeError):
         return None
-    new = (rows.shape[0], *batch[1:])
-    return node._move(lambda x: x.index_select(0, rows) if x.is_cpu else x[rows], batch, new)
+    placed = Placed(rows)
+
+    def gather(x: Tensor) -> Tensor:
+        if not x.is_cpu:
+            return x[placed.on_device_of(x)]
+        try:
+            return x.index_select(0, rows)
+        except NotImplementedError:  # for the wider unsigned dtypes
+            return x[rows]
+
+    return node._move(gather, batch, (rows.shape[0], *batch[1:]))
 
 
 def index_node(node: N, index: Any) -> N:
@@ -155,5 +195,7 @@ def index_node(node: N, index: Any) -> N:
         refuse_coded(node)
         node = node._copy()
     new = indexed_batch(items, batch)
-    fn = (lambda x: x[items]) if index_device(items) is None else (lambda x: x[on_device(items, x)])
-    return node._move(fn, batch, new, lambda names: _indexed_names(names, items, len(new)))
+    placed = PlacedIndex(items)
+    return node._move(
+        lambda x: x[placed.on_device_of(x)], batch, new, lambda names: _indexed_names(names, items, len(new))
+    )

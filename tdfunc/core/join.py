@@ -1,5 +1,6 @@
 """Joins: operations that make each leaf from the matching leaves of several trees."""
 
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,11 +9,13 @@ from torch import Tensor
 
 from tdfunc.core.batch import as_names, lead_shape
 from tdfunc.core.node import N, Node, unequal_keys
-from tdfunc.core.packed import packed_alike
+from tdfunc.core.numbers import with_common_dtype
+from tdfunc.core.packed import is_packed, packed_alike, parts_of
 from tdfunc.errors import MismatchError, blame
 from tdfunc.leaves.base import Entry, Rename, inserted
 from tdfunc.leaves.column import Column, as_column
 from tdfunc.leaves.constant import Constant
+from tdfunc.leaves.equality import same_value
 from tdfunc.leaves.ragged import Ragged, as_ragged, is_jagged
 from tdfunc.typing import Names, Shape
 
@@ -28,6 +31,7 @@ class Join:
         new: The batch size of the result.
         rename: What becomes of the dim names.
         lazy: Make ragged rows of entries that differ, rather than raise.
+        separate_rows: Make a column of strings even where they are equal, as `stack_nodes` describes.
     """
 
     def __init__(
@@ -37,8 +41,10 @@ class Join:
         new: Shape,
         rename: Rename = None,
         lazy: bool = False,
+        separate_rows: bool = False,
     ) -> None:
-        self.fn, self.n, self.new, self.rename, self.lazy = fn, n, new, rename, lazy
+        self.fn, self.n, self.new, self.rename = fn, n, new, rename
+        self.lazy, self.separate_rows = lazy, separate_rows
 
     def nodes(self, nodes: Sequence[N]) -> N:
         """Join nodes that have the same batch dims after the joined ones."""
@@ -52,6 +58,8 @@ class Join:
         data = {}
         for key, entries in groups:
             try:
+                if self.separate_rows and key not in first._static and _are_own_strings(entries):
+                    entries = [as_column(entry, lead) for entry, lead in zip(entries, leads, strict=True)]
                 data[key] = self.entries(entries, leads)
             except Exception as error:
                 if packed:  # the leaves name the key
@@ -93,6 +101,7 @@ class Join:
         if all(isinstance(entry, (Constant, Column)) for entry in entries):
             return self._values(entries, leads)
         if self.lazy:
+            entries = with_common_dtype(entries)
             if len({self._describe(entry) for entry in entries}) > 1:
                 return self._ragged(entries, leads)
         elif any(isinstance(entry, Entry) for entry in entries):
@@ -124,7 +133,7 @@ class Join:
                 raise MismatchError(f"tree {i} has {got}, but tree 0 has {want}. {_REMEDY}.") from None
 
     def _values(self, entries: Sequence[Any], leads: Sequence[Shape]) -> Any:
-        if all(isinstance(entry, Constant) and entry == entries[0] for entry in entries):
+        if all(isinstance(entry, Constant) and same_value(entry.data, entries[0].data) for entry in entries):
             return Constant(entries[0])
         finer = longest([(lead_shape(e) or ())[len(lead) :] for e, lead in zip(entries, leads, strict=True)])
         columns = [as_column(entry, lead + finer) for entry, lead in zip(entries, leads, strict=True)]
@@ -138,6 +147,19 @@ class Join:
         dims = {part._jagged for part, entry in zip(parts, entries, strict=True) if part._jagged or part is entry}
         joined._jagged = dims.pop() if tensors and len(dims) == 1 else 0
         return joined._settle(joined._codes, copied=not self.lazy)
+
+
+def _is_text(value: object) -> bool:
+    if isinstance(value, (list, tuple)):
+        return len(value) > 0 and all([isinstance(item, (str, bytes)) for item in value])
+    return isinstance(value, (str, bytes, os.PathLike))
+
+
+def _are_own_strings(entries: Sequence[Any]) -> bool:
+    """Whether these are string constants, other than one that a tree gave to each of its rows."""
+    if not all([isinstance(entry, Constant) and _is_text(entry.data) for entry in entries]):
+        return False
+    return not all([entry._from_batch for entry in entries])
 
 
 def longest(shapes: Sequence[Shape]) -> Shape:
@@ -182,9 +204,19 @@ def shared_names(trees: Sequence[Node]) -> Names | None:
     return names
 
 
-def stack_nodes(trees: Sequence[N], dim: int = 0, lazy: bool = False) -> N:
-    """Join trees of one batch size along a new batch dim."""
+def _has_constants(tree: Node) -> bool:
+    return any([isinstance(part, Constant) for part in parts_of(tree).values()])
+
+
+def stack_nodes(trees: Sequence[N], dim: int = 0, lazy: bool = False, separate_rows: bool = False) -> N:
+    """Join trees of one batch size along a new batch dim.
+
+    With `separate_rows`, the trees are samples, and their strings make a column whether or not they happen to be equal.
+    Static fields stay constants, as does the constant of a tree from which all the samples were taken as rows.
+    """
     check_trees(trees, "stack")
+    if separate_rows:  # the parts of a packed tree do not tell their keys
+        trees = [tree._copy() if is_packed(tree) and _has_constants(tree) else tree for tree in trees]
     batch, dim = trees[0]._batch, trees[0]._dim(dim, 1)
     for i, tree in enumerate(trees):
         if tree._batch != batch:
@@ -193,7 +225,7 @@ def stack_nodes(trees: Sequence[N], dim: int = 0, lazy: bool = False) -> N:
                 "tdfunc.cat or tdfunc.pad_sequence, or give them equal batch sizes for tdfunc.lazy_stack."
             )
     new = (*batch[:dim], len(trees), *batch[dim:])
-    return Join(lambda xs: torch.stack(xs, dim), len(batch), new, inserted(dim), lazy).nodes(trees)  # type: ignore[arg-type]
+    return Join(lambda xs: torch.stack(xs, dim), len(batch), new, inserted(dim), lazy, separate_rows).nodes(trees)  # type: ignore[arg-type]
 
 
 def cat_nodes(trees: Sequence[N], dim: int | str = 0) -> N:
@@ -207,4 +239,6 @@ def cat_nodes(trees: Sequence[N], dim: int | str = 0) -> N:
                 f"differ in dim {at} only; reshape or pad them."
             )
     new = (*batch[:at], sum([tree._batch[at] for tree in trees]), *batch[at + 1 :])
+    if any([type(tree._batch[at]) is int and tree._batch[at] == 0 for tree in trees]):
+        return Join(lambda xs: torch.cat(with_common_dtype(xs), at), len(batch), new).nodes(trees)
     return Join(lambda xs: torch.cat(xs, at), len(batch), new).nodes(trees)  # type: ignore[arg-type]

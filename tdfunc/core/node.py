@@ -41,6 +41,8 @@ class Node(Entry):
     _frozen = True
     #: The attributes of an instance that pickles leave out, beyond the four fields.
     _transient: ClassVar[tuple[str, ...]] = ()
+    #: The keys of a record that are constants whatever happens.
+    _static: ClassVar[frozenset[str]] = frozenset()
     #: On a plain tree type, the classes of the tuples and lists inside it. See `core/sequence.py`.
     _sequence_types: ClassVar[dict[str, type["Node"]]]
 

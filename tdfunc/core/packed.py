@@ -1,6 +1,7 @@
 """The packed form of a node: one buffer for each dtype and device, read through views."""
 
 import math
+import threading
 from collections.abc import ItemsView, Iterator, KeysView, Mapping, Sequence, ValuesView
 from typing import Any
 
@@ -44,7 +45,7 @@ class Packed(Buffered):
     def __init__(self, layout: Layout, parts: dict[str, Any], batch: Shape, names: Names | None, device: Any) -> None:
         self.layout, self.parts = layout, parts
         self.batch, self.names, self.device = batch, names, device
-        self._cache: tuple[int | None, dict[str, Any]] | None = None
+        self._cache: tuple[tuple[int, int] | None, dict[str, Any]] | None = None
 
     def with_parts(
         self, parts: dict[str, Any], batch: Shape, names: Names | None, device: torch.device | None
@@ -54,20 +55,26 @@ class Packed(Buffered):
     def views(self) -> dict[str, Any]:
         """The node's entries."""
         if torch.compiler.is_compiling():
-            return self._build()
+            return self._entries(self.layout.plan, self._slices())
         # Views belong to the transform in which they were made, and must track gradients whoever reads them first.
         cache, level = self._cache, transform_level()
-        if cache is None or cache[0] != level:
-            with torch.inference_mode(False), torch.enable_grad():
-                self._cache = cache = level, self._build()
-        return cache[1]
+        owner = None if level is None else (threading.get_ident(), level)
+        if cache is not None and cache[0] == owner:
+            return cache[1]
+        with torch.inference_mode(False), torch.enable_grad():
+            slices = self._slices()
+        entries = self._entries(self.layout.plan, slices)
+        # While a tracer runs, the views of a real buffer are fake tensors, which must not outlive the trace.
+        if all([type(views[0]) is Tensor or type(self.parts[part]) is not Tensor for part, views in slices.items()]):
+            self._cache = owner, entries
+        return entries
 
-    def _build(self) -> dict[str, Any]:
+    def _slices(self) -> dict[str, list[Tensor]]:
         slices = {}
         for part, shapes in self.layout.shapes.items():
             pieces = self.parts[part].split_with_sizes(self.layout.sizes[part], -1)
             slices[part] = [x if len(s) == 1 else x.view(self.batch + s) for x, s in zip(pieces, shapes, strict=True)]
-        return self._entries(self.layout.plan, slices)
+        return slices
 
     def _entries(self, plan: dict[str, Any], slices: dict[str, list[torch.Tensor]]) -> dict[str, Any]:
         data = {}

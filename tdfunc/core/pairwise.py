@@ -12,9 +12,10 @@ from tdfunc.core.join import check_classes, shared_names
 from tdfunc.core.node import N, Node, unequal_keys
 from tdfunc.core.packed import packed_alike
 from tdfunc.core.rows import expand_to
-from tdfunc.errors import MismatchError, blame
+from tdfunc.core.traverse import walk
+from tdfunc.errors import MismatchError, blame, warn
 from tdfunc.keys import Path
-from tdfunc.leaves.base import Entry, inserted, take, with_ndim
+from tdfunc.leaves.base import Entry, Placed, inserted, take, with_ndim
 from tdfunc.leaves.column import Column
 from tdfunc.leaves.constant import Constant
 from tdfunc.leaves.ragged import Ragged, is_jagged, jagged_to_ragged
@@ -138,6 +139,22 @@ def _lead(operand: Any) -> Shape | None:
     return tuple(operand.shape) if isinstance(operand, Tensor) and operand.ndim else None
 
 
+def _warn_of_outer_product(operands: Sequence[Any]) -> None:
+    """Trees whose leaves have equal shapes are meant to pair element by element, but batch sizes that differ do not."""
+    nodes = [operand for operand in operands if isinstance(operand, Node)]
+    others = [node for node in nodes if len(node._batch) != len(nodes[0]._batch)]
+    if not others or torch.compiler.is_compiling():
+        return
+    a, b = nodes[0], others[0]
+    shapes = [{path: x.shape for path, x in walk(node) if isinstance(x, Tensor)} for node in (a, b)]
+    if shapes[0] and shapes[0] == shapes[1]:
+        warn(
+            f"these trees have leaves of equal shapes, but the batch sizes {list(a._batch)} and {list(b._batch)}. "
+            "Batch dims broadcast apart from feature dims, so each row meets every row of the other tree. To pair "
+            "element by element, give both one batch size, as in tdfunc.freeze(other, tree.batch_size)."
+        )
+
+
 def broadcast(operands: Sequence[Any]) -> list[Any]:
     """Operands whose trees all have one batch size, and whose tensors have as many dims as that, or none."""
     leads = [_lead(operand) for operand in operands]
@@ -156,7 +173,7 @@ def broadcast(operands: Sequence[Any]) -> list[Any]:
 
 
 def _promotes_alike(nodes: Sequence[Node], operands: Sequence[Any]) -> bool:
-    """A 0-d leaf loses a contest of dtypes that its buffer would win. Is that ruled out?"""
+    """True if packing cannot change the result's dtype; 0-d tensors promote differently."""
     if nodes[0]._batch or not nodes[0]._data.layout.has_scalars:
         return True
     scalars = {operand.dtype for operand in operands if isinstance(operand, Tensor)}
@@ -173,6 +190,7 @@ def _unsqueezed(node: Node, at: int, count: int) -> Node:
 
 def _children(operands: Sequence[Any], batch: Shape) -> list[Any]:
     """Children of parents with this batch size, and tensors, with their further batch dims lined up."""
+    _warn_of_outer_product(operands)
     n = len(batch)
     ndim = max([len(operand._batch) for operand in operands if isinstance(operand, Node)])
     aligned = []
@@ -187,10 +205,15 @@ def _children(operands: Sequence[Any], batch: Shape) -> list[Any]:
     return aligned
 
 
-def _aligned(args: list[Any], paired: Sequence[int], rowwise: Sequence[int], n: int) -> list[Any]:
-    """Tensors led by `n` batch dims, with their feature dims lined up from the right."""
+def _aligned(args: list[Any], paired: Sequence[int], rowwise: Sequence[tuple[int, Placed]], n: int) -> list[Any]:
+    """Tensors led by `n` batch dims, with their feature dims lined up from the right.
+
+    Masks of strings and NumPy operands are made on the CPU, so tensors that go by row move to the leaf's device.
+    """
     ndim = max([args[i].ndim for i in paired])
-    for i in (*paired, *rowwise):
+    for i, operand in rowwise:
+        args[i] = operand.on_device_of(args[paired[0]])
+    for i in [*paired, *[i for i, _ in rowwise]]:
         if args[i].ndim:
             args[i] = with_ndim(args[i], ndim, n)
     return args
@@ -205,13 +228,19 @@ def _needs_rows(entries: Sequence[Any], rowwise: bool, batch: Shape) -> bool:
     return rowwise or any([entry.shape != entries[0].shape for entry in entries])
 
 
-def pointwise(op: Callable[..., Any], operands: Sequence[Any], special: Special | None = None) -> Any:
+def pointwise(
+    op: Callable[..., Any],
+    operands: Sequence[Any],
+    special: Special | None = None,
+    placed: list[tuple[int, Placed]] | None = None,
+) -> Any:
     """Apply `op` leaf by leaf. Batch dims broadcast with batch dims, and features with features.
 
     Args:
         op: The operation on tensors.
         operands: Trees, which pair by key; tensors, which broadcast against the batch size; and scalars.
-        special: Has the first word on entries that are not plain tensors.
+        special: Tried first for entries that are not plain tensors.
+        placed: The parent's copies of the tensor operands on each device.
     """
     nodes, paired, rowwise, uneven = [], [], [], False
     for i, operand in enumerate(operands):
@@ -221,9 +250,13 @@ def pointwise(op: Callable[..., Any], operands: Sequence[Any], special: Special 
             uneven = uneven or operand._batch != nodes[0]._batch
         elif isinstance(operand, Tensor) and operand.ndim:
             rowwise.append(i)
+    if uneven:
+        _warn_of_outer_product(operands)
     if rowwise or uneven:
         operands = broadcast(operands)
         nodes = [operands[i] for i in paired]
+    if placed is None:
+        placed = [(i, Placed(operands[i])) for i in rowwise]
     first, batch = nodes[0], nodes[0]._batch
     packed = packed_alike(nodes) and _promotes_alike(nodes, operands)
     datas = [node._data.parts if packed else node._data for node in nodes]
@@ -244,16 +277,21 @@ def pointwise(op: Callable[..., Any], operands: Sequence[Any], special: Special 
                 nested = nested and isinstance(args[i], Node)
                 alike = alike and nested and args[i]._batch == batch
             if nested:
-                data[key] = pointwise(op, args if alike else _children(args, batch), special)
+                same_dims = alike or all([entry._batch == batch for entry in entries])
+                data[key] = (
+                    pointwise(op, args, special, placed)
+                    if same_dims
+                    else pointwise(op, _children(args, batch), special)
+                )
             elif special is not None and (out := special(args, batch)) is not NotImplemented:
-                data[key] = out
+                data[key] = out.to(first._device) if isinstance(out, Tensor) and first._device is not None else out
             elif _needs_rows(entries, len(rowwise) > 0, batch):
                 holders = [first._like({key: a}, batch, None) if i in paired else a for i, a in enumerate(args)]
                 data[key] = by_block(lambda parts: pointwise(op, parts, special), first, key, holders)
             elif any([isinstance(entry, Entry) for entry in entries]):
                 data[key] = _passed(entries)
             else:
-                data[key] = op(*_aligned(list(args), paired, rowwise, len(batch)))
+                data[key] = op(*_aligned(list(args), paired, placed, len(batch)))
         except Exception as error:
             if packed:  # the leaves name the key
                 return pointwise(op, [o._copy() if isinstance(o, Node) else o for o in operands], special)

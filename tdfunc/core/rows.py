@@ -11,6 +11,7 @@ from tdfunc.core.construct import admit, fields_of, is_record
 from tdfunc.core.edit import find
 from tdfunc.core.join import check_classes
 from tdfunc.core.node import Node
+from tdfunc.core.numbers import category, numbers_for
 from tdfunc.core.sequence import by_position, sequence_kind
 from tdfunc.core.traverse import to_python, walk
 from tdfunc.errors import MismatchError, blame, misfit, missing
@@ -53,15 +54,21 @@ def filler(entry: Any, old: Shape, new: Shape, value: Any = 0, **options: Any) -
     return entry.new_full(shape, value, **options)
 
 
-def as_precise_as(value: Any, entry: Any) -> Any:
-    """Python floats in `value` as doubles where `entry` has doubles. `admit` alone would round them to float32."""
-    if isinstance(entry, Node) and isinstance(value, dict):
-        return {key: as_precise_as(part, find(entry, as_path(key))) for key, part in value.items()}
-    first = value
-    while isinstance(first, (list, tuple)) and len(first):
-        first = first[0]
-    wide = isinstance(entry, Tensor) and entry.dtype in (torch.float64, torch.complex128)
-    return torch.tensor(value, dtype=entry.dtype) if wide and isinstance(first, (int, float, complex)) else value
+def as_precise_as(value: Any, entry: Any, cast: bool = True) -> Any:
+    """The Python numbers in `value` as tensors that suit their leaves in `entry`. `admit` would round to float32."""
+    if isinstance(entry, Node):
+        if sequence_kind(entry) is not None and isinstance(value, (tuple, list)):
+            value = by_position(value)
+        if isinstance(value, Node) or not (isinstance(value, Mapping) or is_record(value)):
+            return value
+        return {key: as_precise_as(part, find(entry, as_path(key)), cast) for key, part in fields_of(value).items()}
+    if not isinstance(value, (int, float, complex, list, tuple, range)):
+        return value
+    if isinstance(entry, Ragged) and entry.dtype is not None:  # a new row may have a dtype of its own
+        wide = numbers_for(value, entry.dtype, cast=False)
+        fits = isinstance(wide, Tensor) and (category(wide.dtype) <= category(entry.dtype) or not wide.numel())
+        return numbers_for(value, entry.dtype) if fits else value
+    return numbers_for(value, entry.dtype, cast) if isinstance(entry, Tensor) else value
 
 
 class Write(NamedTuple):
@@ -79,11 +86,12 @@ class Plan:
     """The checked `writes` of `tree[index] = value`, and the `new` entries that must exist first. It changes nothing.
 
     The batch size of a tree or tensor `value` broadcasts to the indexed one. The leaves of a mapping, or of a tree with
-    no batch dims, broadcast as in `leaf[index] = value`.
+    no batch dims, broadcast as in `leaf[index] = value`. Python numbers take their leaf's dtype if `cast`, as for a
+    write; otherwise they stay wide, as operands.
     """
 
-    def __init__(self, tree: Node, lead: Shape, value: Any, allocate: bool) -> None:
-        self.old, self.lead, self.allocate = tree._batch, lead, allocate
+    def __init__(self, tree: Node, lead: Shape, value: Any, allocate: bool, cast: bool = True) -> None:
+        self.old, self.lead, self.allocate, self.cast = tree._batch, lead, allocate, cast
         self.writes: list[Write] = []
         self.new: list[tuple[Path, Any]] = []
         if isinstance(value, Node) and value._batch and value._batch[: len(lead)] != lead:
@@ -105,23 +113,32 @@ class Plan:
 
     def _spread(self, tree: Node, value: Any) -> None:
         """One number or tensor for every tensor leaf."""
+        given = value
         if not isinstance(value, (int, float, complex)):
             value = admit(tree._plain()._make({}, ()), value, 0)
             if not isinstance(value, Tensor):
                 raise TypeError("rows are set from a tree, a mapping, a tensor or a number. Give this value a key.")
             if not broadcasts(tuple(value.shape), self.lead):
                 raise self._unfit("a tensor of shape", value.shape, self.lead)
-            value = value.expand(self.lead)
         for path, leaf in walk(tree):
             if is_dense(leaf):
                 shape = self.lead + leaf.shape[len(self.old) :]
-                if isinstance(value, Tensor):
-                    source = with_ndim(value, len(shape))
-                else:
-                    source = leaf.new_full((), value, dtype=(leaf.new_zeros(()) + value).dtype)
+                try:
+                    source = self._for_leaf(given, value, leaf)
+                except Exception as error:
+                    blame(error, *path)
+                    raise
+                source = with_ndim(source.expand(self.lead), len(shape))
                 self.writes.append(Write(path, tree, leaf, source.expand(shape), self.lead))
             elif not isinstance(leaf, (Constant, Column)):
                 raise TypeError(f"the ragged rows at {path} are set from a tree or a mapping, not from one value.")
+
+    def _for_leaf(self, given: Any, admitted: Any, leaf: Tensor) -> Tensor:
+        """The one value of `_spread` as a tensor for this leaf."""
+        if self.cast and not isinstance(admitted, Tensor):
+            return leaf.new_full((), given)
+        exact = numbers_for(given, leaf.dtype, self.cast)
+        return exact if isinstance(exact, Tensor) else torch.as_tensor(admitted)
 
     def _pair(self, holder: Node, value: Any, prefix: Path, known: int) -> None:
         """`known` counts the leading dims of the value's leaves that are known to be batch dims."""
@@ -140,12 +157,16 @@ class Plan:
             try:
                 if sequence_kind(target) is not None and isinstance(source, (tuple, list)):
                     source = by_position(source)
+                elif isinstance(target, Node) and is_record(source) and not isinstance(source, Node):
+                    source = fields_of(source)
                 if not (isinstance(target, Node) and isinstance(source, (Node, Mapping))):
                     unset = isinstance(target, Constant) and target.data is None
                     if isinstance(target, (Constant, Column)) and not unset and isinstance(source, (int, float)):
                         source = Constant(source)
                     elif not isinstance(value, Node):
-                        source = self._admit(holder, holder._accept(key, as_precise_as(source, target)), lead)
+                        source = self._admit(
+                            holder, holder._accept(key, as_precise_as(source, target, self.cast)), lead
+                        )
                     if isinstance(target, (Constant, Column)) and not unset and sequence_kind(source) is not None:
                         source = self._as_values(to_python(source), lead)
                     if target is None or (unset and not isinstance(source, (Constant, Column))):
@@ -154,7 +175,10 @@ class Plan:
                     inner = known if isinstance(source, Node) else 0
                     self._pair(target, source, path, inner)
                 else:
-                    self.writes.append(Write(path, holder, target, self._fit(target, source, lead, known), lead))
+                    source = self._fit(target, source, lead, known)
+                    if holder._device is not None and not is_dense(target):  # such rows are stored as they come
+                        source = source.to(holder._device)
+                    self.writes.append(Write(path, holder, target, source, lead))
             except Exception as error:
                 blame(error, key)
                 raise

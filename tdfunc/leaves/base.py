@@ -31,6 +31,21 @@ def on_device_of(operand: Tensor, x: Tensor) -> Tensor:
     return operand if operand.device == x.device else operand.to(x.device)
 
 
+class Placed:
+    """An index or mask that many leaves need. It is copied once to each of their devices."""
+
+    def __init__(self, operand: Tensor) -> None:
+        self._operand, self._copies = operand, [operand]
+
+    def on_device_of(self, x: Tensor) -> Tensor:
+        """The operand on the device of `x`."""
+        for copy in self._copies:
+            if copy.device == x.device:
+                return copy
+        self._copies.append(self._operand.to(x.device))
+        return self._copies[-1]
+
+
 def with_ndim(x: Tensor, ndim: int, at: int | None = None) -> Tensor:
     """`x` with dims of size 1 inserted at `at` (by default, last) until it has `ndim` dims."""
     if x.ndim >= ndim:

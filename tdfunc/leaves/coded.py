@@ -3,88 +3,17 @@
 Batch operations act on the codes as on any tensor. Only joins and writes look at tables.
 """
 
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from tdfunc._torch import is_vmapped, shares_memory
 from tdfunc.leaves.base import Leaf, LeafFn, Rename, SplitFn
+from tdfunc.leaves.table import Table as Table
+from tdfunc.leaves.table import ids_held
 from tdfunc.typing import Shape
-
-_NO_TEXT = np.zeros(0, np.uint8), np.zeros(1, np.int64)
-
-
-class Table:
-    """Values by id. Every leaf derived from another shares its table, so an id in use never changes meaning.
-
-    The first ids are strings, in UTF-8 `text` cut at `offsets`, which forked workers share. The rest are `objects`.
-    """
-
-    def __init__(self, objects: Sequence[Any] = (), strings: tuple[np.ndarray, np.ndarray] = _NO_TEXT) -> None:
-        self.text, self.offsets = strings
-        #: How many ids come before the objects. `_read` gives their values.
-        self.fixed = len(self.offsets) - 1
-        self.objects = list(objects)
-        #: The leaves that use this table, or `None` once compiled code has made some that cannot be tracked.
-        self.users: weakref.WeakValueDictionary[int, Any] | None = None
-        if not torch.compiler.is_compiling():
-            self.users = weakref.WeakValueDictionary()
-        self._free: list[int] = []
-        self._collect_at = 0
-
-    @staticmethod
-    def of(values: Sequence[Any]) -> "Table":
-        """A table in which `values[i]` has the id `i`."""
-        if not values or not all(type(value) is str for value in values):
-            return Table(values)
-        encoded = [value.encode("utf-8", "surrogatepass") for value in values]
-        offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int64)
-        return Table((), (np.frombuffer(b"".join(encoded), np.uint8), offsets))
-
-    def __len__(self) -> int:
-        return self.fixed + len(self.objects)
-
-    def get(self, ids: Sequence[int]) -> list[Any]:
-        """The values with these ids."""
-        fixed = self.fixed
-        if not fixed:
-            return [self.objects[i] for i in ids]
-        if not self.objects:
-            return self._read(ids)
-        read = iter(self._read([i for i in ids if i < fixed]))
-        return [next(read) if i < fixed else self.objects[i - fixed] for i in ids]
-
-    def _read(self, ids: Sequence[int]) -> list[Any]:
-        text, at = self.text.data, self.offsets.data
-        return [str(text[at[i] : at[i + 1]], "utf-8", "surrogatepass") for i in ids]
-
-    def add(self, values: Sequence[Any]) -> list[int]:
-        """Store `values` for a write in place, and return their ids."""
-        if len(self._free) < len(values) and len(self.objects) >= self._collect_at:
-            self._collect()
-        slots = []
-        for value in values:
-            if not self._free:
-                self._free.append(len(self.objects))
-                self.objects.append(None)
-            slots.append(self._free.pop())
-            self.objects[slots[-1]] = value
-        return [self.fixed + slot for slot in slots]
-
-    def _collect(self) -> None:
-        """Free the objects that no live leaf refers to, seldom enough that a write costs O(1) on average."""
-        if self.users is None:
-            return
-        ids = torch.cat([leaf._ids().flatten() for leaf in list(self.users.values())])
-        used = set((ids[ids >= self.fixed] - self.fixed).tolist())
-        self._free = [slot for slot in range(len(self.objects)) if slot not in used]
-        for slot in self._free:
-            self.objects[slot] = None
-        self._collect_at = 2 * len(used) + len(ids) // 16 + 16
 
 
 class Coded(Leaf):
@@ -108,7 +37,8 @@ class Coded(Leaf):
         if torch.compiler.is_compiling():
             table.users = None
         elif table.users is not None and not is_vmapped(codes):
-            table.users[id(self)] = self
+            with ids_held():
+                table.users[id(self)] = self
 
     def _with(self, codes: Tensor, table: Table | None = None) -> Self:
         """A leaf like this one, with other codes."""
@@ -159,12 +89,18 @@ class Coded(Leaf):
         return self._with(fn(codes), Table.of(values))
 
     def _import(self, source: "Coded") -> Tensor:
-        """Codes that mean in this leaf's table what `source` holds, to be written in place before the next import."""
-        if source._table is self._table:
-            return source._codes.clone()
-        used, local = source._used()
-        position = local >> self._shift
-        return local + ((torch.tensor(self._table.add(used), dtype=torch.int64)[position] - position) << self._shift)
+        """Codes that mean in this leaf's table what `source` holds. They stay valid while the result is alive."""
+        table = self._table
+        with ids_held():
+            if source._table is table:
+                codes = source._codes.clone()
+            else:
+                used, local = source._used()
+                position, ids = local >> self._shift, torch.tensor(table.add(used), dtype=torch.int64, device="cpu")
+                codes = local + ((ids[position] - position) << self._shift)
+            if table.users is not None:
+                table.pending[id(codes), self._shift] = codes
+        return codes
 
     @property
     def batch_size(self) -> torch.Size:

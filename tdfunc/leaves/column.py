@@ -1,7 +1,8 @@
 """Columns: one Python value for each row."""
 
+import itertools
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -10,11 +11,17 @@ from torch import Tensor
 
 from tdfunc._torch import is_vmapped
 from tdfunc.errors import MismatchError
-from tdfunc.leaves.base import LeafFn, Viewing, kept_for_spawn
+from tdfunc.leaves.base import LeafFn, Rename, Viewing, kept_for_spawn
 from tdfunc.leaves.base import unwrap as unwrap
 from tdfunc.leaves.coded import Coded, Table
-from tdfunc.leaves.constant import Constant, same_value
+from tdfunc.leaves.constant import Constant
+from tdfunc.leaves.equality import equal_value
+from tdfunc.leaves.segments import is_untracked
+from tdfunc.leaves.table import ids_held
 from tdfunc.typing import Shape
+
+#: From this many rows on, a join avoids a Python call for each row.
+_LONG = 256
 
 
 class Column(Coded):
@@ -56,13 +63,33 @@ class Column(Coded):
 
     def _map(self, fn: LeafFn) -> Self:
         # Otherwise a write into the result would reach the source's column, though not its tensors.
-        return self._with(fn(self._codes) if isinstance(fn, Viewing) else self._codes.clone())
+        return self._move(fn if isinstance(fn, Viewing) else torch.clone, (), ())
+
+    def _move(self, fn: LeafFn, old: Shape, new: Shape, rename: Rename = None) -> Self:
+        with ids_held():  # until the new leaf is bound, nothing else keeps the ids that it copied
+            return self._with(fn(self._codes))
+
+    def _join(self, parts: Sequence[Coded], fn: Callable[[Sequence[Tensor]], Tensor]) -> Self:
+        """Neither a few new rows nor a long `cat` decodes the strings that are there."""
+        sizes = [part._codes.numel() for part in parts]
+        largest = parts[sizes.index(max(sizes))]._table
+        others = sum([size for part, size in zip(parts, sizes, strict=True) if part._table is not largest])
+        with ids_held():
+            if not others or max(sizes) < _LONG or not all([is_untracked(part._codes) for part in parts]):
+                return super()._join(parts, fn)
+            if 8 * (others + len(largest.objects)) < largest.fixed <= 2 * max(sizes):
+                return self._with(*_extend_table(largest, parts, fn))
+            used, codes = zip(*[_renumbered(part) for part in parts], strict=True)
+            firsts = itertools.accumulate(map(len, used), initial=0)
+            joined = fn([local + first for local, first in zip(codes, firsts, strict=False)])
+            return self._with(joined, Table.merged([part._table for part in parts], used))
 
     def _unwrapped(self) -> Any:
         return self if self.shape or is_vmapped(self._codes) else self.tolist()
 
     def _flat(self) -> list[Any]:
-        return self._table.get(self._readable().flatten().tolist())
+        with ids_held():
+            return self._table.get(self._readable().flatten().tolist())
 
     def tolist(self) -> Any:
         """The values, in lists nested as deep as the column has dims."""
@@ -72,7 +99,7 @@ class Column(Coded):
         return iter([self[i] for i in range(len(self))] if self._wraps else self.tolist())
 
     def __getitem__(self, index: Any) -> Any:
-        part = self._with(self._codes[index])
+        part = self._move(lambda codes: codes[index], (), ())
         if self._wraps:
             return part._wrapped()
         return part if part.shape else part.tolist()
@@ -96,7 +123,7 @@ class Column(Coded):
 
     def __eq__(self, other: object) -> Any:
         if isinstance(other, (list, Column)) or not self.shape:
-            return same_value(self.tolist(), other.tolist() if isinstance(other, Column) else other)
+            return equal_value(self.tolist(), other.tolist() if isinstance(other, Column) else unwrap(other))
         return self._matches(Column._filled(other.data if isinstance(other, Constant) else other, tuple(self.shape)))
 
     def __ne__(self, other: object) -> Any:
@@ -108,8 +135,8 @@ class Column(Coded):
 
     def _matches(self, other: "Column") -> Tensor:
         """Which rows hold the same value in both columns."""
-        flags = list(map(same_value, self._flat(), other._flat()))
-        return torch.tensor(flags, dtype=torch.bool).reshape(self.shape)
+        flags = list(map(equal_value, self._flat(), other._flat()))
+        return torch.tensor(flags, dtype=torch.bool, device="cpu").reshape(self.shape)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return restore_column, kept_for_spawn(self._used())
@@ -119,6 +146,31 @@ class Column(Coded):
 
     def __repr__(self) -> str:
         return f"NonTensorStack(batch_size={list(self.shape)})"
+
+
+def _renumbered(leaf: Coded) -> tuple[Tensor, Tensor]:
+    """The ids that a column uses, in ascending order, and its codes as positions among them."""
+    if len(leaf._table) > 8 * leaf._codes.numel():
+        return leaf._codes.unique(return_inverse=True)
+    is_used = torch.zeros(len(leaf._table), dtype=torch.bool, device="cpu")
+    is_used[leaf._codes] = True
+    return is_used.nonzero().flatten(), (is_used.cumsum(0) - 1)[leaf._codes]
+
+
+def _extend_table(
+    table: Table, parts: Sequence[Coded], fn: Callable[[Sequence[Tensor]], Tensor]
+) -> tuple[Tensor, Table]:
+    """The joined codes, and `table` with the values of the parts that use another one added."""
+    added: list[Any] = []
+    codes = []
+    for part in parts:
+        if part._table is table:
+            codes.append(part._codes)
+        else:
+            used, local = part._used()
+            codes.append(local + len(table) + len(added))
+            added += used
+    return fn(codes), table.extended(added)
 
 
 def restore_column(values: list[Any], codes: Tensor) -> Column:
@@ -135,7 +187,7 @@ def to_nested_lists(values: list[Any], shape: Shape) -> Any:
 
 
 def from_nested_lists(values: Any, shape: Shape) -> list[Any] | None:
-    """The inverse of `nest`, or `None` if the lists do not have this shape."""
+    """The inverse of `to_nested_lists`, or `None` if the lists do not have this shape."""
     flat = [values]
     for size in shape:
         if not all(isinstance(row, (list, tuple)) and len(row) == size for row in flat):

@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
 
 from tdfunc.leaves.base import Leaf, LeafFn, Rename, SplitFn
+from tdfunc.leaves.equality import same_value as same_value
 from tdfunc.typing import Shape
 
 
@@ -27,6 +26,8 @@ class Constant(Leaf):
 
     #: Whether this came out of a batch operation, so that its tree may be a view of another.
     _moved = False
+    #: Whether its tree was taken out of a batch as a row, so that the value is known to hold for other rows too.
+    _from_batch = False
     #: Whether this is the value of a column in a single row. Stored in a tree, it is a column again.
     _cell = False
     #: Whether this is a plain list, which becomes a column if the tree is given a batch size that it matches.
@@ -52,24 +53,29 @@ class Constant(Leaf):
         return torch.Size(self._batch)
 
     def __getitem__(self, index: Any) -> "Constant":
-        return Constant(self._value, torch.empty(()).expand(self._batch)[index].shape)
+        return Constant(self._value, torch.empty((), device="cpu").expand(self._batch)[index].shape)
 
     def tolist(self) -> Any:
         """The value once for each row of `batch_size`, in nested lists."""
         return [self[0].tolist() for _ in range(self._batch[0])] if self._batch else self._value
 
     def _move(self, fn: LeafFn, old: Shape, new: Shape, rename: Rename = None) -> "Constant":
-        if self._moved:
+        from_batch = self._from_batch or len(new) < len(old)
+        if self._moved and from_batch == self._from_batch:
             return self
         moved = Constant(self._value)
-        moved._moved = True
+        moved._moved, moved._from_batch = True, from_batch
         return moved
 
     def _split(self, fn: SplitFn, old: Shape, news: Sequence[Shape], rename: Rename = None) -> Sequence[Any]:
-        return [self._move(lambda x: x, old, old)] * len(news)
+        return [self._move(lambda x: x, old, news[0] if news else old)] * len(news)
 
     def _map(self, fn: LeafFn) -> "Constant":
-        return Constant(self._value) if self._moved else self
+        if not self._moved:
+            return self
+        copy = Constant(self._value)
+        copy._from_batch = self._from_batch
+        return copy
 
     def _unwrapped(self) -> Any:
         return self._value
@@ -82,17 +88,3 @@ class Constant(Leaf):
 
     def __repr__(self) -> str:
         return f"NonTensorData({self._value!r})"
-
-
-def same_value(a: Any, b: Any) -> bool:
-    """Whether two Python values are interchangeable. In doubt, as for lists of arrays, they are not."""
-    if a is b:
-        return True
-    try:
-        if type(a) is not type(b):
-            return False
-        if isinstance(a, (Tensor, np.ndarray, np.generic)):
-            return a.dtype == b.dtype and a.shape == b.shape and bool((a == b).all())
-        return (a == b) is True
-    except (ValueError, RuntimeError):
-        return False

@@ -9,15 +9,21 @@ import torch
 from torch import Tensor
 
 from tdfunc.core.construct import admit
+from tdfunc.core.edit import find
 from tdfunc.core.join import Join, longest
 from tdfunc.core.node import Node
+from tdfunc.core.numbers import numbers_for
 from tdfunc.core.packed import is_packed, may_be_differentiated, parts_of
 from tdfunc.core.pairwise import Special, pointwise
-from tdfunc.core.rows import as_precise_as
-from tdfunc.errors import MismatchError
+from tdfunc.core.rows import broadcasts
+from tdfunc.core.sequence import by_position, sequence_kind
+from tdfunc.core.unsigned import signed
+from tdfunc.errors import MismatchError, warn
+from tdfunc.keys import as_path
 from tdfunc.leaves.base import on_device_of, with_ndim
 from tdfunc.leaves.column import Column, as_column
 from tdfunc.leaves.constant import Constant
+from tdfunc.leaves.equality import equal_value
 from tdfunc.leaves.ragged import Ragged, is_jagged
 from tdfunc.typing import Shape
 
@@ -46,9 +52,34 @@ def as_operand(tree: Node, value: Any) -> Any:
         return value.item()
     if not isinstance(value, (Mapping, np.ndarray)):
         return value
-    return admit(
-        tree._plain()._make({}, tree._batch if isinstance(value, Mapping) else ()), as_precise_as(value, tree), 0
-    )
+    if isinstance(value, np.ndarray):
+        return admit(tree._plain()._make({}, ()), value, 0)
+    return admit(tree._plain()._make({}, tree._batch, None, tree._device), _like_leaves(value, tree), 0)
+
+
+def _like_leaves(value: Any, entry: Any) -> Any:
+    """A mapping with doubles where `entry` has doubles, and children where it has sequences."""
+    if isinstance(entry, Node) and isinstance(value, Mapping) and not isinstance(value, Node):
+        return {key: _like_leaves(part, find(entry, as_path(key))) for key, part in value.items()}
+    if sequence_kind(entry) is not None and isinstance(value, (tuple, list)):
+        return _like_leaves(by_position(value), entry)
+    is_double = isinstance(entry, Tensor) and entry.dtype in (torch.float64, torch.complex128)
+    return numbers_for(value, entry.dtype, cast=False) if is_double else value
+
+
+def by_leading_dims(mask: Any, trees: Sequence[Any]) -> Any:
+    """Line a mask with too few dims up with the leading batch dims, as indexing does."""
+    batch = longest([tree._batch for tree in trees if isinstance(tree, Node)] or [()])
+    if not isinstance(mask, Tensor) or not 0 < mask.ndim < len(batch):
+        return mask
+    if broadcasts(tuple(mask.shape), batch[: mask.ndim]):
+        return with_ndim(mask, len(batch))
+    if broadcasts(tuple(mask.shape), batch) and not torch.compiler.is_compiling():
+        warn(
+            f"masks line up with the leading batch dims, but one of shape {list(mask.shape)} fits the batch size "
+            f"{list(batch)} only from the right, and is used so. Give it a dim for each batch dim, as in mask[None]."
+        )
+    return mask
 
 
 def _for_gradients(op: Any, operand: Any) -> Any:
@@ -67,6 +98,8 @@ def call_pointwise(
 ) -> Any:
     """`op(*args, **kwargs)`, leaf by leaf. Trees may be given by keyword too."""
     operands = [_for_gradients(op, as_operand(tree, value)) for value in (*args, *kwargs.values())]
+    if special is choose_rows:
+        operands[0] = by_leading_dims(operands[0], operands)
     if not kwargs:
         return pointwise(op, operands, special)
     n, names = len(args), list(kwargs)
@@ -78,7 +111,7 @@ def _equal_values(args: Sequence[Any], batch: Shape) -> Any:
     if not all([isinstance(arg, (Constant, Column)) for arg in args]):
         return NotImplemented
     if all([isinstance(arg, Constant) for arg in args]):
-        return torch.full(batch, args[0] == args[1])
+        return torch.full(batch, equal_value(args[0].data, args[1].data), device="cpu")
     shape = longest([tuple(arg.shape) for arg in args if isinstance(arg, Column)])
     return as_column(args[0], shape)._matches(as_column(args[1], shape))
 
@@ -185,7 +218,13 @@ class Arithmetic(Node):
 
     def masked_fill(self, mask: Tensor, value: Any) -> Self:
         """A tree with `value` in the rows where `mask` holds. Dtypes stay."""
-        return pointwise(lambda x, mask: x.masked_fill(mask, value), (self, mask))
+
+        def fill(x: Tensor, mask: Tensor) -> Tensor:
+            if signed(x) is x:
+                return x.masked_fill(mask, value)
+            return torch.where(mask, signed(x.new_full((), value)), signed(x)).view(x.dtype)
+
+        return pointwise(fill, (self, by_leading_dims(mask, [self])))
 
     eq = _method("eq", _equal_values)
     ne = _method("ne", _unequal_values)

@@ -8,22 +8,21 @@ import torch
 from torch import Tensor
 
 from tdfunc.core.edit import Edit
-from tdfunc.core.index import index_device, indexed_batch, normalize
+from tdfunc.core.index import indexed_batch, normalize
 from tdfunc.core.join import Join
 from tdfunc.core.node import N
+from tdfunc.core.numbers import category
+from tdfunc.core.packed import packed_as
+from tdfunc.core.repeats import copy_from_last, flat_positions, last_writers, may_repeat, surely_distinct
 from tdfunc.core.rows import Plan, Write
+from tdfunc.core.unsigned import signed
 from tdfunc.errors import blame
-from tdfunc.leaves.base import on_device_of, with_ndim
+from tdfunc.leaves.base import Placed, with_ndim
 from tdfunc.leaves.column import Column
 from tdfunc.leaves.constant import Constant
 from tdfunc.leaves.ragged import is_dense
 
 Put = Callable[[Tensor, Tensor, Tensor], Tensor]
-
-
-def _category(dtype: torch.dtype) -> int:
-    """The order behind `torch.can_cast`, which does not compile."""
-    return 3 if dtype.is_complex else 2 if dtype.is_floating_point else int(dtype != torch.bool)
 
 
 def _set(flat: Tensor, positions: Tensor, source: Tensor) -> Tensor:
@@ -50,7 +49,7 @@ class RowUpdates(Generic[N]):
         self._lead = indexed_batch(self._items, tree._batch)
 
     def set(self, value: Any) -> N:
-        """Replace the rows."""
+        """Replace the rows. A row that is indexed twice gets the last of its values."""
         return self._apply(_set, value)
 
     def add(self, value: Any) -> N:
@@ -64,15 +63,25 @@ class RowUpdates(Generic[N]):
     def _kernel(self, put: Put) -> Callable[[Any], Tensor]:
         """Out of place and through flat positions, so that it works under vmap whichever side is mapped."""
         old, n, count = self._tree._batch, len(self._tree._batch), math.prod(self._lead)
-        positions = torch.arange(math.prod(old), device=index_device(self._items)).view(old)[self._items].flatten()
+        positions = flat_positions(self._items, old)
+        repeats = put is _set and may_repeat(self._items) and not surely_distinct(positions)
+        placed, last = Placed(positions), Placed(last_writers(positions)) if repeats else None
 
         def kernel(pair: Any) -> Tensor:
             target, source = pair
-            if put is not _set and _category(source.dtype) > _category(target.dtype):
+            if put is not _set and category(source.dtype) > category(target.dtype):
                 raise TypeError(f"a {source.dtype} value would be cut to {target.dtype}. Convert the leaf first.")
-            features = target.shape[n:]
-            flat, source = target.reshape((math.prod(old), *features)), source.to(target).reshape((count, *features))
-            return put(flat, on_device_of(positions, target), source).view(target.shape)
+            # As in torch, arithmetic on half precision is done in float32, and only its result is rounded.
+            is_narrow = put is not _set and target.dtype in (torch.float16, torch.bfloat16)
+            dtype, features = torch.float32 if is_narrow else target.dtype, target.shape[n:]
+            flat = target.reshape((math.prod(old), *features)).to(dtype)
+            source = source.to(target.device, dtype).reshape((count, *features))
+            if put is _set or category(dtype) == 1:
+                flat, source = signed(flat), signed(source)
+            if last is not None:
+                source = copy_from_last(source, last.on_device_of(target))
+            out = put(flat, placed.on_device_of(target), source).view(target.shape)
+            return out.to(target.dtype) if out.dtype == dtype else out.view(dtype)
 
         return kernel
 
@@ -82,7 +91,7 @@ class RowUpdates(Generic[N]):
         return join.entries([write.target, write.source], [write.holder._batch, write.lead])
 
     def _apply(self, put: Put, value: Any) -> N:
-        plan, kernel = Plan(self._tree, self._lead, value, allocate=False), self._kernel(put)
+        plan, kernel = Plan(self._tree, self._lead, value, allocate=False, cast=put is _set), self._kernel(put)
         with Edit(self._tree._copy() if not self._tree._frozen else self._tree) as edit:
             for path, entry in plan.new:
                 edit.put(path, entry)
@@ -100,7 +109,7 @@ class RowUpdates(Generic[N]):
                     blame(error, *write.path)
                     raise
                 edit.put(write.path, leaf)
-        return edit.tree
+        return packed_as(self._tree, edit.tree)
 
 
 class At(Generic[N]):

@@ -81,4 +81,4 @@ def torch_function(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> An
 
 def collate(batch: Any, *, collate_fn_map: Any = None) -> Any:
     """The default collation of trees: rows are stacked, and a batch from `__getitems__` is ready as it is."""
-    return batch if isinstance(batch, Node) else stack_nodes(list(batch))
+    return batch if isinstance(batch, Node) else stack_nodes(list(batch), separate_rows=True)

@@ -3,10 +3,12 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from tdfunc.core.node import Node
 from tdfunc.core.packed import is_packed, pack_node
 from tdfunc.core.sequence import SEQUENCE_KINDS, as_sequence, sequence_kind
+from tdfunc.core.traverse import replace_leaves, walk
 from tdfunc.leaves.base import kept_for_spawn
 from tdfunc.leaves.column import restore_column
 from tdfunc.leaves.constant import Constant
@@ -16,12 +18,37 @@ from tdfunc.typing import Names, Shape
 _NOT_STATE = ("_data", "_batch", "_names", "_device", "_locked", "_on_exit", "_exits")
 
 
+def _own_copy(x: Tensor) -> Tensor:
+    return x.detach().clone().requires_grad_(x.requires_grad)
+
+
+def _copies_of_views(node: Node) -> dict[int, Tensor]:
+    """Copies, by `id`, of the leaves that divide one buffer among them. pickle would write that buffer once for each.
+
+    Views that overlap are left alone, as are those of a file or of shared memory, which others are meant to see.
+    """
+    views: dict[int, dict[int, Tensor]] = {}
+    for _, leaf in walk(node):
+        if type(leaf) is Tensor and leaf.layout == torch.strided and not leaf.is_nested and leaf.is_cpu:
+            storage = leaf.untyped_storage()
+            if leaf.nbytes < storage.nbytes() and storage.resizable() and not storage.is_shared():
+                views.setdefault(storage.data_ptr(), {})[id(leaf)] = leaf
+    copies = {}
+    for group in views.values():
+        leaves = list(group.values())
+        if len(leaves) > 1 and sum(x.nbytes for x in leaves) <= leaves[0].untyped_storage().nbytes():
+            copies |= {key: _own_copy(x) for key, x in group.items()}
+    return copies
+
+
 def reduce_tree(node: Node) -> tuple[Any, ...]:
     """`Tree.__reduce__`. A packed tree is stored as plain leaves, so that its layout is no part of the format."""
     packed = is_packed(node)
-    if packed:  # a pickled view would bring its whole buffer along
-        node = node._copy()._map(lambda x: x.detach().clone().requires_grad_(x.requires_grad))
     state = {name: value for name, value in vars(node).items() if name not in _NOT_STATE + node._transient}
+    if packed:  # a pickled view would bring its whole buffer along
+        node = node._copy()._map(_own_copy)
+    elif copies := _copies_of_views(node):
+        node = replace_leaves(node, {path: copies.get(id(leaf), leaf) for path, leaf in walk(node)})
     fields = node._data, node._batch, node._names, node._device, packed, state
     if (kind := sequence_kind(node)) is not None:
         return restore_tree, kept_for_spawn((node._plain(), *fields, kind.__name__))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tdfunc.core.node import Node, names_or_none
+from tdfunc.core.numbers import wide_enough
 from tdfunc.core.pairwise import by_block
 from tdfunc.core.traverse import walk
 from tdfunc.errors import MismatchError, blame
@@ -80,7 +81,7 @@ def _per_leaf(op: Op, node: Node, dims: list[int] | str | None, keepdim: bool) -
 
 def _ragged(op: Op, node: Node, key: str, dims: list[int] | str | None) -> Tensor:
     if dims is None:
-        return op(torch.cat(_elements(node._data[key])), dim=[0], keepdim=False)
+        return op(torch.cat(wide_enough(_elements(node._data[key]))), dim=[0], keepdim=False)
     if dims != "feature":
         raise MismatchError('ragged rows reduce over everything or over dim="feature". Call to_padded_tensor() first.')
     leaf = copy.copy(jagged_to_ragged(node._data[key], node._batch))
@@ -95,15 +96,15 @@ def _across_leaves(op: Op, node: Node, dims: list[int] | str | None, keepdim: bo
     if not leaves:
         raise ValueError("reduce=True needs a tree with at least one tensor.")
     if dims is None:
-        return op(torch.cat(_elements(node)), dim=[0], keepdim=False)
+        return op(torch.cat(wide_enough(_elements(node))), dim=[0], keepdim=False)
     n = len(node._batch)
     if any([isinstance(jagged_to_ragged(leaf, node._batch), Ragged) for leaf in leaves]):
         raise MismatchError("with a dim, reduce=True needs dense leaves. Call to_padded_tensor() first.")
     if not isinstance(dims, list):
-        return op(torch.cat([_features(leaf, n) for leaf in leaves], n), dim=[n], keepdim=keepdim)
+        return op(torch.cat(wide_enough([_features(leaf, n) for leaf in leaves]), n), dim=[n], keepdim=keepdim)
     if any([leaf.shape != leaves[0].shape for leaf in leaves]):
         raise MismatchError('over a batch dim, reduce=True needs leaves of one shape. Reduce dim="feature" first.')
-    return op(torch.cat(leaves, dims[0]), dim=dims, keepdim=keepdim)
+    return op(torch.cat(wide_enough(leaves), dims[0]), dim=dims, keepdim=keepdim)
 
 
 def reduce_node(op: Op, node: Node, dim: Dims, keepdim: bool, reduce: bool) -> Any:

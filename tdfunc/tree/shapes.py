@@ -11,8 +11,9 @@ from tdfunc.core.batch import as_names, as_sizes, relabel
 from tdfunc.core.index import probe
 from tdfunc.core.node import Node
 from tdfunc.core.rows import expand_to
+from tdfunc.core.unsigned import as_bits
 from tdfunc.errors import MismatchError
-from tdfunc.leaves.base import inserted, on_device_of, removed
+from tdfunc.leaves.base import Placed, inserted, removed
 from tdfunc.typing import Dim, Names, Shape
 
 
@@ -148,11 +149,10 @@ class Shaping(Node):
         if dim is None:
             return self.flatten().repeat_interleave(repeats, 0)
         at = self._dim(dim)
-        device = repeats.device if isinstance(repeats, Tensor) else None
+        device = repeats.device if isinstance(repeats, Tensor) else "cpu"
         rows = torch.arange(self._batch[at], device=device).repeat_interleave(repeats)
-        return self._move(
-            lambda x: x.index_select(at, on_device_of(rows, x)), self._batch, self._sized(at, rows.shape[0])
-        )
+        placed, new = Placed(rows), self._sized(at, rows.shape[0])
+        return self._move(as_bits(lambda x: x.index_select(at, placed.on_device_of(x))), self._batch, new)
 
     def narrow(self, dim: Dim, start: int, length: int) -> Self:
         """`length` rows along `dim`, from `start` on."""
@@ -163,7 +163,7 @@ class Shaping(Node):
     def flip(self, *dims: Any) -> Self:
         """Reverse the rows along these batch dims."""
         found = self._dims(dims[0] if len(dims) == 1 else dims)
-        return self._move(lambda x: x.flip(found), self._batch, self._batch)
+        return self._move(as_bits(lambda x: x.flip(found)), self._batch, self._batch)
 
     def roll(self, shifts: int | Sequence[int], dims: Dim | Sequence[Dim] | None = None) -> Self:
         """Shift rows along `dims`, wrapping around. With no `dims`, shift them in flattened order."""

@@ -11,9 +11,10 @@ from tdfunc.core import dims
 from tdfunc.core.edit import lookup
 from tdfunc.core.index import ITERATION, index_node, probe
 from tdfunc.core.node import Node
+from tdfunc.core.unsigned import as_bits
 from tdfunc.errors import MismatchError
 from tdfunc.keys import NestedKey, as_path, is_key
-from tdfunc.leaves.base import Entry, on_device_of, with_ndim
+from tdfunc.leaves.base import Entry, Placed, with_ndim
 from tdfunc.leaves.column import unwrap
 from tdfunc.leaves.constant import Constant
 from tdfunc.tree.at import At
@@ -87,8 +88,9 @@ class Indexing(Node):
         if index.ndim != n:
             raise MismatchError(f"gather: the index {list(new)} needs one dim for each in {list(self._batch)}.")
         probe(self._batch, index.device).gather(at, index)
+        placed = Placed(index)
         return self._move(
-            lambda x: x.gather(at, with_ndim(on_device_of(index, x), x.ndim).expand(new + x.shape[n:])),
+            as_bits(lambda x: x.gather(at, with_ndim(placed.on_device_of(x), x.ndim).expand(new + x.shape[n:]))),
             self._batch,
             new,
         )

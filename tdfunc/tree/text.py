@@ -43,9 +43,27 @@ def is_shaped(leaf: Any) -> bool:
 
 def describe(leaf: Any) -> tuple[str, list[str]]:
     """The kind and the sizes of a shaped leaf."""
-    if isinstance(leaf, Ragged) and leaf.batch_size.numel() > MAX_RAGGED_ROWS:
+    if isinstance(leaf, Ragged) and leaf.batch_size.numel() > MAX_RAGGED_ROWS and leaf._flat_table() is None:
         return "ragged", [*show_sizes(leaf.batch_size), "..."]
+    if isinstance(leaf, Ragged):
+        return _describe_rows(leaf)
     return leaf_kind(leaf), show_sizes(leaf.shape)
+
+
+def _row_kind(entry: Any) -> str:
+    if isinstance(entry, Node):
+        return "tree"
+    if isinstance(entry, Constant):
+        return "None" if entry.data is None else type(entry.data).__name__
+    return "absent" if entry is None else leaf_kind(entry)
+
+
+def _describe_rows(leaf: Ragged) -> tuple[str, list[str]]:
+    """Ragged rows never look like a dense tensor: they show a star for a size, or else say what they hold."""
+    kinds, sizes = list(dict.fromkeys(_row_kind(entry) for entry, _ in leaf._samples())), show_sizes(leaf.shape)
+    if len(kinds) == 1 and "*" in sizes:
+        return leaf_kind(leaf), sizes
+    return f"ragged({' | '.join(sorted(kinds))})" if kinds else "ragged", sizes
 
 
 def show_value(leaf: Any) -> str:

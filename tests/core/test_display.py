@@ -100,7 +100,7 @@ def test_leaves_that_cannot_be_measured_make_the_total_a_bound():
     rows = [torch.zeros(n, 3) for n in (1, 2)]
     tree = tdfunc.lazy_stack([tdfunc.freeze({"ragged": row}) for row in rows])
     page = Page(tree.update({"jagged": torch.nested.nested_tensor(rows, layout=torch.jagged), "word": ["a", "b"]}))
-    assert page.cells("ragged") == ["[2]", "[*, 3]", "float32", "", "", ""]
+    assert page.cells("ragged") == ["[2]", "[*, 3]", "float32", "cpu", "", ""]
     assert page.cells("jagged") == ["[2]", "[*, 3]", "float32", "cpu", "36 B", ""]
     assert page.cells("word") == ["[2]", "[]", "column", "", "", ""]
     assert page.cells("FrozenTensorDict")[4] == "≥ 36 B"
