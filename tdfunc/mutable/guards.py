@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tdfunc._torch import view_base
 from tdfunc.leaves.ragged import is_jagged
-from tdfunc.storage.regions import region_of
+from tdfunc.storage.mapping.regions import check_current, region_of
 
 
 def _is_view_of_a_leaf(tensor: Tensor) -> bool:
@@ -16,11 +16,18 @@ def _is_view_of_a_leaf(tensor: Tensor) -> bool:
     return base is not None and base.is_leaf and base.requires_grad
 
 
+def _stands_for_a_view(tensor: Tensor) -> bool:
+    """Whether indexing had to copy these rows of a ragged leaf, where it gives views of the tensors beside them."""
+    base = None if torch.compiler.is_compiling() else view_base(tensor)
+    return getattr(tensor, "stands_for_a_view", False) or getattr(base, "stands_for_a_view", False)
+
+
 def check_writable(target: Tensor) -> None:
-    """Raise now if torch would refuse to write into `target`, or would write several rows at once."""
-    if target.is_nested and getattr(target, "stands_for_a_view", False):
+    """Raise now if torch would refuse to write into `target`, or if the write would be lost or hit other rows."""
+    check_current(target)
+    if _stands_for_a_view(target):
         raise RuntimeError(
-            "a slice of a jagged tensor is a copy, so this write would not reach its source. Write through the source, "
+            "this slice of ragged rows is a copy, so the write would not reach its source. Write through the source, "
             "as in td[index] = value, or clone() the slice."
         )
     if target.requires_grad and torch.is_grad_enabled() and (target.is_leaf or _is_view_of_a_leaf(target)):

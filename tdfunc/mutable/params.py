@@ -1,15 +1,20 @@
 """A mutable tree that is also a module, so that the module that holds it finds its tensors."""
 
 from collections.abc import Iterator, Mapping, MutableMapping
-from typing import Any
+from typing import Any, Self
 
+import torch
 from torch import Tensor, no_grad
 from torch.nn import Module, Parameter
 
 from tdfunc._torch import BUFFERS, MODULES, PARAMETERS
 from tdfunc.core.construct import admit
+from tdfunc.core.edit import find
 from tdfunc.core.node import Node
+from tdfunc.core.sequence import SequenceNode, as_sequence, sequence_kind
+from tdfunc.core.traverse import replace_leaves, walk
 from tdfunc.errors import blame
+from tdfunc.mutable.assignment import Source
 from tdfunc.mutable.tensordict import TensorDict
 from tdfunc.typing import Names, Shape
 
@@ -69,6 +74,7 @@ class TensorDictParams(TensorDict, Module):
             the others buffers.
         no_convert: Make a buffer of every tensor that is not a `Parameter` already.
         lock: Lock the keys.
+        fields: More arguments of `TensorDict`, such as `batch_size` and `device`.
     """
 
     __hash__ = Module.__hash__
@@ -83,7 +89,9 @@ class TensorDictParams(TensorDict, Module):
     zero_ = no_grad()(TensorDict.zero_)  # type: ignore[assignment]
     apply_ = no_grad()(TensorDict.apply_)
 
-    def __init__(self, parameters: Any = None, *, no_convert: bool = False, lock: bool = False, **fields: Any) -> None:
+    def __init__(
+        self, parameters: "Source | None" = None, *, no_convert: bool = False, lock: bool = False, **fields: Any
+    ) -> None:
         Module.__init__(self)
         self._no_convert, self._device = no_convert, None
         self._fill(TensorDict(**fields) if parameters is None else TensorDict(parameters, **fields), {})
@@ -91,7 +99,7 @@ class TensorDictParams(TensorDict, Module):
             self.lock_()
 
     def _fill(self, source: Node, made: dict[int, Tensor]) -> None:
-        self._batch, self._names = source._batch, source._names
+        self._batch, self._names, self._device = source._batch, source._names, source._device
         for key, value in source._data.items():
             try:
                 self._data[key] = self._registered(value, made)
@@ -102,7 +110,7 @@ class TensorDictParams(TensorDict, Module):
     def _registered(self, entry: Any, made: dict[int, Tensor]) -> Any:
         """An entry in the form in which a module holds it. `made` keeps ties."""
         if isinstance(entry, Node):
-            child = TensorDictParams(no_convert=self._no_convert)
+            child = _CHILD_TYPES[sequence_kind(entry)](no_convert=self._no_convert)
             child._fill(entry, made)
             return child
         if not isinstance(entry, Tensor):
@@ -120,6 +128,49 @@ class TensorDictParams(TensorDict, Module):
         self._data.clear()
         self._data.update(entries)
 
+    @property
+    def _device(self) -> torch.device | None:
+        """The owner's `to` moves the tensors without a word to this tree, so a declared device is read off them."""
+        declared = self.__dict__["_device"]
+        if declared is None:
+            return None
+        return next((x.device for _, x in walk(self)), declared)
+
+    @_device.setter
+    def _device(self, device: torch.device | None) -> None:
+        self.__dict__["_device"] = device
+
+    def _tied_alike(self, result: Any) -> Any:
+        """`result`, with one tensor under all the keys that share one here."""
+        if result is self:
+            return result
+        copies: dict[int, Tensor] = {}
+        return replace_leaves(result, {path: copies.setdefault(id(x), find(result, path)) for path, x in walk(self)})
+
+    def clone(self, recurse: bool = True) -> Self:
+        """Copy the tensors. A weight that is under several keys is copied once, and stays tied.
+
+        Args:
+            recurse: With `False`, copy only the nesting.
+
+        Returns:
+            A plain `TensorDict`.
+        """
+        return self._tied_alike(super().clone(recurse))
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        """Convert the tensors. A weight that is under several keys stays tied.
+
+        Args:
+            args: Those of `TensorDict.to`.
+            kwargs: Those of `TensorDict.to`.
+
+        Returns:
+            A plain `TensorDict`, or this tree if nothing changes.
+        """
+        result = super().to(*args, **kwargs)
+        return result._become(self._tied_alike(result)) if result is not self else self
+
     def _accept(self, key: str, value: Any) -> Any:
         return self._registered(admit(self, value, 1), {})
 
@@ -131,7 +182,33 @@ class TensorDictParams(TensorDict, Module):
         return TensorDict._make(*args, **kwargs)
 
     def _like(self, data: Any, batch: Shape, names: Names | None) -> Any:
-        return TensorDict._make(data, batch, names)
+        return self._make(data, batch, names, self._device)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (), {**self.__dict__, "_on_exit": None, "_exits": ()}
+
+
+class _ParamsSequence(SequenceNode, TensorDictParams):
+    """A tuple or a list inside `TensorDictParams`."""
+
+    @classmethod
+    def _make(cls, *args: Any, **kwargs: Any) -> Any:
+        return as_sequence(TensorDict._make(*args, **kwargs), cls._kind)
+
+    def _accept(self, key: str, value: Any) -> Any:
+        return TensorDictParams._accept(self, key, super()._accept(key, value))
+
+
+class ParamsTuple(_ParamsSequence):
+    """Pickles name this class."""
+
+    _kind = tuple
+
+
+class ParamsList(_ParamsSequence):
+    """Pickles name this class."""
+
+    _kind = list
+
+
+_CHILD_TYPES: dict[type | None, type[TensorDictParams]] = {None: TensorDictParams, tuple: ParamsTuple, list: ParamsList}

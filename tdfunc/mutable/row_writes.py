@@ -20,8 +20,7 @@ from tdfunc.leaves.column import Column, as_column
 from tdfunc.leaves.constant import Constant
 from tdfunc.leaves.ragged import as_ragged, is_dense
 from tdfunc.mutable.guards import check_writable, may_overlap, memories_of, memory_of
-from tdfunc.storage.arrays import as_numpy
-from tdfunc.storage.regions import check_current
+from tdfunc.storage.codec.arrays import as_numpy
 from tdfunc.tree.at import RowUpdates
 
 #: From this many elements on, NumPy repays the cost of the checks.
@@ -84,9 +83,11 @@ def _coded_source(write: Write) -> Coded:
         shape = write.lead + write.target.shape[len(write.holder._batch) :]
         source = as_column(write.source, shape)
         return source._with(source._codes.expand(shape).clone())
-    return as_ragged(
-        write.source._map(torch.clone) if isinstance(write.source, Entry) else write.source.clone(), write.lead
-    )
+
+    def copied(x: Tensor) -> Tensor:
+        return x.to(write.holder._device or x.device, copy=True)
+
+    return as_ragged(write.source._map(copied) if isinstance(write.source, Entry) else copied(write.source), write.lead)
 
 
 def write_rows(tree: Node, index: Any, value: Any, allocate: bool) -> None:
@@ -112,7 +113,6 @@ def write_rows(tree: Node, index: Any, value: Any, allocate: bool) -> None:
                     raise write.holder._frozen_error()
                 if is_dense(target):
                     check_writable(target)
-                    check_current(target)
                     ready.append((target, source.to(target.device, target.dtype, copy=may_overlap(source, written))))
                 elif isinstance(target, Coded):
                     check_writable(target._codes)

@@ -1,27 +1,18 @@
-"""Changing the keys, batch size and names of a tree in place."""
+"""Removing and renaming keys in place."""
 
-from collections.abc import Sequence
 from typing import Any, Self
 
-import torch
-
-from tdfunc.core.batch import as_batch, as_device, as_names, leaf_shapes, longest_batch, rebatch, relabel_
 from tdfunc.core.edit import Edit, find, lookup
 from tdfunc.core.node import Node
+from tdfunc.core.traverse import walk
 from tdfunc.keys import NestedKey, as_path
 from tdfunc.mutable.writable import Writable
 from tdfunc.tree.reading import MISSING
 
 
-def _auto_sized(node: Node, batch_dims: int | None) -> Node:
-    """Each node with the longest batch size that its own leaves allow."""
-    sized = rebatch(
-        node, (longest_batch(node) if leaf_shapes(node) else node._batch or longest_batch(node))[:batch_dims]
-    )
-    for key, value in sized._data.items():
-        if isinstance(value, Node) and leaf_shapes(value):
-            sized._data[key] = _auto_sized(value, batch_dims)
-    return sized
+def is_hollow(entry: object) -> bool:
+    """Whether an entry is a child with no leaf at any depth."""
+    return isinstance(entry, Node) and not walk(entry)
 
 
 class KeyMutation(Writable):
@@ -31,12 +22,27 @@ class KeyMutation(Writable):
         self.del_(key)
 
     def del_(self, key: NestedKey) -> Self:
-        """Remove a key, which must exist."""
+        """Remove a key, which must exist.
+
+        Args:
+            key: The key.
+
+        Returns:
+            This tree.
+        """
         self.pop(key)
         return self
 
-    def pop(self, key: NestedKey, default: Any = MISSING) -> Any:
-        """Remove a key and return its entry. Without `default`, the key must exist."""
+    def pop(self, key: NestedKey, default: object = MISSING) -> Any:
+        """Remove a key.
+
+        Args:
+            key: The key.
+            default: What to return if it is missing. Without one, that raises.
+
+        Returns:
+            Its entry, as `get` gives it.
+        """
         path = as_path(key)
         if default is not MISSING and find(self, path) is None:
             return default
@@ -44,14 +50,83 @@ class KeyMutation(Writable):
         Edit(self, in_place=True).remove([path])
         return self._expose(entry)
 
+    def popitem(self) -> tuple[str, Any]:
+        """Remove the top-level key that was added last.
+
+        Returns:
+            The key and its entry.
+        """
+        if not self._data:
+            raise KeyError("popitem: the tree has no keys.")
+        key = list(self._data)[-1]
+        return key, self.pop(key)
+
+    def separates(
+        self, *keys: NestedKey, default: object = MISSING, strict: bool = True, filter_empty: bool = True
+    ) -> Self:
+        """Move some entries out of this tree, into a new one.
+
+        Args:
+            keys: Their keys.
+            default: What the new tree has in place of a missing entry.
+            strict: Raise for a missing key, unless there is a `default`. Otherwise the default is `None`.
+            filter_empty: Also remove the children that lose their last leaf.
+
+        Returns:
+            The new tree.
+        """
+        taken = self.select(*keys, strict=strict and default is MISSING)
+        taken.update({key: None if default is MISSING else default for key in keys if key not in self})
+        paths = [as_path(key) for key in keys if key in self]
+        rest = self.exclude(*paths)
+        parents = [path[:i] for path in paths for i in range(1, len(path))] if filter_empty else []
+        Edit(self, in_place=True).remove(paths + [path for path in parents if is_hollow(find(rest, path))])
+        return taken
+
+    def split_keys(self, *key_sets: Any, inplace: bool = False, **options: Any) -> tuple[Self, ...]:
+        """Divide the entries among several trees.
+
+        Args:
+            key_sets: The keys of each tree.
+            inplace: Remove those entries from this tree, which is then the last of the results.
+            options: Those of a frozen tree's `split_keys`.
+
+        Returns:
+            A tree for each set of keys, and one with the other entries.
+        """
+        *parts, rest = super().split_keys(*key_sets, **options)
+        return (*parts, self._become(rest) if inplace else rest)
+
+    def filter_empty_(self) -> Self:
+        """Remove the children that have no leaf at any depth.
+
+        Returns:
+            This tree.
+        """
+        Edit(self, in_place=True).remove([path for path, entry in walk(self, branches=True) if is_hollow(entry)])
+        return self
+
     def clear(self) -> Self:
-        """Remove all keys."""
+        """Remove all keys.
+
+        Returns:
+            This tree.
+        """
         self._check_unlocked()
         self._data.clear()
         return self
 
-    def setdefault(self, key: NestedKey, default: Any) -> Any:
-        """The entry at `key`, which is first set to `default` if it is missing."""
+    def setdefault(self, key: NestedKey, default: object, inplace: bool = False) -> Any:
+        """Set a key unless it exists.
+
+        Args:
+            key: The key.
+            default: Its value if it is missing.
+            inplace: Makes no difference, since an entry that exists is never written.
+
+        Returns:
+            Its entry, as `get` gives it.
+        """
         if key not in self:
             self[key] = default  # type: ignore[index]
         return self.get(key)
@@ -59,80 +134,56 @@ class KeyMutation(Writable):
     set_default = setdefault
 
     def create_nested(self, key: NestedKey) -> Self:
-        """Set `key` to an empty child."""
+        """Set `key` to an empty child.
+
+        Args:
+            key: The key.
+
+        Returns:
+            This tree.
+        """
         return self.set(key, {})
 
     def rename_key_(self, old_key: NestedKey, new_key: NestedKey, safe: bool = False) -> Self:
-        """Move an entry to another key. With `safe`, that key must be free."""
+        """Move an entry to another key.
+
+        Args:
+            old_key: Its key, which must exist.
+            new_key: Its new key.
+            safe: Raise if that key exists, rather than replace its entry.
+
+        Returns:
+            This tree.
+        """
         with Edit(self, in_place=True) as edit:
             edit.rename(as_path(old_key), as_path(new_key), safe)
         return self
 
     def select(self, *keys: NestedKey, inplace: bool = False, strict: bool = True) -> Self:
-        """Only these keys: in a new tree, or with `inplace` in this one. Unless `strict`, they may be missing."""
+        """Keep only some keys.
+
+        Args:
+            keys: The keys, in the order that they will have.
+            inplace: Change this tree, and make no new one.
+            strict: Raise if one is missing.
+
+        Returns:
+            The new tree, or this one.
+        """
         result = super().select(*keys, strict=strict)
         return self._become(result) if inplace else result
 
     def exclude(self, *keys: NestedKey, inplace: bool = False) -> Self:
-        """All but these keys: in a new tree, or with `inplace` in this one."""
+        """Leave out some keys.
+
+        Args:
+            keys: The keys. Missing ones are passed over.
+            inplace: Change this tree, and make no new one.
+
+        Returns:
+            The new tree, or this one.
+        """
         if not inplace:
             return super().exclude(*keys)
         Edit(self, in_place=True).remove([as_path(key) for key in keys])
-        return self
-
-    def flatten_keys(self, separator: str = ".", inplace: bool = False) -> Self:
-        """Join each leaf's path into one key: in a new tree, or with `inplace` in this one."""
-        result = super().flatten_keys(separator)
-        return self._become(result) if inplace else result
-
-    def unflatten_keys(self, separator: str = ".", inplace: bool = False) -> Self:
-        """Split keys into paths: in a new tree, or with `inplace` in this one."""
-        result = super().unflatten_keys(separator)
-        return self._become(result) if inplace else result
-
-    def masked_select_(self, mask: torch.Tensor) -> Self:
-        """Keep only the rows where `mask` is true. The children are replaced, since other trees may share them."""
-        self._check_unlocked()
-        kept = self.masked_select(mask)
-        return self.clear()._become(kept)
-
-    @property
-    def batch_size(self) -> torch.Size:
-        """The dims that lead the shape of every leaf. Assign any other that does."""
-        return torch.Size(self._batch)
-
-    @batch_size.setter
-    def batch_size(self, batch_size: Sequence[int] | int) -> None:
-        self._become(rebatch(self, as_batch(batch_size)))
-
-    def auto_batch_size_(self, batch_dims: int | None = None) -> Self:
-        """Give this tree and each child the longest batch size that fits, of at most `batch_dims` dims."""
-        return self._become(_auto_sized(self, batch_dims))
-
-    @property
-    def names(self) -> list[str | None]:
-        """A name or `None` for each batch dim. Assign a list, or `None` to drop them."""
-        return super().names
-
-    @names.setter
-    def names(self, names: Sequence[str | None] | None) -> None:
-        if self._frozen:
-            raise self._frozen_error()
-        relabel_(self, as_names(names, self._batch) or (None,) * len(self._batch), self._device)
-
-    @property
-    def device(self) -> torch.device | None:
-        """The device given to the constructor or to `to`, to which new entries move. `None` if none was given."""
-        return self._device
-
-    @device.setter
-    def device(self, device: Any) -> None:  # Lightning assigns every field of a dataclass, changed or not
-        if as_device(device) != self._device:
-            raise RuntimeError("a tree's device cannot be assigned. Use tree.to(device), or clear_device_().")
-
-    def clear_device_(self) -> Self:
-        """Forget `device`, so that new entries stay where they are."""
-        if self._frozen:
-            raise self._frozen_error()
-        relabel_(self, None, None)
         return self

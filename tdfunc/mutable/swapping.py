@@ -1,19 +1,44 @@
 """tensordict's way to move tensors out of a module and into one. Unlike `nn.call`, the latter changes the module."""
 
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from tdfunc.core.traverse import from_paths
+from tdfunc.core.join import stack_nodes
+from tdfunc.core.traverse import from_paths, walk
 from tdfunc.errors import MismatchError, show
 from tdfunc.keys import Path
+from tdfunc.leaves.base import unwrap
+from tdfunc.leaves.constant import Constant
 from tdfunc.modules.call import same_tensor
+from tdfunc.modules.members import stack_tensors
 from tdfunc.modules.state import Place, locate, module_tensors, require_module
-from tdfunc.mutable.writable import Writable
+from tdfunc.mutable.writable import OnExit
+from tdfunc.tree.base import Tree
+from tdfunc.tree.frozen import FrozenTensorDict
 
-W = TypeVar("W", bound=Writable)
+
+def tensors_of(module: Module, use_state_dict: bool) -> dict[Path, Any]:
+    """A module's own parameters and buffers, or else the values of its `state_dict`."""
+    if not use_state_dict:
+        return module_tensors(module)
+    state = module.state_dict().items()
+    return {tuple(key.split(".")): x if isinstance(x, Tensor) else Constant(x) for key, x in state}
+
+
+def stacked_tensors(modules: Sequence[Module], use_state_dict: bool, expand_identical: bool) -> dict[Path, Any]:
+    """`tensors_of` several modules, stacked. With `expand_identical`, one that all of them hold is not copied."""
+    if use_state_dict:
+        return dict(walk(stack_nodes([from_paths(FrozenTensorDict, tensors_of(module, True)) for module in modules])))
+    stacked = stack_tensors(modules)
+    members = [module_tensors(module) for module in modules] if expand_identical else [{}]
+    for path, x in members[0].items():
+        if all([member[path] is x for member in members]):
+            stacked[path] = x.expand(len(modules), *x.shape)
+    return stacked
 
 
 def _is_data(x: Tensor) -> bool:
@@ -21,13 +46,19 @@ def _is_data(x: Tensor) -> bool:
     return not (torch.compiler.is_compiling() or x.requires_grad or torch.func.debug_unwrap(x) is not x)
 
 
-def _planned(module: Module, places: list[Place]) -> list[Place]:
+def _planned(module: Module, places: list[Place], as_parameters: bool) -> list[Place]:
     """The writes to make: data become parameters where those were, and weights that were tied stay so."""
     planned: dict[Path, Place] = {}
     firsts: dict[int, tuple[Tensor, Tensor]] = {}
     for path, table, is_parameter, given in places:
         old, new = table[path[-1]], given
-        if is_parameter and isinstance(old, Parameter) and not isinstance(new, Parameter) and _is_data(new):
+        if (
+            as_parameters
+            and is_parameter
+            and isinstance(old, Parameter)
+            and not isinstance(new, Parameter)
+            and _is_data(new)
+        ):
             new = Parameter(new, old.requires_grad and (new.is_floating_point() or new.is_complex()))
         if old is not None and id(old) in firsts:
             first, made = firsts[id(old)]
@@ -51,23 +82,41 @@ def _copy_into(places: list[Place]) -> None:
             table[path[-1]].copy_(new)
 
 
-def to_module(tree: W, module: Module, inplace: bool) -> W:
-    """`TensorDict.to_module`."""
+def _put_into(places: list[Place]) -> None:
+    for path, table, _, new in places:
+        table[path[-1]] = new
+
+
+def _snapshot(places: list[Place], copy: bool) -> list[Place]:
+    """`places` with the tensors that are there now, or with copies of those."""
+    held = [(path, table, kind, table[path[-1]]) for path, table, kind, _ in places]
+    return [(path, table, kind, x.detach().clone() if copy and x is not None else x) for path, table, kind, x in held]
+
+
+def _load_state(tree: Tree, module: Module, inplace: bool) -> None:
+    state = {".".join(path): unwrap(leaf) for path, leaf in walk(tree)}
+    if not all([isinstance(x, Parameter) or _is_data(x) for x in state.values() if isinstance(x, Tensor)]):
+        raise ValueError("load_state_dict would cut these tensors off from their gradients. Drop use_state_dict.")
+    if unknown := module.load_state_dict(state, strict=False, assign=not inplace).unexpected_keys:
+        raise KeyError(f"the keys {unknown} name nothing in {type(module).__name__}. Rename or exclude them.")
+
+
+def swap(
+    tree: Tree, module: Module, inplace: bool, use_state_dict: bool, as_parameters: bool
+) -> tuple[dict[Path, Tensor], OnExit]:
+    """Put the tensors of `tree` into `module`. Gives those that it had, and what puts them back."""
     require_module(module)
-    places = locate(module, tree, [])
-    places = places if inplace else _planned(module, places)
-    before: list[Any] = [(path, table, kind, table[path[-1]]) for path, table, kind, _ in places]
-    if inplace:
-        before = [(path, table, kind, x if x is None else x.detach().clone()) for path, table, kind, x in before]
-
-    def write(places: Any) -> None:
-        if inplace:
-            _copy_into(places)
-            return
-        for path, table, _, new in places:
-            table[path[-1]] = new
-
-    write(places)
-    old = from_paths(type(tree._rekeyed()), {path: x for path, _, _, x in before if x is not None})
-    old._on_exit = lambda _: write(before)
-    return old
+    write = _copy_into if inplace else _put_into
+    places = locate(module, module_tensors(module) if use_state_dict else tree, [])
+    if not (inplace or use_state_dict):
+        places = _planned(module, places, as_parameters)
+    before = _snapshot(places, copy=inplace)
+    if use_state_dict:
+        try:
+            _load_state(tree, module, inplace)
+        except Exception:
+            write(before)
+            raise
+    else:
+        write(places)
+    return {path: x for path, _, _, x in before if x is not None}, lambda tree, failed: write(before)

@@ -1,87 +1,54 @@
 """Typed records over the same node."""
 
-import copy
 import dataclasses
-import inspect
-import types
-from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, dataclass_transform, overload
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, dataclass_transform
 
-import numpy as np
 from torch import Tensor
 
 from tdfunc.core.construct import construct, fields_of
 from tdfunc.core.join import stack_nodes
 from tdfunc.core.node import Node
+from tdfunc.core.traverse import with_entries
+from tdfunc.errors import KeyMismatchError
+from tdfunc.keys import as_path
 from tdfunc.leaves.base import Entry
-from tdfunc.leaves.column import unwrap
 from tdfunc.leaves.constant import Constant
 from tdfunc.mutable.base import Mutable
-from tdfunc.mutable.reserved import RESERVED_NAMES
+from tdfunc.mutable.constructors import Sizing
+from tdfunc.mutable.declaration import (
+    HIDDEN,
+    base_with,
+    casting_of,
+    check_name,
+    field_property,
+    plain_dataclass,
+    rules_of,
+)
+from tdfunc.mutable.fields import Casting, FieldRule, differing_static_field, field
 from tdfunc.mutable.tensordict import TensorDict
 from tdfunc.mutable.writable import WITH_VIEWS
+from tdfunc.tree.base import Tree
 from tdfunc.tree.frozen import FrozenTensorDict
-from tdfunc.typing import Names, Shape
+from tdfunc.typing import Device, Index, Names, Shape
 
 T = TypeVar("T")
 
-# `dataclasses.replace` passes these back to the constructor, while `dataclasses.fields` does not list them.
-_HIDDEN: Any = dataclasses.make_dataclass(
-    "Hidden",
-    [(name, dataclasses.InitVar, None) for name in ("batch_size", "device", "names", "_original")],
-    kw_only=True,
-)
 
-
-def _holds_rows(value: Any, batch: Shape) -> bool:
-    """Whether a value in a field that is not annotated as a tensor still has an entry for each row."""
-    if isinstance(value, dict):
-        return any(
-            [
-                isinstance(part, (Tensor, np.ndarray, Entry)) or (isinstance(part, dict) and _holds_rows(part, batch))
-                for part in value.values()
-            ]
-        )
-    if isinstance(value, list):
-        return not batch or len(value) == batch[0]
-    return not batch if isinstance(value, (int, float, complex)) else type(value) is not tuple
-
-
-def _note_init_vars(self: Any, *values: Any) -> None:
-    self._init_vars = values
-
-
-def _plain_dataclass(cls: type, kw_only: bool) -> Any:
-    """An ordinary dataclass with the fields of `cls`. It binds the constructor's arguments and supplies defaults."""
-    annotations, defaults = {}, {}
-    for base in reversed(cls.__mro__[1:]):
-        for name, field in vars(base).get("__dataclass_fields__", {}).items():
-            if name not in _HIDDEN.__dataclass_fields__:
-                annotations[name], defaults[name] = field.type, copy.copy(field)
-    for name, annotation in inspect.get_annotations(cls).items():
-        annotations[name] = annotation
-        defaults.pop(name, None)
-        if name in vars(cls):
-            defaults[name] = vars(cls)[name]
-    namespace = {"__annotations__": annotations, "__module__": cls.__module__, "__post_init__": _note_init_vars}
-    return dataclasses.dataclass(type(cls.__name__, (), namespace | defaults), eq=False, repr=False, kw_only=kw_only)
-
-
-def _field_property(name: str) -> property:
-    def get(self: Any) -> Any:
-        return unwrap(self._data.get(name))
-
-    def set(self: Any, value: Any) -> None:
-        if self._frozen:
-            raise dataclasses.FrozenInstanceError(*self._frozen_error().args)
-        self.set(name, value)
-
-    return property(get, set, doc=f"The field `{name}`.")
+def _as_class_of(target: object, value: Any) -> Any:
+    """Rows that are a record of another class with the same fields, as plain trees, which pair with any record."""
+    if not (isinstance(target, Node) and isinstance(value, Node)):
+        return value
+    if isinstance(target, TensorClass) and isinstance(value, TensorClass) and type(target) is not type(value):
+        if target._fields.keys() == value._fields.keys():
+            entries = {key: _as_class_of(target._data.get(key), entry) for key, entry in value._data.items()}
+            return value._plain()._make(entries, value._batch, value._names)
+    return value
 
 
 if TYPE_CHECKING:
 
-    @dataclass_transform(eq_default=False, field_specifiers=(dataclasses.field,))
+    @dataclass_transform(eq_default=False, field_specifiers=(dataclasses.field, field))
     class _Meta(type): ...
 
 else:
@@ -102,44 +69,70 @@ class TensorClass(Mutable, metaclass=_Meta):
     class. `__post_init__` runs at construction only, not for slices or for `dataclasses.replace`. Unless a field is
     annotated as a tensor or as `Any`, a value in it that has no rows is a constant. An absent field reads as `None`.
 
-    With `class Step(TensorClass, frozen=True)`, `set` and `update` return a new record and nothing else can change it.
+    Options go in the class statement, as in `class Step(TensorClass, frozen=True)` or `TensorClass["frozen"]`:
+
+    - `frozen`: `set` and `update` return a new record, and nothing else can change it.
+    - `kw_only`: the constructor takes the fields by name only.
+    - `autocast`: a value is converted to the annotated class.
+    - `nocast`: numbers and NumPy arrays stay constants, and do not become tensors.
+    - `tensor_only`: every field must be annotated as a tensor or a tree.
+    - `shadow`: a field may have the name of a tree's method, which it then hides.
     """
 
     if TYPE_CHECKING:
         _arguments: ClassVar[Any]
-        #: For each field, whether its annotation allows Python values that look like tensors or children.
-        _fields: ClassVar[dict[str, bool]]
+        _fields: ClassVar[dict[str, FieldRule]]
+        _casting: ClassVar[Casting]
+        _shadow: ClassVar[bool]
+        _kw_only: ClassVar[bool]
         batch_size: Any = dataclasses.field(default=None, kw_only=True)
         device: Any = dataclasses.field(default=None, kw_only=True)
         names: Any = dataclasses.field(default=None, kw_only=True)
+    else:
+        _casting, _shadow, _kw_only = None, False, False
 
-    def __init_subclass__(cls, frozen: bool | None = None, kw_only: bool = False, **kwargs: Any) -> None:
-        arguments = _plain_dataclass(cls, kw_only)
+    def __init_subclass__(
+        cls,
+        frozen: bool | None = None,
+        kw_only: bool = False,
+        *,
+        autocast: bool = False,
+        nocast: bool = False,
+        tensor_only: bool = False,
+        shadow: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        cls._casting = casting_of(cls, {"autocast": autocast, "nocast": nocast, "tensor_only": tensor_only})
+        cls._shadow = shadow or cls._shadow
+        arguments = plain_dataclass(cls, kw_only or cls._kw_only)
         fields = dataclasses.fields(arguments)
-        for field in fields:
-            if field.name in RESERVED_NAMES or field.name.startswith("_"):
-                raise AttributeError(
-                    f"{cls.__name__} cannot have a field named {field.name!r}: trees have an attribute of that name, "
-                    "or it starts with an underscore. Rename the field."
-                )
-            setattr(cls, field.name, _field_property(field.name))
-        cls._arguments = arguments
-        cls._fields = {f.name: not any(word in str(f.type) for word in ("Tensor", "Any", "ndarray")) for f in fields}
-        cls.__dataclass_fields__ = arguments.__dataclass_fields__ | _HIDDEN.__dataclass_fields__
+        cls._arguments, cls._fields = arguments, rules_of(cls, fields)
+        for name in cls._fields:
+            check_name(cls, name, cls._shadow)
+            setattr(cls, name, field_property(name))
+        cls._static = frozenset([name for name, rule in cls._fields.items() if rule.static])
+        cls.__dataclass_fields__ = arguments.__dataclass_fields__ | HIDDEN.__dataclass_fields__
         cls.__dataclass_params__, cls.__match_args__ = arguments.__dataclass_params__, arguments.__match_args__  # type: ignore[attr-defined,misc]
         if frozen is not None:
             cls._frozen = frozen
         super().__init_subclass__(**kwargs)
 
+    def __class_getitem__(cls, item: Any) -> Any:
+        options = item if isinstance(item, tuple) else (item,)
+        if getattr(cls, "__parameters__", ()):
+            return super().__class_getitem__(item)  # type: ignore[misc]
+        return base_with(cls, frozenset(options))
+
     def __init__(
         self,
         *args: Any,
         batch_size: Any = None,
-        device: Any = None,
+        device: Device | None = None,
         names: Any = None,
         _original: Any = None,
         **kwargs: Any,
     ) -> None:
+        lock = "lock" not in self._arguments.__dataclass_fields__ and kwargs.pop("lock", False)
         given = self._arguments(*args, **kwargs)
         values = {name: getattr(given, name, None) for name in self._fields}
         if _original is not None:
@@ -148,14 +141,25 @@ class TensorClass(Mutable, metaclass=_Meta):
                 if name not in kwargs or (isinstance(entry, Constant) and entry.data is value):
                     values[name] = entry
             names = names if len(names) == len(batch_size if hasattr(batch_size, "__len__") else [0]) else None
+        values = self._with_tensors_converted(values)
         if _original is not None or not hasattr(self, "__post_init__"):
             construct(self, values, batch_size, names, device)
-            return
-        frozen, self._frozen = self._frozen, False
-        construct(self, values, batch_size, names, device)
-        self.__post_init__(*given._init_vars)
-        if frozen:
-            self._data, self._frozen = self._recast(FrozenTensorDict)._data, True
+        else:
+            frozen, self._frozen = self._frozen, False
+            construct(self, values, batch_size, names, device)
+            self.__post_init__(*given._init_vars)
+            if frozen:
+                self._data, self._frozen = self._recast(FrozenTensorDict)._data, True
+        if lock:
+            self.lock_()
+
+    @classmethod
+    def _with_tensors_converted(cls, values: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A constructor takes a tensor that fits without asking `_accept`, so such fields are seen to beforehand."""
+        if not cls._static and cls._casting != "autocast":
+            return values
+        rules = {key: cls._fields[key] for key, x in values.items() if isinstance(x, Tensor) and key in cls._fields}
+        return {**values} | {key: rule.convert(values[key], ()) for key, rule in rules.items() if rule.converts_tensors}
 
     @property
     def _original(self) -> Self:
@@ -163,8 +167,10 @@ class TensorClass(Mutable, metaclass=_Meta):
         return self
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name[0] != "_" and not hasattr(type(self), name):
-            raise AttributeError(self._unknown(name))
+        if name[0] != "_" and name not in self._fields:
+            held = getattr(type(self), name, None)
+            if not hasattr(type(self), name) or (callable(held) and held == getattr(TensorClass, name, None)):
+                raise AttributeError(self._unknown(name))
         object.__setattr__(self, name, value)
 
     def _unknown(self, name: str) -> str:
@@ -173,19 +179,22 @@ class TensorClass(Mutable, metaclass=_Meta):
     def _accept(self, key: str, value: Any) -> Any:
         if key not in self._fields:
             raise KeyError(self._unknown(key))
-        declared = self.__dataclass_fields__[key].type if isinstance(value, dict) and value else None
-        if isinstance(declared, type) and issubclass(declared, TensorClass):
-            return declared(**value, batch_size=self._batch)
-        return Constant(value) if self._fields[key] and not _holds_rows(value, self._batch) else value
+        return self._fields[key].convert(value, self._batch)
 
     def _fits(self, key: Any, value: Any) -> bool:
-        return super()._fits(key, value) and key in self._fields
+        return super()._fits(key, value) and key in self._fields and not self._fields[key].converts_tensors
+
+    def _write(self, index: Index, value: object, allocate: bool) -> Self:
+        return super()._write(index, _as_class_of(self, value), allocate)
 
     def _plain(self) -> type[Node]:
         return FrozenTensorDict if self._frozen else TensorDict
 
     def _like(self, data: Any, batch: Shape, names: Names | None) -> Self:
         record = self._make(data, batch, names, self._device)
+        for name in self._static if type(data) is dict else ():
+            if isinstance(data.get(name), Entry) and not isinstance(data[name], Constant):
+                raise differing_static_field(name)
         if self._frozen != record._frozen:
             record._frozen = self._frozen
         return self._locked_if_view(record) if self._locked == WITH_VIEWS else record
@@ -201,63 +210,82 @@ class TensorClass(Mutable, metaclass=_Meta):
         return self._plain()._make({}, self._batch, self._names, self._device)
 
     @classmethod
-    def from_rows(cls, rows: Iterable[Any]) -> Self:
-        """A record with one batch dim, from dataclass instances, named tuples or dicts that have its fields."""
+    def from_rows(cls, rows: Iterable[object]) -> Self:
+        """Stack rows that have this class's fields. Their strings make a column, even if all are equal.
+
+        Args:
+            rows: Records, dataclass instances, named tuples or dicts.
+
+        Returns:
+            A record with one batch dim.
+        """
         return stack_nodes([row if type(row) is cls else cls(**fields_of(row)) for row in rows])
 
     @classmethod
-    def from_tensordict(cls, tensordict: Any) -> Self:
-        """A tree's entries as a record, with its batch size. They are taken as they are, without `__post_init__`."""
+    def from_tensordict(cls, tensordict: Tree, non_tensordict: Mapping[str, object] | None = None) -> Self:
+        """Take a tree's entries as they are, without defaults or `__post_init__`.
+
+        Args:
+            tensordict: A tree whose keys are all fields of this class.
+            non_tensordict: More fields, as constants.
+
+        Returns:
+            A record with the tree's batch size, which shares its tensors.
+        """
+        if unknown := [key for key in fields_of(tensordict) if as_path(key)[0] not in cls._fields]:
+            raise KeyMismatchError(f"{cls.__name__} has no fields {unknown}, only {list(cls._fields)}. Exclude them.")
+        entries = cls._with_tensors_converted(fields_of(tensordict))
+        constants = {key: Constant(value) for key, value in (non_tensordict or {}).items()}
+        source = (
+            with_entries(tensordict._rekeyed(), {**dict(entries.items()), **constants})
+            if isinstance(tensordict, Node)
+            else entries
+        )
         record = object.__new__(cls)
-        construct(record, tensordict, None, None, None)
+        construct(record, source, None, None, None)
         return record
 
     @classmethod
-    def from_dict(cls, input_dict: Mapping[str, Any], **options: Any) -> Self:
-        """The same as `cls(**input_dict, **options)`."""
-        return cls(**input_dict, **options)
+    def _from_entries(cls, entries: Mapping[Any, object], **options: Any) -> Self:
+        return cls(**entries, **options)
 
+    @classmethod
+    def from_dict(cls, input_dict: Mapping[Any, object], **options: Any) -> Self:
+        """Build a record from a dict of its fields.
 
-def _decorate(cls: Any, frozen: bool | None, kw_only: bool) -> Any:
-    if issubclass(cls, TensorClass):
-        if frozen is not None:
-            cls._frozen = frozen
-        return cls
-    # A subclass, rather than a rebuilt class, so that `super()` in the user's methods keeps working.
-    namespace = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
-    if dataclasses.is_dataclass(cls):  # its generated methods know nothing of trees
-        generated = ("__init__", "__eq__", "__hash__", "__repr__", "__setattr__", "__delattr__")
-        namespace |= {name: getattr(TensorClass, name) for name in generated}
-    if "__dataclass_fields__" not in vars(cls):
-        annotations = inspect.get_annotations(cls)
-        namespace |= {name: vars(cls)[name] for name in annotations if name in vars(cls)} | {
-            "__annotations__": annotations
+        Args:
+            input_dict: The fields.
+            options: Those of `TensorDict.from_dict`, and more fields.
+
+        Returns:
+            The record.
+        """
+        sizing = {
+            name: options.pop(name) for name in Sizing.__annotations__ if name in options and name not in cls._fields
         }
-    options = {"frozen": frozen, "kw_only": kw_only}
-    base = cls[cls.__parameters__] if getattr(cls, "__parameters__", ()) else cls
-    return types.new_class(cls.__name__, (base, TensorClass), options, lambda body: body.update(namespace))
+        return super().from_dict({**input_dict, **options}, **sizing)
 
 
-@overload
-def tensorclass(cls: type[T], /) -> type[T]: ...
-@overload
-def tensorclass(*, frozen: bool | None = None, kw_only: bool = False) -> Callable[[type[T]], type[T]]: ...
-@dataclass_transform(eq_default=False, field_specifiers=(dataclasses.field,))
-def tensorclass(cls: Any = None, /, *, frozen: bool | None = None, kw_only: bool = False) -> Any:
-    """Make a class a `TensorClass`.
+def is_tensorclass(value: object) -> bool:
+    """Test for a tensorclass.
 
-    >>> @tdfunc.tensorclass(frozen=True)
-    ... class Point:
+    >>> class Point(tdfunc.TensorClass):
     ...     x: torch.Tensor
-    >>> Point(torch.arange(3), batch_size=[3]).flip(0).x
-    tensor([2, 1, 0])
+    >>> tdfunc.is_tensorclass(Point), tdfunc.is_tensorclass(tdfunc.TensorDict())
+    (True, False)
 
-    A decorator cannot tell a type checker about methods that it adds. For those, and for `batch_size=`, inherit from
-    `TensorClass` instead.
+    Args:
+        value: Anything.
+
+    Returns:
+        Whether it is a tensorclass, or an instance of one.
     """
-    return _decorate(cls, frozen, kw_only) if cls is not None else lambda cls: _decorate(cls, frozen, kw_only)
-
-
-def is_tensorclass(value: Any) -> bool:
-    """Whether `value` is a tensorclass, or an instance of one."""
     return issubclass(value if isinstance(value, type) else type(value), TensorClass)
+
+
+def __getattr__(name: str) -> Any:  # until tdfunc/__init__.py imports the decorator from its own file
+    if name != "tensorclass":
+        raise AttributeError(name)
+    from tdfunc.mutable.decorator import tensorclass
+
+    return tensorclass

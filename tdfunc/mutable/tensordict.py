@@ -1,23 +1,35 @@
 """The mutable tree with free keys, and its write-through row view."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Iterable, Sequence
+from typing import Any, Self, TypeVar
 
-from torch import Tensor
+from torch.nn import Module
 
 from tdfunc.core.construct import construct, fields_of
 from tdfunc.core.index import index_node, indexed_batch, normalize
 from tdfunc.core.node import Node
+from tdfunc.core.sequence import sequence_kind
 from tdfunc.core.traverse import from_paths
-from tdfunc.keys import NestedKey, Path
-from tdfunc.modules.members import stack_tensors
-from tdfunc.modules.state import module_tensors
+from tdfunc.errors import MismatchError
+from tdfunc.keys import NestedKey
 from tdfunc.mutable import swapping
+from tdfunc.mutable.assignment import Source
 from tdfunc.mutable.base import Mutable
 from tdfunc.mutable.writable import WITH_VIEWS
 from tdfunc.transforms import batching
 from tdfunc.tree.base import TensorDictBase, Tree
-from tdfunc.typing import Names, Shape
+from tdfunc.typing import BatchSizeOrAuto, Device, DimNames, Index, Names, Shape
+
+T = TypeVar("T", bound=Tree)
+
+
+def _into(out: Any, result: T) -> T:
+    if out is None:
+        return result
+    if out.batch_size != result.batch_size:
+        raise MismatchError(f"out has the batch size {list(out.shape)}, and the result {list(result.shape)}.")
+    out[()] = result
+    return out
 
 
 class TensorDict(Mutable, TensorDictBase):
@@ -30,21 +42,22 @@ class TensorDict(Mutable, TensorDictBase):
     tensor([2., 1., 1.])
 
     Args:
-        source: The entries, as for `tdfunc.freeze`. A `TensorDict` among them is held by reference.
+        source: A mapping, tree, dataclass or named tuple, whose values are converted as in `tdfunc.freeze`. A
+            `TensorDict` among them is held by reference.
         batch_size: An int, a sequence of ints, or `"auto"`. By default there are no batch dims.
         device: Where to move the tensors, now and when more are set.
         names: A name or `None` for each batch dim.
-        non_blocking: Accepted for tensordict's sake. Copies always block.
+        non_blocking: Has no effect. Copies always block.
         lock: Lock the new tree.
         entries: More entries.
     """
 
     def __init__(
         self,
-        source: Any = None,
-        batch_size: Any = None,
-        device: Any = None,
-        names: Sequence[str | None] | None = None,
+        source: "Source | None" = None,
+        batch_size: BatchSizeOrAuto | None = None,
+        device: Device | None = None,
+        names: DimNames | None = None,
         non_blocking: bool | None = None,
         lock: bool = False,
         **entries: Any,
@@ -66,42 +79,58 @@ class TensorDict(Mutable, TensorDictBase):
         node._device = self._device
         return self._locked_if_view(node) if self._locked == WITH_VIEWS else node
 
-    @classmethod
-    def from_dict(
-        cls,
-        input_dict: Mapping[Any, Any],
-        *,
-        auto_batch_size: bool | None = None,
-        batch_size: Any = None,
-        device: Any = None,
-        batch_dims: int | None = None,
-        names: Sequence[str | None] | None = None,
-    ) -> Self:
-        """A tree from nested dicts. With `auto_batch_size` or `batch_dims`, it gets `auto_batch_size_(batch_dims)`."""
-        if batch_size is not None or not (auto_batch_size or batch_dims is not None):
-            return cls(input_dict, batch_size, device, names)
-        batch = TensorDict(input_dict, "auto").batch_size[:batch_dims]
-        tree = cls(input_dict, batch, device).copy().auto_batch_size_(batch_dims)
-        tree.names = names
-        return tree
+    @staticmethod
+    def stack(input: Iterable[T], dim: int = 0, *, out: T | None = None) -> T:
+        """Join trees with equal keys and shapes along a new batch dim.
+
+        Args:
+            input: The trees.
+            dim: The dim to join them along.
+            out: A tree of the result's batch size, to write the result into.
+
+        Returns:
+            The joined tree, or `out`.
+        """
+        return _into(out, batching.stack(input, dim))
 
     @staticmethod
-    def stack(input: Iterable[Any], dim: int = 0) -> Any:
-        """The same as `tdfunc.stack`."""
-        return batching.stack(input, dim)
+    def lazy_stack(input: Iterable[T], dim: int = 0, *, out: T | None = None) -> T:
+        """Join trees along a new batch dim. Entries that differ become ragged rows, and the others are stacked.
+
+        Args:
+            input: The trees.
+            dim: The dim to join them along.
+            out: A tree of the result's batch size, to write the result into.
+
+        Returns:
+            The joined tree, or `out`.
+        """
+        return _into(out, batching.lazy_stack(input, dim))
+
+    maybe_dense_stack = lazy_stack
 
     @staticmethod
-    def lazy_stack(input: Iterable[Any], dim: int = 0) -> Any:
-        """The same as `tdfunc.lazy_stack`."""
-        return batching.lazy_stack(input, dim)
+    def cat(input: Iterable[T], dim: int = 0, *, out: T | None = None) -> T:
+        """Join trees along a batch dim that they have.
+
+        Args:
+            input: The trees.
+            dim: The dim to join them along.
+            out: A tree of the result's batch size, to write the result into.
+
+        Returns:
+            The joined tree, or `out`.
+        """
+        return _into(out, batching.cat(input, dim))
 
     @staticmethod
-    def cat(input: Iterable[Any], dim: int = 0) -> Any:
-        """The same as `tdfunc.cat`."""
-        return batching.cat(input, dim)
-
-    @staticmethod
-    def from_module(module: Any, as_module: bool = False, lock: bool = False) -> "TensorDict":
+    def from_module(
+        module: Module,
+        as_module: bool = False,
+        lock: bool = False,
+        use_state_dict: bool = False,
+        filter_empty: bool = True,
+    ) -> "TensorDict":
         """A module's own parameters and buffers. A tied weight is under each of its keys.
 
         >>> net = torch.nn.Linear(2, 3)
@@ -112,11 +141,27 @@ class TensorDict(Mutable, TensorDictBase):
             module: Any module.
             as_module: Give an `nn.TensorDictParams`, which another module can hold.
             lock: Lock the keys.
+            use_state_dict: Take the values of `module.state_dict()`, so that its hooks run. They are detached.
+            filter_empty: Leave out the submodules that have no tensors.
+
+        Returns:
+            A tree with a child for each submodule, and no batch dims.
         """
-        return _of_tensors(module_tensors(module), (), as_module, lock)
+        tree = from_paths(TensorDict, swapping.tensors_of(module, use_state_dict))
+        for name, _ in [] if filter_empty else module.named_modules(remove_duplicate=False):
+            if name:
+                tree.setdefault(tuple(name.split(".")), {})
+        return _finished(tree, as_module, lock)
 
     @staticmethod
-    def from_modules(*modules: Any, as_module: bool = False, lock: bool = True) -> "TensorDict":
+    def from_modules(
+        *modules: Module,
+        as_module: bool = False,
+        lock: bool = True,
+        use_state_dict: bool = False,
+        lazy_stack: bool = False,
+        expand_identical: bool = False,
+    ) -> "TensorDict":
         """Stacked copies of the tensors of several modules. Parameters are new ones, tied and frozen as before.
 
         >>> tdfunc.from_modules(torch.nn.Linear(2, 3), torch.nn.Linear(2, 3))["weight"].shape
@@ -126,10 +171,32 @@ class TensorDict(Mutable, TensorDictBase):
             modules: Modules with the same keys and shapes.
             as_module: Give an `nn.TensorDictParams`, which another module can hold.
             lock: Lock the keys.
-        """
-        return _of_tensors(stack_tensors(modules), (len(modules),), as_module, lock)
+            use_state_dict: Stack the values of each `state_dict()`, so that its hooks run. They are detached.
+            lazy_stack: Is refused, since a stack does not follow the tensors that it was made from.
+            expand_identical: Expand a tensor that all the modules share, rather than copy it.
 
-    def to_module(self, module: Any, *, inplace: bool = False) -> "TensorDict":
+        Returns:
+            A tree with a row for each module.
+        """
+        if lazy_stack:
+            raise NotImplementedError(
+                "a stack does not follow the modules' own parameters. To train those, call "
+                "torch.stack([from_module(m) for m in modules]) in every step."
+            )
+        stacked = swapping.stacked_tensors(modules, use_state_dict, expand_identical)
+        return _finished(from_paths(TensorDict, stacked, (len(modules),)), as_module, lock)
+
+    def to_module(
+        self,
+        module: Module,
+        *,
+        inplace: bool | None = False,
+        return_swap: bool = True,
+        swap_dest: "TensorDict | None" = None,
+        use_state_dict: bool = False,
+        non_blocking: bool = False,
+        preserve_module_state: bool = True,
+    ) -> "TensorDict":
         """Put these tensors into a module, and return those it had. In a `with` statement, only for that block.
 
         >>> net = torch.nn.Linear(1, 1)
@@ -142,19 +209,36 @@ class TensorDict(Mutable, TensorDictBase):
         Args:
             module: It shares the tensors' memory. Its parameters stay parameters, tied and frozen as they were.
             inplace: Copy the values into the module's own tensors instead.
-        """
-        return swapping.to_module(self, module, inplace)
+            return_swap: With `False`, return `None`.
+            swap_dest: A tree to update with the old tensors, and to return.
+            use_state_dict: Go through `module.load_state_dict`, so that its hooks run.
+            non_blocking: Has no effect. Copies always block.
+            preserve_module_state: With `False`, a plain tensor does not become a parameter where it replaces one.
 
-    def get_sub_tensordict(self, index: Any) -> "TensorDict":
+        Returns:
+            The tensors that the module had under these keys.
+        """
+        tensors, undo = swapping.swap(self, module, bool(inplace), use_state_dict, preserve_module_state)
+        old = from_paths(TensorDict, tensors)
+        old = old if swap_dest is None else swap_dest.update(old)
+        old._on_exit = undo
+        return old if return_swap else None  # type: ignore[return-value]
+
+    def get_sub_tensordict(self, index: Index) -> "TensorDict":
         """A live view of the rows at `index`. Its `set`, `update` and in-place methods write into this tree.
 
         That holds for tensor indices too, for which `td[index]` is a copy. Tensors read from it are still copies then.
+
+        Args:
+            index: Any index into the batch dims.
+
+        Returns:
+            The view.
         """
         return SubTensorDict(self, index)
 
 
-def _of_tensors(tensors: dict[Path, Tensor], batch: Shape, as_module: bool, lock: bool) -> TensorDict:
-    tree = from_paths(TensorDict, tensors, batch)
+def _finished(tree: TensorDict, as_module: bool, lock: bool) -> TensorDict:
     if as_module:
         from tdfunc.mutable.params import TensorDictParams  # a subclass of TensorDict, so it imports this file
 
@@ -175,7 +259,11 @@ class SubTensorDict(TensorDict):
     @property
     def _data(self) -> dict[str, Any]:
         entries = self._parent._data
-        children = {key: SubTensorDict(v, self._index) for key, v in entries.items() if isinstance(v, TensorDict)}
+        children = {
+            key: SubTensorDict(child, self._index)
+            for key, child in entries.items()
+            if isinstance(child, TensorDict) and sequence_kind(child) is None
+        }
         rows = index_node(self._parent.exclude(*children), self._index)._data | children
         return {key: rows[key] for key in entries if key in rows}
 
@@ -213,17 +301,47 @@ class SubTensorDict(TensorDict):
         *,
         non_blocking: bool = False,
         keys_to_update: Any = None,
+        is_leaf: Any = None,
+        update_batch_size: bool = False,
         **entries: Any,
     ) -> Self:
         """`set` for every entry, all or none."""
+        if update_batch_size:
+            raise TypeError("a view of some rows cannot change its batch size. Update the whole tree.")
         return self._write((), self._as_tree(input_dict_or_td, entries, keys_to_update), allocate=True)
 
 
-def is_tensor_collection(value: Any) -> bool:
-    """Whether `value` is a tree of any kind, or the class of one."""
+def is_tensor_collection(value: object) -> bool:
+    """Test for a tree.
+
+    >>> tdfunc.is_tensor_collection(tdfunc.freeze({})), tdfunc.is_tensor_collection({})
+    (True, False)
+
+    Args:
+        value: Anything.
+
+    Returns:
+        Whether it is a tree of any kind, or the class of one.
+    """
     return issubclass(value if isinstance(value, type) else type(value), Tree)
 
 
-def from_module(module: Any, as_module: bool = False, lock: bool = True) -> TensorDict:
-    """`TensorDict.from_module`, but locked by default, as in tensordict."""
-    return TensorDict.from_module(module, as_module, lock)
+def from_module(
+    module: Module, as_module: bool = False, lock: bool = True, use_state_dict: bool = False, filter_empty: bool = True
+) -> TensorDict:
+    """A module's own parameters and buffers. Unlike `TensorDict.from_module`, this locks them by default.
+
+    >>> list(tdfunc.from_module(torch.nn.Linear(2, 3)).keys())
+    ['weight', 'bias']
+
+    Args:
+        module: Any module.
+        as_module: Give an `nn.TensorDictParams`, which another module can hold.
+        lock: Lock the keys.
+        use_state_dict: Take the values of `module.state_dict()`, so that its hooks run. They are detached.
+        filter_empty: Leave out the submodules that have no tensors.
+
+    Returns:
+        A tree with a child for each submodule, and no batch dims.
+    """
+    return TensorDict.from_module(module, as_module, lock, use_state_dict, filter_empty)

@@ -1,21 +1,27 @@
 """What every group of mutable methods stands on: the lock, `with` blocks, and the two ways to change a tree."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import torch
 
 from tdfunc.core.edit import Edit
 from tdfunc.core.node import Node
 from tdfunc.core.traverse import walk
+from tdfunc.leaves.base import unwrap
 from tdfunc.leaves.column import Column
 from tdfunc.leaves.constant import Constant
 from tdfunc.mutable.guards import is_seen_outside
 from tdfunc.mutable.row_writes import write_rows
 from tdfunc.tree.base import Tree
+from tdfunc.typing import Index
 
 #: The value of `_locked` in a tree with leaves in files or in shared memory. Its views are locked too.
 WITH_VIEWS = 2
+
+
+#: Ends a `with` block. It takes the tree, and whether the block raised.
+OnExit: TypeAlias = Callable[[Any, bool], object]
 
 
 def _lock(tree: Node, locked: bool = True) -> None:
@@ -26,7 +32,11 @@ def _lock(tree: Node, locked: bool = True) -> None:
             node._locked = WITH_VIEWS if outside else locked
 
 
-def _unlock(tree: Node) -> None:
+def _lock_again(tree: Node, failed: bool) -> None:
+    _lock(tree)
+
+
+def _unlock_again(tree: Node, failed: bool) -> None:
     _lock(tree, False)
 
 
@@ -35,11 +45,12 @@ class Writable(Tree):
 
     _frozen = False
     _locked: int = False
-    #: Undoes the call that returned this tree, if a `with` block is opened on it. Open blocks keep theirs in `_exits`.
-    _on_exit: Callable[[Any], Any] | None = None
-    _exits: tuple[Callable[[Any], Any], ...] = ()
+    #: Set by the call that returned this tree, in case a `with` block is opened on it. Open blocks move it to `_exits`.
+    _on_exit: OnExit | None = None
+    _exits: tuple[OnExit, ...] = ()
+    _transient = ("_locked", "_on_exit", "_exits")
 
-    def _write(self, index: Any, value: Any, allocate: bool) -> Self:
+    def _write(self, index: Index, value: object, allocate: bool) -> Self:
         """Every write into rows passes through here."""
         if self._frozen:
             raise self._frozen_error()
@@ -71,7 +82,7 @@ class Writable(Tree):
     def _expose(self, entry: Any) -> Any:
         if isinstance(entry, Column):
             return entry._wrapped()
-        return Constant(entry, self._batch) if isinstance(entry, Constant) else entry
+        return Constant(entry, self._batch) if isinstance(entry, Constant) else unwrap(entry)
 
     def _become(self, other: Node) -> Self:
         """Take on the contents of `other`. Children stay the same objects, since others may hold them."""
@@ -92,6 +103,13 @@ class Writable(Tree):
             old._data, old._batch, old._names = data, new._batch, new._names
         return self
 
+    def _replace_rows(self, other: Node) -> Self:
+        """`_become` for a tree with other rows. The children are replaced, since other trees may share them."""
+        self._check_unlocked()
+        data = other._copy()._data
+        self._data, self._batch, self._names = data, other._batch, other._names
+        return self
+
     @property
     def is_locked(self) -> bool:
         """Whether keys can no longer be added, removed or rebound. Writes into tensors still work."""
@@ -102,25 +120,36 @@ class Writable(Tree):
         self._set_locked(locked)
 
     def lock_(self) -> Self:
-        """Lock this tree and its children. As `with td.lock_():`, only for that block."""
+        """Lock this tree and its children. As `with td.lock_():`, only for that block.
+
+        Returns:
+            This tree.
+        """
         return self._set_locked(True)
 
     def unlock_(self) -> Self:
-        """Unlock this tree and its children. As `with td.unlock_():`, only for that block."""
+        """Unlock this tree and its children. As `with td.unlock_():`, only for that block.
+
+        Returns:
+            This tree.
+        """
         return self._set_locked(False)
 
     def _set_locked(self, locked: bool) -> Self:
-        self._on_exit = _lock if self._locked else _unlock
-        (_lock if locked else _unlock)(self)
+        self._on_exit = _lock_again if self._locked else _unlock_again
+        _lock(self, locked)
         return self
 
     def __enter__(self) -> Self:
         if self._on_exit is None:
-            raise TypeError("only the result of lock_(), unlock_() or to_module() can open a `with` block.")
+            raise TypeError(
+                "a `with` block opens on the result of lock_(), unlock_() or to_module(). Outside compiled code, it "
+                "also opens on that of to(), flatten_keys(), or a shape operation that can be undone."
+            )
         self._exits = (*self._exits, self._on_exit)
         self._on_exit = None
         return self
 
-    def __exit__(self, *exception: Any) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         undo, self._exits = self._exits[-1], self._exits[:-1]
-        undo(self)
+        undo(self, kind is not None)

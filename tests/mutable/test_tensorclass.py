@@ -136,8 +136,18 @@ def test_classes_with_one_name_never_mix():
         for pair in ((a, b), nested, map(tdfunc.pack, nested)):
             with pytest.raises((TypeError, ValueError), match="Twin"):
                 mix(*pair)
-    with pytest.raises(TypeError, match="Twin"):
-        a[0] = b[0]
+
+
+def test_rows_come_from_any_class_with_the_same_fields():
+    class Twin(TensorClass):
+        left: torch.Tensor
+        right: torch.Tensor
+
+    pairs = Pair(torch.zeros(2), torch.zeros(2), batch_size=2)
+    pairs[1] = Twin(torch.tensor(1.0), torch.tensor(2.0))
+    assert (pairs.left.tolist(), pairs.right.tolist()) == ([0, 1], [0, 2])
+    with pytest.raises(TypeError, match="Fixed"):
+        pairs[0] = Fixed(torch.ones(()))
 
 
 @pytest.mark.parametrize(

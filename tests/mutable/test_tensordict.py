@@ -266,7 +266,7 @@ GOOD = torch.full((3, 2), 9.0)
         (lambda t: t.add_(t.clone().set("count", GOOD.long())), ValueError, "'count'"),
         (lambda t: t.add_(t.exclude("count")), KeyError, "count"),
         (lambda t: t.replace(w=GOOD.clone().requires_grad_()[:]).add_(1), RuntimeError, "'w'.*no_grad"),
-        (lambda t: t.update({"x": GOOD}, update_batch_size=True), TypeError, "migration"),
+        (lambda t: t.update(TensorDict(x=GOOD[:2], batch_size=2), update_batch_size=True), RuntimeError, "agents"),
         (lambda t: t.replace(**{"agents.obs": GOOD}).load_state_dict({"x": GOOD}, False), KeyError, "collide"),
         (lambda t: t.copy().set("w", GOOD.clone().requires_grad_()).zero_(), RuntimeError, "'w'.*no_grad"),
         (lambda t: t.copy().set("e", torch.ones(1).expand(3)).__setitem__(0, 1), RuntimeError, "'e'.*clone"),

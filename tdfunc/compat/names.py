@@ -1,0 +1,178 @@
+"""The names that exist only under the alias."""
+
+import contextlib
+import functools
+import logging
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tdfunc import nn
+from tdfunc.compat import switches
+from tdfunc.compat.missing import Placeholder
+from tdfunc.core.edit import find
+from tdfunc.core.index import indexed_batch, normalize
+from tdfunc.core.traverse import walk
+from tdfunc.errors import BadKeyError, MismatchError, show
+from tdfunc.keys import NestedKey, Path, as_path
+from tdfunc.leaves.column import Column
+from tdfunc.leaves.constant import Constant, same_value
+from tdfunc.mutable.functions import default_is_leaf, make_tensordict
+from tdfunc.nn.sampling import drawing_from
+from tdfunc.nn.scales import PositiveScale
+from tdfunc.tree.base import Tree
+from tdfunc.tree.reading import MISSING
+from tdfunc.typing import Device, Index
+
+
+def expand_right(tensor: Any, shape: Sequence[int]) -> Any:
+    """Expand a tensor or a tree to `shape`, with the new dims last."""
+    while tensor.ndim < len(shape):
+        tensor = tensor.unsqueeze(-1)
+    return tensor.expand(tuple(shape))
+
+
+def expand_as_right(tensor: Any, dest: Any) -> Any:
+    """Expand a tensor or a tree to the shape of `dest`, with the new dims last."""
+    if dest.ndim < tensor.ndim or any([n not in (1, m) for n, m in zip(tensor.shape, dest.shape, strict=False)]):
+        raise MismatchError(f"the shape {list(tensor.shape)} does not lead {list(dest.shape)}, so it cannot expand.")
+    return expand_right(tensor, dest.shape)
+
+
+def assert_close(
+    actual: Any,
+    expected: Any,
+    rtol: float | None = None,
+    atol: float | None = None,
+    equal_nan: bool = True,
+    intersection: bool = False,
+    msg: str = "",
+) -> bool:
+    """Compare two trees as tensordict does: their entries, whatever their classes and batch sizes."""
+    if not (isinstance(actual, Tree) and isinstance(expected, Tree)):
+        raise TypeError(f"assert_close compares trees, not {type(actual).__name__} and {type(expected).__name__}.")
+    ours, theirs = dict(walk(actual)), dict(walk(expected))
+    if not intersection and ours.keys() != theirs.keys():
+        raise KeyError(f"only one of the trees has the keys {sorted(ours.keys() ^ theirs.keys())}. {msg}")
+    for path in [path for path in ours if path in theirs]:
+        a, b = _comparable(actual, path), _comparable(expected, path)
+        try:
+            if isinstance(ours[path], (Constant, Column)):
+                if not same_value(a, b):
+                    raise AssertionError(f"{a!r} is not {b!r}.")
+            else:
+                torch.testing.assert_close(a, b, rtol=rtol, atol=atol, equal_nan=equal_nan)
+        except AssertionError as error:
+            raise AssertionError(f"at {show(path)}: {error} {msg}") from None
+    return True
+
+
+def _comparable(tree: Tree, path: Path) -> object:
+    """A tensor, or else nested lists with each row's value."""
+    leaf, batch = find(tree, path), find(tree, path[:-1]).batch_size
+    if isinstance(leaf, Tensor):
+        return leaf.unbind() if leaf.is_nested else leaf
+    return (Constant(leaf, batch) if isinstance(leaf, Constant) else leaf).tolist()
+
+
+def _unravel_key_to_tuple(key: object) -> Path:
+    try:
+        return as_path(key)
+    except BadKeyError:
+        return ()
+
+
+def _getitem_batch_size(batch_size: Sequence[int], index: Index) -> torch.Size:
+    return torch.Size(indexed_batch(normalize(index, tuple(batch_size)), tuple(batch_size)))
+
+
+def _maybe_correct_neg_dim(dim: int, shape: Sequence[int] | None, ndim: int | None = None) -> int:
+    return range(len(shape or ()) if ndim is None else ndim)[dim]
+
+
+def _is_non_tensor(cls: type) -> bool:
+    return issubclass(cls, (Constant, Column))
+
+
+def _is_tensor(cls: type) -> bool:
+    """torchrl tells this `is_leaf` from others by its identity."""
+    return default_is_leaf(cls)
+
+
+class _Scale(PositiveScale):
+    def __init__(self, name: str) -> None:
+        super().__init__(name, -math.inf)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._positive(x)
+
+
+def biased_softplus(bias: float, min_val: float = 0.01) -> torch.nn.Module:
+    """A softplus that is `bias` at zero, and never below `min_val`."""
+    return _Scale(f"biased_softplus_{bias}_{min_val}")
+
+
+def inv_softplus(bias: Tensor | float) -> Tensor | float:
+    """The inverse of softplus."""
+    value = torch.as_tensor(bias).expm1().clamp_min(1e-6).log()
+    return value if isinstance(bias, Tensor) else value.item()
+
+
+class CudaGraphModule:
+    """Calls the module as it is, as tensordict's does where there is no GPU. No graph is captured."""
+
+    def __init__(
+        self,
+        module: Callable[..., object],
+        warmup: int = 2,
+        in_keys: Sequence[NestedKey] | None = None,
+        out_keys: Sequence[NestedKey] | None = None,
+        device: Device | None = None,
+    ) -> None:
+        warnings.warn(
+            "tdfunc captures no CUDA graph, so this module runs as it would unwrapped. For the speed, use "
+            'torch.compile(module, mode="reduce-overhead").',
+            stacklevel=2,
+        )
+        self.module = module
+        self.in_keys = getattr(module, "in_keys", None) if in_keys is None else in_keys
+        self.out_keys = getattr(module, "out_keys", None) if out_keys is None else out_keys
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        return self.module(*args, **kwargs)
+
+
+EXTRAS: dict[str, object] = {
+    **switches.FUNCTIONS,
+    "Buffer": torch.nn.Buffer,
+    "CudaGraphModule": CudaGraphModule,
+    "NO_DEFAULT": MISSING,
+    "PersistentTensorDict": Placeholder("PersistentTensorDict", (), {}),
+    "TensorCollection": Tree,
+    "TensorDictParams": nn.TensorDictParams,
+    "assert_allclose_td": assert_close,
+    "assert_close": assert_close,
+    "biased_softplus": biased_softplus,
+    "dispatch": switches.dispatch,
+    "expand_as_right": expand_as_right,
+    "expand_right": expand_right,
+    "expln": _Scale("expln"),
+    "inv_softplus": inv_softplus,
+    "logger": logging.getLogger("tensordict"),
+    "make_tensordict": make_tensordict,
+    "mappings": _Scale,
+    "unravel_key_to_tuple": _unravel_key_to_tuple,
+    "_NESTED_TENSORS_AS_LISTS": _is_tensor,
+    # torchrl maps over a prefix of its arguments in this block, so the trees stay whole as it is.
+    "_exclude_td_from_pytree": contextlib.nullcontext,
+    "_getitem_batch_size": _getitem_batch_size,
+    "_is_non_tensor": _is_non_tensor,
+    "_maybe_correct_neg_dim": _maybe_correct_neg_dim,
+    "_set_skip_existing_None": functools.partial(nn.set_skip_existing, None),
+    "_unravel_key_to_tuple": _unravel_key_to_tuple,
+    "_use_generator": drawing_from,
+}
