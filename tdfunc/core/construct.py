@@ -12,6 +12,7 @@ from tdfunc.core.contents import data_in, hides_tensors, holds_tensors
 from tdfunc.core.contents import fields_of as fields_of
 from tdfunc.core.contents import is_record as is_record
 from tdfunc.core.dims import bind_batch, is_dim, is_dim_tensor
+from tdfunc.core.foreign import is_foreign, read_foreign
 from tdfunc.core.grouping import Branch
 from tdfunc.core.grouping import group as group
 from tdfunc.core.join import stack_nodes
@@ -55,6 +56,8 @@ def _has_dims(batch_size: Iterable[Any]) -> bool:
 
 def construct(node: Node, source: Any, batch_size: Any, names: Any, device: Any) -> None:
     """Set up a new node from a constructor's arguments. A tree as `source` supplies those that are `None`."""
+    if type(source) is not dict and not isinstance(source, Node) and is_foreign(source):
+        source = _from_foreign(source, node._plain())
     if isinstance(source, Node) and not source._frozen and (names is not None or device is not None):
         source = source._copy()  # or its children would take the new names and device too
     entries = {} if source is None else fields_of(source)
@@ -132,6 +135,8 @@ def _convert(parent: Node, value: Any) -> Any:
     """A tensor, a dict or an entry for any other Python value."""
     if isinstance(value, (bool, int, float, complex, torch.SymInt, torch.SymFloat)) and not hasattr(value, "name"):
         return torch.tensor(value)
+    if is_foreign(value):
+        return _from_foreign(value, parent._plain())
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, (np.ndarray, np.number, np.bool_)):
@@ -141,6 +146,14 @@ def _convert(parent: Node, value: Any) -> Any:
     if hides_tensors(value):
         _warn_hidden(value, "a tree cannot take it apart", "Put its tensors in a dict or a tensorclass")
     return Constant(value)
+
+
+def _from_foreign(value: Any, plain: type[Node]) -> Any:
+    """A table of pandas, Arrow or h5py as a tree, or one of their columns as a leaf."""
+    found, batch = read_foreign(value)
+    if isinstance(found, dict):
+        return fill(plain._make({}, batch), found)
+    return admit(plain._make({}, ()), found, 0)
 
 
 def _warn_hidden(value: object, reason: str, remedy: str) -> None:

@@ -16,6 +16,7 @@ from tdfunc.leaves.base import Entry, Rename, inserted
 from tdfunc.leaves.column import Column, as_column
 from tdfunc.leaves.constant import Constant
 from tdfunc.leaves.equality import same_value
+from tdfunc.leaves.lists import with_lists_as_rows
 from tdfunc.leaves.ragged import Ragged, as_ragged, is_jagged
 from tdfunc.typing import Names, Shape
 
@@ -96,6 +97,8 @@ class Join:
             extra = entries[0]._batch[self.n :]
             if all(entry._batch[self.n :] == extra for entry in entries):
                 return self.nodes(entries)
+        if len(kinds) > 1 and not self.lazy:
+            entries = with_lists_as_rows(entries, leads)
         if any(isinstance(entry, Ragged) or (leads[0] and is_jagged(entry)) for entry in entries):
             return self._ragged(entries, leads)
         if all(isinstance(entry, (Constant, Column)) for entry in entries):

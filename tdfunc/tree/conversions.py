@@ -2,16 +2,18 @@
 
 import builtins
 from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from tdfunc.core.batch import as_device, as_sizes, relabel
+from tdfunc.core.foreign.to_arrow import to_arrow, to_pandas
 from tdfunc.core.node import Node
 from tdfunc.core.padding import to_padded
 from tdfunc.core.rows import filler
+from tdfunc.keys import NestedKey
 from tdfunc.leaves.base import Viewing
 from tdfunc.leaves.column import Column, unwrap
 from tdfunc.leaves.ragged import Ragged
@@ -109,14 +111,45 @@ class Converting(Node):
         zeros = filler(self, self._batch, as_sizes(size), 0, dtype=dtype, device=device)
         return zeros if device is None else relabel(zeros, None, as_device(device))
 
-    def to_padded_tensor(self, padding: builtins.float = 0.0, mask_key: Any = None) -> Self:
-        """A tree in which ragged and jagged leaves are dense, with each row padded at its ends.
+    def to_padded_tensor(
+        self, padding: builtins.float = 0.0, mask_key: NestedKey | None = None, side: Literal["left", "right"] = "right"
+    ) -> Self:
+        """A tree in which ragged rows, jagged tensors and lists of numbers are dense, padded to their longest row.
+
+        >>> batch = tdfunc.freeze({"ids": [[7, 8], [9]]}, [2]).to_padded_tensor(0, mask_key="real", side="left")
+        >>> batch["ids"].tolist(), batch["real", "ids"].tolist()
+        ([[7, 8], [0, 9]], [[True, True], [False, True]])
 
         Args:
             padding: The value of the added elements.
-            mask_key: Where to put a child that has, for each padded leaf, a mask of its real elements.
+            mask_key: Where to put a child with a mask of the real elements of each leaf. Dense leaves with feature dims
+                get one too, since they may be rows whose lengths happen to agree.
+            side: The end of each row at which to pad.
+
+        Returns:
+            A tree of the same type and batch size.
         """
-        return to_padded(self, padding, mask_key)
+        return to_padded(self, padding, mask_key, side)
+
+    def to_arrow(self) -> Any:
+        """This tree as an Arrow table, which shares contiguous CPU tensors. It needs the extra `arrow`.
+
+        Returns:
+            A `pyarrow.Table` with a row for each position of the first batch dim. Children are structs, ragged rows
+            are lists, further dims are lists of fixed size, and a constant is repeated in every row.
+        """
+        return to_arrow(self)
+
+    def to_pandas(self, *, separator: str | None = None) -> Any:
+        """This tree as a pandas frame. It needs the extra `pandas`.
+
+        Args:
+            separator: Give each leaf a column, named by its keys joined with this. By default a child is one column.
+
+        Returns:
+            A `DataFrame` with a row for each position of the first batch dim.
+        """
+        return to_pandas(self, separator)
 
     float = _cast(torch.float32)
     double = _cast(torch.float64)
