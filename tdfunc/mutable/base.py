@@ -22,6 +22,7 @@ from tdfunc.mutable.autograd import Autograd
 from tdfunc.mutable.batch import BatchMutation
 from tdfunc.mutable.constructors import Constructors
 from tdfunc.mutable.in_place import ValueMutation
+from tdfunc.mutable.joining import Joining
 from tdfunc.mutable.memmap import Memmap
 from tdfunc.mutable.reshaping import Reshaping
 from tdfunc.mutable.structure import KeyMutation
@@ -54,7 +55,7 @@ def _like_leaf(path: Path, leaf: Any, value: Any) -> Any:
 
 
 class Mutable(
-    Constructors, KeyMutation, BatchMutation, RowMutation, Reshaping, Applying, Autograd, Memmap, ValueMutation
+    Constructors, Joining, KeyMutation, BatchMutation, RowMutation, Reshaping, Applying, Autograd, Memmap, ValueMutation
 ):
     """What `TensorDict` and tensorclasses share."""
 

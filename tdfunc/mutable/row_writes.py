@@ -9,26 +9,30 @@ from torch.autograd.forward_ad import unpack_dual
 
 from tdfunc._torch import view_base
 from tdfunc.core.edit import Edit
-from tdfunc.core.index import on_device
+from tdfunc.core.index import PlacedIndex
 from tdfunc.core.node import Node
+from tdfunc.core.repeats import without_repeats
 from tdfunc.core.rows import Plan, Write
 from tdfunc.core.traverse import walk
+from tdfunc.core.unsigned import signed
 from tdfunc.errors import blame
 from tdfunc.leaves.base import Entry
 from tdfunc.leaves.coded import Coded
 from tdfunc.leaves.column import Column, as_column
 from tdfunc.leaves.constant import Constant
+from tdfunc.leaves.equality import same_value
 from tdfunc.leaves.ragged import as_ragged, is_dense
 from tdfunc.mutable.guards import check_writable, may_overlap, memories_of, memory_of
 from tdfunc.storage.codec.arrays import as_numpy
 from tdfunc.tree.at import RowUpdates
+from tdfunc.typing import Index
 
 #: From this many elements on, NumPy repays the cost of the checks.
 _MANY = 1 << 14
 
 
 def _is_plain_memory(x: Tensor) -> bool:
-    """Whether nothing would miss a write that torch does not see: no gradient, tracer, transform or subclass."""
+    """Whether NumPy may write here behind torch's back: no gradient, tracer, transform or subclass is watching."""
     if not x.is_cpu or x.requires_grad or x.is_conj() or x.is_neg() or x.is_quantized or not memory_of(x):
         return False
     watched = torch.overrides.has_torch_function((x,)) or type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__
@@ -47,7 +51,7 @@ def put(target: Tensor, items: tuple[Any, ...], source: Tensor) -> None:
         as_numpy(target)[items[0].numpy()] = as_numpy(source)
         torch.autograd.graph.increment_version(target)
     elif items:
-        target[on_device(items, target)] = source
+        signed(target)[items] = signed(source)
     else:
         target.copy_(source)
 
@@ -90,7 +94,7 @@ def _coded_source(write: Write) -> Coded:
     return as_ragged(write.source._map(copied) if isinstance(write.source, Entry) else copied(write.source), write.lead)
 
 
-def write_rows(tree: Node, index: Any, value: Any, allocate: bool) -> None:
+def write_rows(tree: Node, index: Index, value: object, allocate: bool) -> None:
     """`tree[index] = value`, all or nothing. With `allocate`, keys that the tree lacks are first filled with zeros."""
     rows = RowUpdates(tree, index)
     plan = Plan(tree, rows._lead, value, allocate)
@@ -117,15 +121,21 @@ def write_rows(tree: Node, index: Any, value: Any, allocate: bool) -> None:
                 elif isinstance(target, Coded):
                     check_writable(target._codes)
                     ready.append((target, _coded_source(write)))
-                elif not (isinstance(source, Constant) and source == target):
+                elif not (
+                    isinstance(source, Constant)
+                    and isinstance(target, Constant)
+                    and same_value(source.data, target.data)
+                ):
                     replacement = _replacement(rows, write, in_view)
             except Exception as error:
                 blame(error, *write.path)
                 raise
             if replacement is not None:
                 edit.put(write.path, replacement)
+        items, last_only = without_repeats(rows._items, tree._batch, rows._lead)
+        placed = PlacedIndex(items)
         for target, source in ready:
+            source = last_only(source)
             if isinstance(target, Coded):
-                put(target._codes, rows._items, target._import(source))
-            else:
-                put(target, rows._items, source)
+                target, source = target._codes, target._import(source)
+            put(target, placed.on_device_of(target), source)

@@ -23,10 +23,11 @@ from tdfunc.tree.frozen import FrozenTensorDict
 
 def tensors_of(module: Module, use_state_dict: bool) -> dict[Path, Any]:
     """A module's own parameters and buffers, or else the values of its `state_dict`."""
-    if not use_state_dict:
-        return module_tensors(module)
-    state = module.state_dict().items()
-    return {tuple(key.split(".")): x if isinstance(x, Tensor) else Constant(x) for key, x in state}
+    require_module(module)
+    if use_state_dict:
+        state = module.state_dict().items()
+        return {tuple(key.split(".")): x if isinstance(x, Tensor) else Constant(x) for key, x in state}
+    return module_tensors(module)
 
 
 def stacked_tensors(modules: Sequence[Module], use_state_dict: bool, expand_identical: bool) -> dict[Path, Any]:
@@ -68,7 +69,9 @@ def _planned(module: Module, places: list[Place], as_parameters: bool) -> list[P
             firsts[id(old)] = given, new
         planned[path] = path, table, is_parameter, new
     ties = {
-        path: firsts[id(x)][1] for path, x in module_tensors(module).items() if id(x) in firsts and path not in planned
+        path: firsts[id(x)][1]
+        for path, x in tensors_of(module, False).items()
+        if id(x) in firsts and path not in planned
     }
     return locate(module, ties, list(planned.values()))
 

@@ -187,6 +187,9 @@ class TensorClass(Mutable, metaclass=_Meta):
     def _write(self, index: Index, value: object, allocate: bool) -> Self:
         return super()._write(index, _as_class_of(self, value), allocate)
 
+    def _declared_keys(self) -> list[str]:
+        return list(self._fields)
+
     def _plain(self) -> type[Node]:
         return FrozenTensorDict if self._frozen else TensorDict
 
@@ -219,7 +222,7 @@ class TensorClass(Mutable, metaclass=_Meta):
         Returns:
             A record with one batch dim.
         """
-        return stack_nodes([row if type(row) is cls else cls(**fields_of(row)) for row in rows])
+        return stack_nodes([row if type(row) is cls else cls(**fields_of(row)) for row in rows], separate_rows=True)
 
     @classmethod
     def from_tensordict(cls, tensordict: Tree, non_tensordict: Mapping[str, object] | None = None) -> Self:

@@ -1,35 +1,23 @@
 """The mutable tree with free keys, and its write-through row view."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any, Self, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 from torch.nn import Module
 
 from tdfunc.core.construct import construct, fields_of
 from tdfunc.core.index import index_node, indexed_batch, normalize
 from tdfunc.core.node import Node
-from tdfunc.core.sequence import sequence_kind
+from tdfunc.core.sequence import as_sequence, sequence_kind
 from tdfunc.core.traverse import from_paths
-from tdfunc.errors import MismatchError
 from tdfunc.keys import NestedKey
+from tdfunc.leaves.base import unwrap
 from tdfunc.mutable import swapping
 from tdfunc.mutable.assignment import Source
 from tdfunc.mutable.base import Mutable
 from tdfunc.mutable.writable import WITH_VIEWS
-from tdfunc.transforms import batching
 from tdfunc.tree.base import TensorDictBase, Tree
 from tdfunc.typing import BatchSizeOrAuto, Device, DimNames, Index, Names, Shape
-
-T = TypeVar("T", bound=Tree)
-
-
-def _into(out: Any, result: T) -> T:
-    if out is None:
-        return result
-    if out.batch_size != result.batch_size:
-        raise MismatchError(f"out has the batch size {list(out.shape)}, and the result {list(result.shape)}.")
-    out[()] = result
-    return out
 
 
 class TensorDict(Mutable, TensorDictBase):
@@ -78,50 +66,6 @@ class TensorDict(Mutable, TensorDictBase):
         node._data, node._batch, node._names = data, batch, names
         node._device = self._device
         return self._locked_if_view(node) if self._locked == WITH_VIEWS else node
-
-    @staticmethod
-    def stack(input: Iterable[T], dim: int = 0, *, out: T | None = None) -> T:
-        """Join trees with equal keys and shapes along a new batch dim.
-
-        Args:
-            input: The trees.
-            dim: The dim to join them along.
-            out: A tree of the result's batch size, to write the result into.
-
-        Returns:
-            The joined tree, or `out`.
-        """
-        return _into(out, batching.stack(input, dim))
-
-    @staticmethod
-    def lazy_stack(input: Iterable[T], dim: int = 0, *, out: T | None = None) -> T:
-        """Join trees along a new batch dim. Entries that differ become ragged rows, and the others are stacked.
-
-        Args:
-            input: The trees.
-            dim: The dim to join them along.
-            out: A tree of the result's batch size, to write the result into.
-
-        Returns:
-            The joined tree, or `out`.
-        """
-        return _into(out, batching.lazy_stack(input, dim))
-
-    maybe_dense_stack = lazy_stack
-
-    @staticmethod
-    def cat(input: Iterable[T], dim: int = 0, *, out: T | None = None) -> T:
-        """Join trees along a batch dim that they have.
-
-        Args:
-            input: The trees.
-            dim: The dim to join them along.
-            out: A tree of the result's batch size, to write the result into.
-
-        Returns:
-            The joined tree, or `out`.
-        """
-        return _into(out, batching.cat(input, dim))
 
     @staticmethod
     def from_module(
@@ -250,7 +194,7 @@ class SubTensorDict(TensorDict):
     """Some rows of another tree, read anew at each use. Every pure method gives a plain `TensorDict`."""
 
     def __init__(self, parent: Any = None, index: Any = None, **fields: Any) -> None:
-        if fields:  # `dataclasses.replace`, whose result stands alone
+        if fields:  # `dataclasses.replace` is calling, and its result is a view of nothing else
             parent, index = TensorDict(**fields), ()
         self._parent, self._index = parent, normalize(index, parent._batch)
         self._batch, self._device = indexed_batch(self._index, parent._batch), parent._device
@@ -259,11 +203,7 @@ class SubTensorDict(TensorDict):
     @property
     def _data(self) -> dict[str, Any]:
         entries = self._parent._data
-        children = {
-            key: SubTensorDict(child, self._index)
-            for key, child in entries.items()
-            if isinstance(child, TensorDict) and sequence_kind(child) is None
-        }
+        children = {key: SubTensorDict(v, self._index) for key, v in entries.items() if isinstance(v, TensorDict)}
         rows = index_node(self._parent.exclude(*children), self._index)._data | children
         return {key: rows[key] for key in entries if key in rows}
 
@@ -272,7 +212,19 @@ class SubTensorDict(TensorDict):
         return TensorDict._make(*args, **kwargs)
 
     def _like(self, data: Any, batch: Shape, names: Names | None) -> Any:
-        return TensorDict._make(data, batch, names, self._device)
+        node, kind = TensorDict._make(data, batch, names, self._device), sequence_kind(self._parent)
+        return node if kind is None else as_sequence(node, kind)
+
+    def _recast(self, plain: type[Node]) -> Node:
+        return self._copy()._recast(plain)
+
+    def _container(self, values: Mapping[str, Any]) -> Any:
+        return self._parent._container(values)
+
+    def _unwrapped(self) -> Any:
+        if sequence_kind(self._parent) is None:
+            return self
+        return self._container({key: unwrap(entry) for key, entry in self._data.items()})
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self.copy().__reduce__()
