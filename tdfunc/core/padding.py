@@ -154,7 +154,7 @@ def pad_sequence(
     trees, left = list(list_of_tensordicts), _is_left(padding_side, "padding_side")
     check_trees(trees, "pad_sequence")
     trees = _with_leaves_alike(trees)
-    out = stack_nodes(_pad_alike(trees, pad_dim, padding_value, left))
+    out = stack_nodes(_pad_alike(trees, pad_dim, padding_value, left), separate_rows=True)
     if return_mask is False:
         return out
     masks = []

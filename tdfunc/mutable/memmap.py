@@ -3,26 +3,33 @@
 import errno
 import functools
 import os
-import warnings
-from collections.abc import Sequence
-from typing import Any, Self
+import pathlib
+from typing import Any, NamedTuple, Self
 
 import torch
+from torch import Tensor
 
+from tdfunc.core.batch import as_batch
+from tdfunc.core.edit import find, lookup
 from tdfunc.core.node import Node
 from tdfunc.core.traverse import walk
-from tdfunc.errors import show
+from tdfunc.errors import show, warn
+from tdfunc.keys import NestedKey, Path, as_path
 from tdfunc.leaves.coded import Coded
 from tdfunc.leaves.ragged import is_jagged
 from tdfunc.mutable.builder import Builder, classes_in
 from tdfunc.mutable.writable import Writable
 from tdfunc.storage import formats
 from tdfunc.storage.codec.tables import READ_ONLY
+from tdfunc.storage.files import absolute
+from tdfunc.storage.formats.request import Request
 from tdfunc.storage.formats.tensordict import NotWritableError
-from tdfunc.storage.mapping.regions import Region, check_current, region_of
-from tdfunc.storage.mapping.tensor import is_writing
+from tdfunc.storage.mapping.regions import Region, region_of
+from tdfunc.storage.mapping.tensor import MemoryMappedTensor, Mode, is_writing
+from tdfunc.storage.store.saving import create_store
+from tdfunc.storage.store.updating import add_tensor
 from tdfunc.tree.frozen import FrozenTensorDict
-from tdfunc.typing import FilePath
+from tdfunc.typing import BatchSize, Device, FilePath
 
 _CPU = torch.device("cpu")
 _READ_ONLY_FILES = (errno.EACCES, errno.EPERM, errno.EROFS)
@@ -30,8 +37,24 @@ _READ_ONLY_FILES = (errno.EACCES, errno.EPERM, errno.EROFS)
 _WITHOUT_EFFECT = frozenset({"num_threads", "non_blocking", "share_non_tensor", "robust_key", "atomic"})
 
 
+class Place(NamedTuple):
+    """Where a tree was opened from: a path (`None` for a temporary store), and the key under which it lies there."""
+
+    path: str | None
+    key: Path
+    is_writable: bool
+
+
+def opened(tree: Any, path: str | None, is_writable: bool = True, key: Path = ()) -> Any:
+    """Lock a tree that has just been mapped, and tell it and its children where they lie."""
+    for at, node in [(key, tree), *walk(tree, key, branches=True)]:
+        if isinstance(node, Memmap):
+            node._place = Place(path, at, is_writable)
+    return tree.lock_()
+
+
 @functools.cache
-def _tensordict_class() -> type[Node]:
+def _tensordict_class() -> Any:
     """`TensorDict`, which inherits from this module and so cannot be imported here."""
     return type(FrozenTensorDict().thaw())
 
@@ -51,21 +74,29 @@ def _regions(tree: Node) -> dict[tuple[str, ...], Region | None]:
 class Memmap(Writable):
     """A mapped tree is locked, since a new key or a rebound one would not reach its files."""
 
+    _place: Place | None = None
+    _transient = (*Writable._transient, "_place")
+
     def _stored(self, prefix: FilePath | None, existsok: bool, blank: bool, options: dict[str, Any]) -> Any:
         _check_options(options)
-        if prefix is not None and not existsok and formats.is_store(prefix):
-            raise FileExistsError(f"{prefix} already holds a store. Pass existsok=True to replace it.")
         root = None if blank and self._frozen else type(self._like({}, (), None))
         plain = _tensordict_class() if blank else self._plain()
-        tree: Any = formats.create(self, prefix, Builder(plain, root, classes_in(self), _CPU, writable=blank), blank)
-        return tree.lock_()
+        build = Builder(plain, root, classes_in(self), _CPU, writable=blank)
+        try:
+            folder = None if prefix is None else formats.store_folder(prefix, must_be_new=not existsok)
+            tree = create_store(self, folder, build, ("keep" if blank else "replace") if existsok else "error", blank)
+        except FileExistsError as error:
+            if existsok:
+                raise
+            raise FileExistsError(f"{prefix} already holds a store. Pass existsok=True to use it.") from error
+        return opened(tree, folder)
 
     def _stays(self, prefix: FilePath | None, copy_existing: bool) -> bool:
         """Whether the tree is mapped as asked already. Leaves that lie in other files are not copied unasked."""
         regions = {} if copy_existing else _regions(self)
         if prefix is None and regions and all(region and region.shared for region in regions.values()):
             return all(leaf._read_only == READ_ONLY for _, leaf in walk(self) if isinstance(leaf, Coded))
-        inside = None if prefix is None else os.path.join(os.path.realpath(prefix), "")
+        inside = None if prefix is None else os.path.join(os.path.realpath(absolute(prefix)), "")
         for path, region in regions.items():
             if region and region.shared and isinstance(region.file, str):
                 if inside is None or not os.path.realpath(region.file).startswith(inside):
@@ -89,15 +120,28 @@ class Memmap(Writable):
             copy_existing: Copy the leaves that are mapped for writing from somewhere else, rather than raise.
             existsok: Replace the store that the folder holds, rather than raise.
             options: tensordict's `num_threads`, `share_non_tensor`, `robust_key` and `atomic`, which have no effect.
+
+        Returns:
+            The mapped tree. This one is unchanged.
         """
         if self._stays(prefix, copy_existing):
-            return self.copy().lock_()
+            return opened(self.copy(), self._place.path, True, self._place.key) if self._place else self.copy().lock_()
         return self._stored(prefix, existsok, False, options)
 
     def memmap_(
         self, prefix: FilePath | None = None, copy_existing: bool = False, *, existsok: bool = True, **options: Any
     ) -> Self:
-        """`memmap` in place: this tree and its children take the mapped leaves."""
+        """Save this tree, and let it and its children take the mapped leaves.
+
+        Args:
+            prefix: The folder. By default the store is a temporary one that goes with its last user.
+            copy_existing: Copy the leaves that are mapped for writing from somewhere else, rather than raise.
+            existsok: Replace the store that the folder holds, rather than raise.
+            options: Those of `memmap`.
+
+        Returns:
+            This tree, locked.
+        """
         if self._frozen:
             raise self._frozen_error()
         if type(self._like({}, (), None)) is not type(self):
@@ -105,25 +149,36 @@ class Memmap(Writable):
                 f"a {type(self).__name__} cannot be mapped in place, since its tensors belong to a module or to "
                 "another tree. Use memmap, which returns a mapped copy."
             )
-        _take_leaves(self, self.memmap(prefix, copy_existing, existsok=existsok, **options), set())
+        _take_leaves(self, Memmap.memmap(self, prefix, copy_existing, existsok=existsok, **options), set())
         return self.lock_()
 
     def memmap_like(
         self, prefix: FilePath | None = None, copy_existing: bool = False, *, existsok: bool = True, **options: Any
     ) -> Self:
-        """`memmap` with zeros in place of the tensors' values, which are not read. The disk space is reserved."""
+        """Make a store with this tree's keys, dtypes and shapes, and reserve its disk space. No tensor is read.
+
+        Args:
+            prefix: The folder. By default the store is a temporary one that goes with its last user.
+            copy_existing: Has no effect, since nothing is copied.
+            existsok: Accept a folder that holds a store. Its tensors that have the right key, dtype and shape keep
+                their values, so a restarted job or a second rank finds them. Its other leaves go.
+            options: Those of `memmap`.
+
+        Returns:
+            A locked tree whose in-place writes reach the files. New tensors are zeros.
+        """
         return self._stored(prefix, existsok, True, options)
 
     @classmethod
     def load_memmap(
         cls,
         prefix: FilePath,
-        device: Any = None,
+        device: Device | None = None,
         *,
-        mode: str | None = None,
+        mode: Mode | None = None,
         allow_pickle: bool | None = False,
         **options: Any,
-    ) -> Any:
+    ) -> Self:
         """`tdfunc.load`, giving a locked mutable tree. Called on a tensorclass, it gives that class.
 
         Args:
@@ -133,32 +188,129 @@ class Memmap(Writable):
                 folder whose files are writable.
             allow_pickle: Read the pickled values in one of tensordict's stores, which can run any code.
             options: tensordict's `non_blocking`, `num_threads` and `robust_key`, which have no effect.
+
+        Returns:
+            The tree. A store that holds a tensorclass gives that class.
         """
         _check_options(options)
-        plain = _tensordict_class()
-        shared = not os.fspath(prefix).endswith(formats.FILE_SUFFIXES) if mode is None else is_writing(mode)
+        plain, found = _tensordict_class(), formats.format_of(path := absolute(prefix))
+        shared = found.is_writable if mode is None else is_writing(mode)
         build = Builder(plain, None if cls is plain else cls, device=_CPU, writable=shared)
         try:
-            tree: Any = formats.open_path(prefix, shared, build, bool(allow_pickle))
+            tree: Any = formats.open_path(path, found, Request(build, shared, bool(allow_pickle)))
         except (OSError, NotWritableError) as error:
             if mode is not None or not (isinstance(error, NotWritableError) or error.errno in _READ_ONLY_FILES):
                 raise
             if isinstance(error, NotWritableError):
-                warnings.warn(f'{error} Pass mode="r" to silence this.', stacklevel=2)
-            tree = formats.open_path(prefix, False, build, bool(allow_pickle))
-        return tree.lock_() if device is None or torch.device(device).type == "cpu" else tree.to(device)
+                warn(f'{error} Pass mode="r" to silence this.')
+            tree = formats.open_path(path, found, Request(build, shared := False, bool(allow_pickle)))
+        return opened(tree, path, shared) if device is None or torch.device(device).type == "cpu" else tree.to(device)
+
+    def load_memmap_(self, prefix: FilePath, **options: Any) -> Self:
+        """Replace the contents of this tree by those of a store. Its children stay the same objects.
+
+        Args:
+            prefix: What `tdfunc.load` takes.
+            options: Those of `load_memmap`.
+
+        Returns:
+            This tree, locked.
+        """
+        return self._reload(prefix, (), options)
+
+    save = dumps = memmap
+    load = load_memmap
+    load_ = load_memmap_
+
+    def _reload(self, prefix: FilePath, key: Path, options: dict[str, Any]) -> Self:
+        if self._frozen:
+            raise self._frozen_error()
+        cls = _tensordict_class() if key else type(self)
+        stored = lookup(Memmap.load_memmap.__func__(cls, prefix, **options), key)  # type: ignore[attr-defined]
+        self.unlock_()._become(stored.unlock_())
+        place = stored._place
+        return self.lock_() if place is None else opened(self, place.path, place.is_writable, key)
+
+    def memmap_refresh_(self, *, allow_pickle: bool | None = False) -> Self:
+        """Open this tree's store again, to see the keys and rows that others have added, replaced or removed.
+
+        Args:
+            allow_pickle: Read the pickled values in one of tensordict's stores, which can run any code.
+
+        Returns:
+            This tree.
+        """
+        if self._place is None or self._place.path is None:
+            raise RuntimeError("this tree was not opened from a folder. Call memmap_(prefix) or load_memmap first.")
+        mode = "r+" if self._place.is_writable else "r"
+        return self._reload(self._place.path, self._place.key, {"mode": mode, "allow_pickle": allow_pickle})
+
+    @property
+    def saved_path(self) -> pathlib.Path:
+        """The path that this tree was mapped from. A child has that of its root."""
+        if self._place is None or self._place.path is None:
+            raise AttributeError("this tree has no saved_path. Call memmap_(prefix) or load_memmap first.")
+        return pathlib.Path(self._place.path)
+
+    def make_memmap(
+        self, key: NestedKey, shape: BatchSize, *, dtype: torch.dtype | None = None, **options: Any
+    ) -> MemoryMappedTensor:
+        """Add a tensor of zeros to this mapped tree and to its store, although the tree is locked.
+
+        Args:
+            key: A key that the tree does not have yet.
+            shape: The shape, which starts with the batch size.
+            dtype: By default, torch's.
+            options: tensordict's `robust_key`, which has no effect.
+
+        Returns:
+            The mapped tensor. Other trees on the same store see it after `memmap_refresh_`.
+        """
+        like = torch.empty(as_batch(shape), dtype=dtype, device="meta")
+        return Memmap.make_memmap_from_tensor(self, key, like, copy_data=False, **options)
+
+    def make_memmap_from_tensor(
+        self, key: NestedKey, tensor: Tensor, *, copy_data: bool = True, existsok: bool = True, **options: Any
+    ) -> MemoryMappedTensor:
+        """Add a copy of a tensor to this mapped tree and to its store, although the tree is locked.
+
+        Args:
+            key: A key that the tree does not have yet.
+            tensor: The values.
+            copy_data: If false, add zeros like `tensor`.
+            existsok: Replace a leaf that another process has stored under this key, rather than raise.
+            options: tensordict's `robust_key`, which has no effect.
+
+        Returns:
+            The mapped tensor. Other trees on the same store see it after `memmap_refresh_`.
+        """
+        _check_options(options)
+        place, path = self._place, as_path(key)
+        if place is None or not place.is_writable:
+            raise RuntimeError("this tree is not mapped for writing. Call memmap_() or load_memmap first.")
+        if find(self, path) is not None:
+            raise RuntimeError(f"the key {show(path)} exists. Write into it with set_.")
+        self.copy().set(path, torch.empty((), device="cpu").expand(tensor.shape))  # raises if it does not fit
+        if place.path is None:
+            leaf = MemoryMappedTensor.from_tensor(tensor, copy_data=copy_data)
+        else:
+            leaf = add_tensor(place.path, place.key + path, tensor, not copy_data, existsok)
+        self.unlock_().set(path, leaf)  # type: ignore[attr-defined]
+        opened(self, place.path, True, place.key)
+        return leaf
 
     def is_memmap(self) -> bool:
-        """Whether all tensors lie in files, and something does."""
+        """Test whether the tree lies in files.
+
+        Returns:
+            Whether all its tensors do, and it has a mapped leaf or was itself opened from a store.
+        """
         regions = _regions(self).values()
         coded = [leaf._read_only == READ_ONLY for _, leaf in walk(self) if isinstance(leaf, Coded)]
         empty = [region_of(leaf) for _, leaf in walk(self)]
-        return all(regions) and any([*regions, *coded, *empty])
-
-    def _in_place(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Self:
-        for _, leaf in walk(self):
-            check_current(leaf)
-        return super()._in_place(name, args, kwargs)
+        return all(regions) and any(
+            [*regions, *coded, *empty, self._place and self._place.is_writable and self._locked]
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return super().__reduce__() + (("mapped",) if self._locked and self.is_memmap() else ())
@@ -169,10 +321,10 @@ class Memmap(Writable):
             self.lock_()
 
 
-def _take_leaves(node: Node, mapped: Node, seen: set[int]) -> None:
+def _take_leaves(node: Any, mapped: Any, seen: set[int]) -> None:
     """Children stay the same objects, since others may hold them. One held under two keys has two sets of files."""
     seen.add(id(node))
-    node._device = mapped._device
+    node._device, node._place = mapped._device, mapped._place
     for key, entry in mapped._data.items():
         if isinstance(entry, Node) and not node._data[key]._frozen and id(node._data[key]) not in seen:
             _take_leaves(node._data[key], entry, seen)

@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 
 import tdfunc
 from tdfunc import freeze
-from tdfunc.storage import store
+from tdfunc.storage.store import reader
 from tdfunc.testing import assert_close
 
 FORK = multiprocessing.get_context("fork")
@@ -97,7 +97,7 @@ def test_an_interrupt_before_any_call_of_a_save_leaves_the_old_or_the_new_tree(t
 
 def test_a_reader_starts_again_if_a_save_lands_while_it_opens(tmp_path, monkeypatch):
     tdfunc.save(version(1), tmp_path)
-    map_tensor = store.map_tensor
+    map_tensor = reader.map_tensor
 
     def overtaken(*args):
         leaf = map_tensor(*args)
@@ -105,7 +105,7 @@ def test_a_reader_starts_again_if_a_save_lands_while_it_opens(tmp_path, monkeypa
         tdfunc.save(version(2), tmp_path)
         return leaf
 
-    monkeypatch.setattr(store, "map_tensor", overtaken)
+    monkeypatch.setattr(reader, "map_tensor", overtaken)
     assert whole(tmp_path) == 2
 
 
@@ -167,7 +167,7 @@ def test_save_deletes_only_its_own_files(tmp_path):
     assert not (tmp_path / old / "0.npy").exists()
 
 
-@pytest.mark.parametrize("text", ['{"name": "my app"}', "notes", '{"format": "tdfunc", "version": 2}'])
+@pytest.mark.parametrize("text", ['{"name": "my app"}', "notes", '{"format": "tdfunc", "version": 3}'])
 def test_save_does_not_replace_a_manifest_that_it_does_not_know(text, tmp_path):
     (tmp_path / "manifest.json").write_text(text)
     with pytest.raises(FileExistsError, match="manifest.json"):
@@ -216,7 +216,7 @@ def deep(levels):
         (lambda text: "[" * 100_000, "nests too deeply"),
         (lambda text: text + " " * (32 << 20), "limit is 33554432"),
         (lambda text: json.dumps(json.loads(text) | {"tree": deep(101)}), "limit of 100 levels"),
-        (lambda text: text.replace('"version":1', '"version":2'), "version 2.* Upgrade"),
+        (lambda text: text.replace('"version":2', '"version":3'), "version 3.* Upgrade"),
         (lambda text: text.replace('"generation":"', '"generation":"../'), "outside"),
         (lambda text: text.replace('"0.npy"', '"../0.npy"'), "outside"),
         (lambda text: text.replace('"0.npy"', '"/0.npy"'), "outside"),
@@ -236,9 +236,9 @@ def test_a_bad_manifest_is_named(edit, message, tmp_path):
 def test_what_is_no_store_is_named(tmp_path):
     with pytest.raises(FileNotFoundError, match="manifest.json does not exist"):
         tdfunc.load(tmp_path)
-    (tmp_path / "model.pt").touch()
-    with pytest.raises(ValueError, match="model.pt is no store"):
-        tdfunc.load(tmp_path / "model.pt")
+    (tmp_path / "model.txt").touch()
+    with pytest.raises(ValueError, match="model.txt is no store"):
+        tdfunc.load(tmp_path / "model.txt")
     with pytest.raises(ValueError, match="mode is"):
         tdfunc.load(tmp_path, "w")
 

@@ -18,8 +18,7 @@ from hypothesis import strategies as st
 
 import tdfunc
 from tdfunc import NonTensorData, TensorDict, freeze
-from tdfunc.storage import store, system
-from tdfunc.storage.codec import arrays, encode
+from tdfunc.storage.codec import arrays, checks, segments
 from tdfunc.testing import assert_close, indices, trees
 
 KINDS = ("tensor", "constant", "column", "ragged")
@@ -69,7 +68,7 @@ def test_every_dtype_keeps_its_bits_and_numpy_reads_them(dtype, tmp_path):
 @pytest.mark.parametrize("piece", [1, 24, 100])
 def test_views_are_written_piece_by_piece(piece, monkeypatch):
     monkeypatch.setattr(arrays, "PIECE_BYTES", piece)
-    monkeypatch.setattr(encode, "_ROWS_AT_ONCE", 2)
+    monkeypatch.setattr(segments, "_ROWS_AT_ONCE", 2)
     z = torch.randn(3, 4, 5, dtype=torch.complex64)
     views = {"conj": z.conj(), "neg": z.conj().imag, "wide": z[:, :1].expand(3, 7, 5), "gaps": z.mT[:, ::2]}
     tree = freeze(views | {"grad": torch.ones(3, requires_grad=True) * 2, "s": ["", "bé", "c"]}, [3])
@@ -157,10 +156,10 @@ def test_save_refuses_what_load_would(tmp_path, monkeypatch):
     td["child"].batch_size = [3]
     with pytest.raises(RuntimeError, match="'child'"):
         tdfunc.save(td, tmp_path)
-    monkeypatch.setattr(store, "MAX_MANIFEST_BYTES", 1000)
+    monkeypatch.setattr(checks, "MAX_MANIFEST_BYTES", 1000)
     with pytest.raises(ValueError, match="limit is 1000"):
         tdfunc.save({"s": "x" * 1000}, tmp_path)
-    monkeypatch.setattr(encode, "MAX_FILES", 1)
+    monkeypatch.setattr(checks, "MAX_FILES", 1)
     with pytest.raises(ValueError, match="at most 1 arrays"):
         tdfunc.save({"a": 1, "b": 2}, tmp_path)
     assert not list(tmp_path.iterdir())
@@ -182,16 +181,6 @@ def test_a_store_can_be_copied_and_moved(tmp_path):
     os.rename(tmp_path / "b", tmp_path / "c")
     opened[0] = {"x": 7}
     assert_close(tdfunc.load(tmp_path / "c"), tree.set("x", torch.tensor([7, 1, 2])))
-
-
-def test_the_portable_calls_give_the_same_store(tmp_path, monkeypatch):
-    monkeypatch.setattr(system, "LINUX", False)
-    monkeypatch.setattr(system, "_libc", None)
-    monkeypatch.delattr(os, "posix_fallocate", raising=False)
-    tdfunc.allocate(tmp_path, {"x": torch.ones(2)}, 3)[1] = {"x": 4.0}
-    tdfunc.load(tmp_path)["x"].add_(1)
-    assert tdfunc.load(tmp_path)["x"].tolist() == [[0, 0], [4, 4], [0, 0]]
-    assert TensorDict(a=torch.ones(3), b=torch.arange(2)).memmap()["b"].tolist() == [0, 1]
 
 
 def test_progress_counts_the_bytes(tmp_path, capsys):

@@ -11,7 +11,7 @@ import torch
 
 import tdfunc
 from tdfunc import MemoryMappedTensor, TensorDict
-from tdfunc.storage import store
+from tdfunc.storage.store import change
 from tdfunc.testing import assert_close
 
 
@@ -94,7 +94,7 @@ def test_a_failed_save_keeps_the_files_of_a_missing_manifest(tmp_path, monkeypat
     (tmp_path / "manifest.json").rename(tmp_path / "manifest.bak")
     before = sorted(tmp_path.rglob("*"))
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(store, "write_array", lambda *args: 1 / 0)
+        patch.setattr(change, "write_array", lambda *args: 1 / 0)
         tdfunc.save(sample(), tmp_path)
     assert sorted(tmp_path.rglob("*")) == before
     tdfunc.save(sample(), tmp_path)

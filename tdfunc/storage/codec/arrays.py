@@ -1,13 +1,8 @@
 """Tensors as bytes: dtypes, `.npy` headers, and writing a piece at a time."""
 
-import contextlib
-import errno
 import functools
 import math
-import os
-import secrets
-import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -16,7 +11,7 @@ from torch import Tensor
 
 from tdfunc._torch import is_vmapped
 from tdfunc.storage import system
-from tdfunc.storage.codec.checks import MAX_DIMS
+from tdfunc.storage.codec.checks import MAX_DIMS, UnsupportedError, field, sizes
 from tdfunc.typing import Shape
 
 PIECE_BYTES = 1 << 24
@@ -37,7 +32,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 def dtype_named(name: str) -> torch.dtype:
     """The dtype that a file names."""
     if name not in DTYPES:
-        raise ValueError(f"this torch has no dtype {name!r}")
+        raise UnsupportedError(f"this torch has no dtype {name!r}")
     return DTYPES[name]
 
 
@@ -53,11 +48,45 @@ def as_numpy(tensor: Tensor) -> np.ndarray:
 
 
 @functools.lru_cache(256)
-def npy_header(dtype: torch.dtype, shape: Shape) -> bytes:
-    """What precedes the data in a `.npy` file. The format fixes every byte, so a reader compares and need not parse."""
+def npy_header(dtype: torch.dtype, shape: Shape, start: int = 0) -> bytes:
+    """What precedes the data in a `.npy` file, padded up to `start` if that is given.
+
+    The format fixes every byte, so a reader compares and need not parse.
+    """
     text = f"{{'descr': '{np.dtype(_carrier(dtype)).str}', 'fortran_order': False, 'shape': {shape}, }}"
-    text += " " * (-(len(text) + 11) % 64) + "\n"
+    text = (text + " " * (-(len(text) + 11) % 64)).ljust(start - 11) + "\n"
     return b"\x93NUMPY\x01\x00" + len(text).to_bytes(2, "little") + text.encode()
+
+
+def roomy_start(dtype: torch.dtype, shape: Shape) -> int:
+    """The length of a header in which the first dim can grow to any size."""
+    return len(npy_header(dtype, shape and (1 << 62, *shape[1:])))
+
+
+class Stored(NamedTuple):
+    """An array in a file, as a description names it."""
+
+    file: str
+    dtype: torch.dtype
+    shape: Shape
+    header: bytes
+
+    @classmethod
+    def described(cls, found: Any) -> "Stored":
+        dtype, shape = dtype_named(field(found, "dtype", str)), sizes(found, "shape")
+        start = field(found, "start", int) if "start" in found else 0
+        if start % 64 or not 0 <= start < 4096:
+            raise ValueError(f"no array starts at byte {start}")
+        return cls(field(found, "file", str), dtype, shape, npy_header(dtype, shape, start))
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def end(self) -> int:
+        """The length of its file."""
+        return len(self.header) + self.nbytes
 
 
 class Array(NamedTuple):
@@ -89,8 +118,26 @@ def pieces_of(tensors: Iterable[Tensor]) -> Iterator[np.ndarray]:
             yield np.ascontiguousarray(as_numpy(piece.cpu().resolve_conj().resolve_neg())).reshape(-1).view(np.uint8)
 
 
-def array_of(tensor: Any, blank: bool = False) -> Array:
-    """A dense tensor's values, or if `blank`, zeros like them."""
+def _gathered(tensor: Tensor, rows: Tensor) -> Iterator[Tensor]:
+    """`tensor[rows]`, a piece at a time."""
+    at_once = PIECE_BYTES // max(math.prod(tensor.shape[1:]) * tensor.dtype.itemsize, 8)
+    if not at_once:
+        yield from (tensor[int(row)] for row in rows)
+        return
+    for chosen in rows.split(at_once):
+        if tensor.is_cpu and not tensor.is_conj() and not tensor.is_neg():  # NumPy copies whole rows, of any dtype
+            yield torch.from_numpy(as_numpy(tensor)[chosen.numpy()])
+        else:
+            yield tensor[chosen]
+
+
+def selected(shape: Sequence[int], rows: Tensor | None) -> Shape:
+    """A shape after indexing by `rows`, if there are any."""
+    return tuple(shape) if rows is None else (len(rows), *shape[1:])
+
+
+def array_of(tensor: Any, blank: bool = False, rows: Tensor | None = None) -> Array:
+    """A dense tensor's values, or those of some `rows`, or if `blank`, zeros like them."""
     plain = isinstance(tensor, Tensor) and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
     if not plain or tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized or is_vmapped(tensor):
         raise TypeError("only ordinary dense tensors can be stored. Use to_dense(), dequantize() or full_tensor().")
@@ -98,53 +145,18 @@ def array_of(tensor: Any, blank: bool = False) -> Array:
         raise TypeError("a tensor on the meta device has no values to store. Use tdfunc.allocate for zeros like it.")
     if tensor.ndim > MAX_DIMS:
         raise ValueError(f"a stored tensor has at most {MAX_DIMS} dims. Flatten some.")
-    return Array(tensor.dtype, tuple(tensor.shape), None if blank else pieces_of([tensor]))
+    parts = [tensor] if rows is None else _gathered(tensor.detach(), rows)
+    return Array(tensor.dtype, selected(tensor.shape, rows), None if blank else pieces_of(parts))
 
 
-def check_space(folder: str, arrays: Iterable[Array]) -> None:
-    """Refuse at once what cannot fit, rather than fill the disk first."""
-    needed, free = sum([array.nbytes for array in arrays]), shutil.disk_usage(folder).free
-    if needed > free:
-        raise OSError(errno.ENOSPC, f"{needed} bytes are needed and {free} are free. Make room on the disk of", folder)
-
-
-def write_array(file: BinaryIO, array: Array, sparse: bool = False, advance: Callable[[int], Any] = int) -> None:
-    """Append an array's bytes to a file, telling `advance` how many each step wrote."""
+def write_array(file: BinaryIO, array: Array, sparse: bool = False, seen: Callable[[Any], object] = len) -> None:
+    """Write an array's bytes at the position of `file`, and show each piece to `seen`."""
     end = file.tell() + array.nbytes
     if array.pieces is None:
         system.append_zeros(file, array.nbytes, sparse)
     for piece in array.pieces or ():
-        advance(file.write(piece))
+        file.write(piece)
+        seen(piece)
     if file.tell() != end:
         raise RuntimeError("the tree changed while it was being saved. Save it when nothing else is writing to it.")
     file.flush()
-
-
-@contextlib.contextmanager
-def new_file(path: str, like: str) -> Iterator[BinaryIO]:
-    """A file that did not exist, which is on the disk once the block ends. Others may use it as they may `like`."""
-    try:
-        with open(path, "xb") as file:
-            with contextlib.suppress(OSError):  # there is no `like` yet, or the file system has no modes
-                os.chmod(path, os.stat(like).st_mode & 0o777 | 0o600)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-    except OSError as error:
-        error.filename = error.filename or path
-        raise
-
-
-@contextlib.contextmanager
-def replacing(path: str) -> Iterator[str]:
-    """The name of a draft, which takes the place of `path` if the block succeeds. Mappings of the old file survive."""
-    folder = os.path.dirname(path)
-    draft = os.path.join(folder, f"tdfunc-{secrets.token_hex(8)}.tmp")
-    os.makedirs(folder, exist_ok=True)
-    try:
-        yield draft
-        os.replace(draft, path)
-        system.sync_folder(folder)
-    finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(draft)

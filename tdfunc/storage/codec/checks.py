@@ -1,16 +1,12 @@
 """Reading descriptions that may be damaged: the limits, typed fields, and errors that name the file."""
 
-import errno
+import gc
 import json
-import os
-import stat
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from tdfunc.core.batch import as_names, lead_shape
-from tdfunc.core.node import Node
 from tdfunc.errors import StoreError, blame, misfit
-from tdfunc.storage import system
 from tdfunc.typing import Names, Shape
 
 MAX_MANIFEST_BYTES = 32 << 20
@@ -20,15 +16,8 @@ MAX_DIMS = 64
 _MISREADINGS = (ValueError, TypeError, LookupError, ArithmeticError, RuntimeError)
 
 
-class Record(NamedTuple):
-    """What a file says about a tensorclass. tensordict records no `fields`."""
-
-    name: str
-    fields: list[str] | None
-
-
-#: Makes a node from its entries, batch size, names and record, and whether it is the root.
-Build = Callable[[dict[str, Any], Shape, Names | None, Record | None, bool], Node]
+class UnsupportedError(ValueError):
+    """A file may be sound, but passes a limit or holds something that cannot be read here."""
 
 
 def damaged(file: str, problem: str) -> StoreError:
@@ -45,35 +34,13 @@ class reading:
     def __enter__(self) -> None:
         pass
 
-    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, RecursionError):
             raise damaged(self.file, "it nests too deeply") from None
+        if isinstance(error, UnsupportedError):
+            raise StoreError(f"{self.file} cannot be read: {str(error).rstrip('.')}.") from None
         if isinstance(error, _MISREADINGS) and not isinstance(error, StoreError):
             raise damaged(self.file, str(error)[:500]) from error
-
-
-def _outside(path: str) -> StoreError:
-    return StoreError(f"{path} is a link or a special file, so it points outside its store. Put a copy there.")
-
-
-def check_folder(path: str) -> None:
-    """Refuse a folder of a store that is a link."""
-    if os.path.islink(path):
-        raise _outside(path)
-
-
-def open_file(path: str, writing: bool = False, follow: bool = False) -> tuple[int, os.stat_result]:
-    """The descriptor and status of an ordinary file. A link to one is refused unless `follow`."""
-    try:
-        fd = system.open_raw(path, writing, follow)
-    except OSError as error:
-        if error.errno == errno.ELOOP:
-            raise _outside(path) from None
-        raise
-    if not stat.S_ISREG((found := os.fstat(fd)).st_mode):
-        os.close(fd)
-        raise _outside(path)
-    return fd, found
 
 
 def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -86,24 +53,23 @@ def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _DECODER = json.JSONDecoder(object_pairs_hook=_distinct)
 
 
-def read_json(read: Callable[[int], bytes], size: int, file: str) -> dict[str, Any]:
+def read_json(read: Callable[[int], bytes], size: int, file: str, limit: int = MAX_MANIFEST_BYTES) -> dict[str, Any]:
     """The JSON object in the `size` bytes that `read` gives."""
-    if size > MAX_MANIFEST_BYTES:
-        raise damaged(file, f"it describes its tree in {size} bytes, and the limit is {MAX_MANIFEST_BYTES}")
+    # JSON has no cycles, and looking for them among millions of new lists takes ten times as long as making the lists.
+    pause = size > 1 << 20 and gc.isenabled()
     with reading(file):
-        found = _DECODER.decode(read(size).decode("utf-8", "surrogatepass"))
+        if size > limit:
+            raise UnsupportedError(f"it describes its tree in {size} bytes, and the limit is {limit}")
+        try:
+            if pause:
+                gc.disable()
+            found = _DECODER.decode(read(size).decode("utf-8-sig", "surrogatepass"))
+        finally:
+            if pause:
+                gc.enable()
     if type(found) is not dict:
         raise damaged(file, "it holds no JSON object")
     return found
-
-
-def load_json(path: str) -> dict[str, Any]:
-    """The JSON object in a file of a store."""
-    fd, found = open_file(path)
-    try:
-        return read_json(lambda size: os.read(fd, size), found.st_size, path)
-    finally:
-        os.close(fd)
 
 
 def field(owner: Any, name: str, kind: type) -> Any:
@@ -121,7 +87,7 @@ def sizes(owner: Any, name: str) -> Shape:
     return tuple(shape)
 
 
-def check_node(data: Any, batch: Shape, names: Any) -> Names | None:
+def check_node(data: Mapping[str, Any], batch: Shape, names: Any) -> Names | None:
     """Check that entries and dim names fit a batch size, and give the names as a node stores them."""
     for key, entry in data.items():
         shape = lead_shape(entry)

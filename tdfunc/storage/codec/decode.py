@@ -2,77 +2,97 @@
 
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from tdfunc.core.node import Node
-from tdfunc.keys import MAX_DEPTH
 from tdfunc.leaves.blocks import Block
+from tdfunc.leaves.coded import Coded
 from tdfunc.leaves.column import Column
 from tdfunc.leaves.constant import Constant
 from tdfunc.leaves.ragged import Ragged
-from tdfunc.storage.codec.arrays import dtype_named
-from tdfunc.storage.codec.checks import Build, Record, check_node, field, sizes
-from tdfunc.storage.codec.tables import READ_ONLY, BlockTable, Pack, TextTable
+from tdfunc.storage.codec.arrays import Stored
+from tdfunc.storage.codec.checks import check_node, field
+from tdfunc.storage.codec.nodes import Build, build_node, check_stored_depth, repacked
+from tdfunc.storage.codec.tables import READ_ONLY, BlockTable, JsonTable, Pack, RowTable, TextTable
 from tdfunc.storage.codec.values import from_json
-from tdfunc.typing import Shape
 
-#: Maps the array with this number, dtype and shape.
-Fetch = Callable[[int, torch.dtype, Shape], Tensor]
+Fetch: TypeAlias = Callable[[Stored], Tensor]
 
-_FILE = re.compile(r"(0|[1-9][0-9]{0,8})\.npy")
+#: The name of a generation may end in the number of its arrays, which tells just which files a save made.
+GENERATION = re.compile(r"tdfunc-[0-9a-f]{16}(?:-([0-9]{1,5}))?")
+NUMBERED = re.compile(r"(0|[1-9][0-9]{0,8})\.npy")
+_FILE = re.compile(rf"(\.\./{GENERATION.pattern}/)?{NUMBERED.pattern}")
+
+
+def stored_array(found: Any) -> Stored:
+    """The array that `found` describes, which lies in the store's own generations."""
+    stored = Stored.described(found)
+    if not _FILE.fullmatch(stored.file):
+        raise ValueError(f"it names the file {stored.file!r}, which is outside its own numbered files")
+    return stored
+
+
+def _read_only(leaf: Coded) -> Coded:
+    leaf._read_only = READ_ONLY
+    return leaf
 
 
 class Decoder:
-    """The inverse of `Encoder`. It reads a few bytes of each file at most."""
+    """The inverse of `Encoder`. It reads a few bytes of each file at most, unless the tree was packed."""
 
     def __init__(self, fetch: Fetch, build: Build) -> None:
         self.fetch, self.build = fetch, build
-        self._mapped: dict[int, tuple[Any, Tensor, bool]] = {}
+        self._mapped: dict[str, tuple[Stored, Tensor, bool]] = {}
+        self._has_packed = False
 
-    def node(self, found: Any, depth: int = 1) -> Node:
-        """The tree that `found` describes."""
-        if depth > MAX_DEPTH:
-            raise ValueError(f"it nests deeper than the limit of {MAX_DEPTH} levels")
-        batch, record = sizes(found, "batch_size"), None
-        if "class" in found:
-            record = Record(field(found["class"], "name", str), field(found["class"], "fields", list))
-        data = {key: self._entry(entry, depth) for key, entry in field(found, "entries", dict).items()}
-        if record and not data.keys() <= set(record.fields or ()):
-            raise ValueError(f"a {record.name} has a key that is not among its fields")
-        return self.build(data, batch, check_node(data, batch, found["names"]), record, depth == 1)
+    def tree(self, found: Any, pack: bool = True) -> Node:
+        """The tree that `found` describes. Packing copies tensors into memory, so a writable tree is never `pack`ed."""
+        node = self._node(found, 1)
+        return repacked(node, found) if pack and self._has_packed else node
+
+    def _node(self, found: Any, depth: int) -> Node:
+        check_stored_depth(depth)
+        data = {key: self.entry(entry, depth) for key, entry in field(found, "entries", dict).items()}
+        self._has_packed |= "packed" in found
+        return build_node(found, data, self.build, depth == 1)
 
     def _array(
         self, found: Any, dtype: torch.dtype | None = None, ndim: int | None = None, shared: bool = False
     ) -> Tensor:
-        name, own, shape = field(found, "file", str), dtype_named(field(found, "dtype", str)), sizes(found, "shape")
-        if not _FILE.fullmatch(name):
-            raise ValueError(f"it names the file {name!r}, which is outside its own numbered files")
-        number = int(name.removesuffix(".npy"))
-        if number not in self._mapped:
-            self._mapped[number] = found, self.fetch(number, own, shape), shared
-        elif not (shared and self._mapped[number][2]):
+        stored = stored_array(found)
+        name = stored.file
+        if name not in self._mapped:
+            self._mapped[name] = stored, self.fetch(stored), shared
+        elif not (shared and self._mapped[name][2]):
             raise ValueError(f"it names {name} twice, and only the offsets of jagged tensors share a file")
-        if dtype not in (None, own) or ndim not in (None, len(shape)) or self._mapped[number][0] != found:
+        if (
+            dtype not in (None, stored.dtype)
+            or ndim not in (None, len(stored.shape))
+            or self._mapped[name][0] != stored
+        ):
             raise ValueError(f"{name} has the wrong dtype or shape for its place")
-        return self._mapped[number][1]
+        return self._mapped[name][1]
 
-    def _entry(self, found: Any, depth: int) -> Any:
+    def entry(self, found: Any, depth: int = 1) -> Any:
+        """The leaf or child that `found` describes, in a node at this depth."""
         match field(found, "kind", str):
             case "tensor":
                 return self._array(found)
             case "tree":
-                return self.node(found, depth + 1)
+                return self._node(found, depth + 1)
             case "constant":
                 return Constant(from_json(found["value"]))
             case "jagged":
                 return self._jagged(found)
-            case "column" | "ragged" as kind:
-                leaf = self._column(found) if kind == "column" else self._ragged(found, depth)
-                leaf._read_only = READ_ONLY
-                return leaf
+            case "column":
+                return _read_only(self._column(found))
+            case "rows":
+                return _read_only(self._rows(found))
+            case "ragged":
+                return _read_only(self._ragged(found, depth))
             case kind:
                 raise ValueError(f"an entry has the unknown kind {kind!r}")
 
@@ -81,7 +101,16 @@ class Decoder:
         text, offsets = self._array(found["text"], torch.uint8, 1), self._array(found["offsets"], torch.int64, 1)
         if encoding not in ("text", "json") or len(offsets) != codes.numel() + 1 or offsets[-1] != len(text):
             raise ValueError("the parts of a column do not belong together")
-        return Column._of(codes, TextTable(text, offsets, encoding == "json"))
+        return Column._of(codes, (JsonTable if encoding == "json" else TextTable)(text, offsets))
+
+    def _rows(self, found: Any) -> Ragged:
+        codes, values = self._array(found["codes"], torch.int64), self._array(found["values"])
+        offsets, jagged = self._array(found["offsets"], torch.int64, 1), field(found, "jagged", int)
+        if not values.ndim or len(offsets) != codes.numel() + 1 or offsets[-1] != len(values) or jagged not in (0, 1):
+            raise ValueError("the parts of some ragged rows do not belong together")
+        leaf = Ragged._of(codes, RowTable(values, offsets))
+        leaf._jagged = jagged
+        return leaf
 
     def _jagged(self, found: Any) -> Tensor:
         values, offsets = self._array(found["values"]), self._array(found["offsets"], torch.int64, 1, shared=True)
@@ -99,10 +128,11 @@ class Decoder:
             packs.append(Pack(self._array(pack["values"], ndim=1), starts, shapes))
         for block in field(found, "blocks", list):
             lead = (field(block, "rows", int),)
-            entry = None if block["entry"] is None else self._entry(block["entry"], depth)
+            entry = None if block["entry"] is None else self.entry(block["entry"], depth)
             check_node({} if entry is None else {"rows": entry}, lead, None)
             others.append(Block(entry, lead))
-        leaf = Ragged._of(self._array(found["codes"], torch.int64), BlockTable(packs, others))
+        order = self._array(found["order"], torch.int64, 1) if "order" in found else None
+        leaf = Ragged._of(self._array(found["codes"], torch.int64), BlockTable(packs, others, order))
         leaf._inner, leaf._jagged = field(found, "inner", int), field(found, "jagged", int)
         if leaf._inner < 0 or leaf._jagged < 0 or (leaf._codes.numel() and not len(leaf._table)):
             raise ValueError("the parts of some ragged rows do not belong together")

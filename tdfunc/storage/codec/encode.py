@@ -1,156 +1,233 @@
-"""From a tree to its description and its arrays. Whatever cannot be stored is refused here, before any write."""
+"""From a tree to its description and its arrays. Whatever cannot be stored is refused here, before any write.
+
+Each kind of leaf is encoded once, for both saving and appending: given the description `old` of rows that are stored
+already, a method continues their arrays rather than start new ones.
+"""
 
 import itertools
-from collections.abc import Iterator
-from typing import Any
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from tdfunc.core.batch import lead_shape
 from tdfunc.core.node import Node
-from tdfunc.core.traverse import batch_of, entries_of
+from tdfunc.core.traverse import entries_of
 from tdfunc.errors import blame
 from tdfunc.keys import check_depth
+from tdfunc.leaves.blocks import ROW_BITS
+from tdfunc.leaves.buffers import flat_kind
 from tdfunc.leaves.column import Column
 from tdfunc.leaves.constant import Constant
-from tdfunc.leaves.ragged import Ragged, is_dense, is_jagged, jagged_dim
-from tdfunc.storage.codec.arrays import Array, array_of, cut, dtype_name, pieces_of
-from tdfunc.storage.codec.checks import MAX_FILES, check_node
-from tdfunc.storage.codec.values import dumps, to_json
-
-_ROWS_AT_ONCE = 4096
-
-Description = dict[str, Any]
-
-
-def _values(column: Column) -> Iterator[list[Any]]:
-    for codes in cut(column._readable(), _ROWS_AT_ONCE):
-        yield column._table.get(codes.flatten().tolist())
-
-
-def _texts(column: Column, is_json: bool) -> Iterator[list[bytes]]:
-    for values in _values(column):
-        yield [dumps(to_json(value)) if is_json else value.encode("utf-8", "surrogatepass") for value in values]
+from tdfunc.leaves.ragged import Ragged, is_dense, is_jagged, jagged_to_ragged
+from tdfunc.storage.codec.arrays import (
+    Array,
+    Stored,
+    array_of,
+    dtype_name,
+    npy_header,
+    pieces_of,
+    roomy_start,
+    selected,
+)
+from tdfunc.storage.codec.nodes import Description, describe_node
+from tdfunc.storage.codec.segments import RaggedSegments, TextSegments
+from tdfunc.storage.codec.values import to_json
 
 
-def _offsets(column: Column, is_json: bool) -> Iterator[np.ndarray]:
-    ends = np.zeros(1, np.int64)
-    yield ends
-    for texts in _texts(column, is_json):
-        yield (ends := ends[-1] + np.cumsum([len(text) for text in texts], dtype=np.int64))
+class Write(NamedTuple):
+    """An `array` that goes at the end of the file of `stored`. It starts that file if it `is_new`."""
+
+    array: Array
+    stored: Stored
+    is_new: bool
 
 
-def _counting(count: int) -> Iterator[np.ndarray]:
-    for start in range(0, count, _ROWS_AT_ONCE):
-        yield np.arange(start, min(start + _ROWS_AT_ONCE, count), dtype=np.int64)
+def _length(old: Description | None, part: str) -> int | None:
+    return None if old is None else old[part]["shape"][0]
+
+
+def _count(old: Description | None) -> int:
+    return 0 if old is None else math.prod(old["codes"]["shape"])
 
 
 class Encoder:
-    """The `description` of a tree, in which the file `i.npy` stands for `arrays[i]`. If `blank`, tensors are zeros."""
+    """Describes entries, and collects the `writes` that store them.
 
-    def __init__(self, tree: Node, blank: bool = False) -> None:
-        self.blank = blank
-        self.arrays: list[Array] = []
-        self._offsets: dict[int, tuple[Tensor, Description]] = {}
-        self.description = self._node(tree, 1)
+    Args:
+        blank: Store zeros in place of the tensors' values.
+        files: The number of the first new file.
+    """
 
-    def _add(self, array: Array) -> Description:
-        if len(self.arrays) == MAX_FILES:
-            raise ValueError(f"a store holds at most {MAX_FILES} arrays. Stack leaves that are alike, or split it.")
-        self.arrays.append(array)
-        return {"file": f"{len(self.arrays) - 1}.npy", "dtype": dtype_name(array.dtype), "shape": list(array.shape)}
+    #: Whether an empty ragged row keeps a dtype that differs from that of the other rows.
+    exact = True
 
-    def _integers(self, values: Any) -> Description:
-        return self._add(array_of(torch.tensor(values, dtype=torch.int64, device="cpu")))
+    def __init__(self, blank: bool = False, files: int = 0) -> None:
+        self.blank, self.files = blank, files
+        self.writes: list[Write] = []
+        #: The offsets of the jagged tensors so far: the tensor, the file that it continued, and its description.
+        self._offsets: list[tuple[Tensor, str | None, Description]] = []
 
-    def _node(self, node: Node, depth: int) -> Description:
+    def _array(self, array: Array, old: Description | None = None, part: str = "") -> Description:
+        """Describe an array, which continues `old`, or its `part` of that name."""
+        if old is not None:
+            old = old[part] if part else old
+            found = old | {"shape": [old["shape"][0] + array.shape[0], *old["shape"][1:]]}
+        else:
+            found = {"file": f"{self.files}.npy", "dtype": dtype_name(array.dtype), "shape": list(array.shape)}
+            self.files += 1
+            start = roomy_start(array.dtype, array.shape)
+            if start != len(npy_header(array.dtype, array.shape and (0, *array.shape[1:]))):
+                found["start"] = start
+        self.writes.append(Write(array, Stored.described(found), old is None))
+        return found
+
+    def _integers(self, values: Any, old: Description | None, part: str) -> Description:
+        return self._array(array_of(torch.tensor(values, dtype=torch.int64, device="cpu")), old, part)
+
+    def entry(self, entry: Any, rows: Tensor | None = None, depth: int = 1) -> Description:
+        """Describe a tree or a leaf, or just these `rows` of its first dim."""
+        if isinstance(entry, Node):
+            return self._node(entry, rows, depth)
+        if isinstance(entry, Constant):
+            return {"kind": "constant", "value": to_json(entry.data)}
+        if is_dense(entry):
+            return {"kind": "tensor", **self._array(array_of(entry, self.blank, rows))}
+        if self.blank:
+            raise TypeError(
+                "columns and ragged rows cannot be written in place in a store, so no room can be made for them. "
+                "Exclude this key, encode or pad it as a tensor, or append rows with tdfunc.writer."
+            )
+        if isinstance(entry, Column):
+            return self._column(TextSegments(entry, rows))
+        leaf = jagged_to_ragged(entry, lead_shape(entry) or ())
+        if (kind := flat_kind(leaf, self.exact)) is not None:
+            segments = RaggedSegments(leaf, rows, *kind)
+            return self._jagged(segments, entry) if is_jagged(entry) else self._rows(segments)
+        if is_jagged(entry):
+            return self._turned_jagged(leaf, rows, entry)
+        return self._blocks(leaf if rows is None else leaf._with(leaf._codes[rows]), depth)
+
+    def _node(self, node: Node, rows: Tensor | None, depth: int) -> Description:
         check_depth(depth)
-        names = check_node(entries_of(node), batch_of(node), node.names)  # type: ignore[attr-defined]
-        found: Description = {"kind": "tree", "batch_size": list(batch_of(node)), "names": names and [*names]}
-        if not isinstance(node, node._plain()):
-            found["class"] = {"name": type(node).__name__, "fields": list(node._fields)}  # type: ignore[attr-defined]
-        found["entries"] = {}
+        found = describe_node(node)
+        found["batch_size"] = list(selected(found["batch_size"], rows))
         for key, entry in entries_of(node).items():
             try:
-                found["entries"][key] = self._entry(entry, depth)
+                found["entries"][key] = self.entry(entry, rows, depth + 1)
             except Exception as error:
                 blame(error, key)
                 raise
         return found
 
-    def _entry(self, entry: Any, depth: int) -> Description:
-        if isinstance(entry, Node):
-            return self._node(entry, depth + 1)
-        if isinstance(entry, Constant):
-            return {"kind": "constant", "value": to_json(entry.data)}
-        if is_dense(entry):
-            return {"kind": "tensor", **self._add(array_of(entry, self.blank))}
-        if self.blank:
-            raise TypeError(
-                "columns and ragged rows cannot be written in place in a store, so no room can be made for them. "
-                "Exclude this key, or encode or pad it as a tensor."
-            )
-        if isinstance(entry, Column):
-            return self._column(entry)
-        return self._jagged(entry) if is_jagged(entry) else self._ragged(entry, depth)
-
-    def _column(self, column: Column) -> Description:
-        """It is read a few rows at a time, once for each use, so that a column larger than memory can be saved."""
-        is_json = not all(type(value) is str for values in _values(column) for value in values)
-        size, count = sum(sum(map(len, texts)) for texts in _texts(column, is_json)), column.shape.numel()
+    def _column(self, texts: TextSegments, old: Description | None = None) -> Description:
         return {
             "kind": "column",
-            "encoding": "json" if is_json else "text",
-            "codes": self._add(Array(torch.int64, tuple(column.shape), _counting(count))),
-            "offsets": self._add(Array(torch.int64, (count + 1,), _offsets(column, is_json))),
-            "text": self._add(Array(torch.uint8, (size,), map(b"".join, _texts(column, is_json)))),
+            "encoding": "json" if texts.is_json else "text",
+            "codes": self._array(texts.numbers(_count(old)), old, "codes"),
+            "offsets": self._array(texts.offsets(_length(old, "text")), old, "offsets"),
+            "text": self._array(texts.values()[0], old, "text"),
         }
 
-    def _jagged(self, tensor: Any) -> Description:
-        dim, values, offsets, lengths = jagged_dim(tensor), tensor.values(), tensor.offsets(), tensor.lengths()
-        if lengths is not None:  # what lies between the rows is not the tree's
-            values, offsets = torch.cat(tensor.unbind(), dim - 1), torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
-        if id(offsets) not in self._offsets:  # torch combines jagged tensors only if they have the very same offsets
-            self._offsets[id(offsets)] = offsets, self._add(array_of(offsets.long()))
+    def _values(self, values: Array, old: Description | None) -> Description:
+        """Rows that are all empty so far have settled neither a dtype nor further dims."""
+        if old is not None and not values.shape[0]:
+            return old["values"]
+        return self._array(values, old if _length(old, "values") else None, "values")
+
+    def _rows(self, segments: RaggedSegments, old: Description | None = None) -> Description:
+        return {
+            "kind": "rows",
+            "jagged": segments.leaf._jagged if old is None else old["jagged"],
+            "codes": self._array(segments.numbers(_count(old), ROW_BITS), old, "codes"),
+            "offsets": self._array(segments.offsets(_length(old, "values")), old, "offsets"),
+            "values": self._values(segments.values()[0], old),
+        }
+
+    def _jagged_offsets(self, offsets: Array, identity: Tensor, old: Description | None) -> Description:
+        """torch combines jagged tensors only if they have the very same offsets, so those keep sharing one file."""
+        file = old and old["offsets"]["file"]
+        for known, continued, found in self._offsets:
+            if continued == file and (known is identity or (old is not None and torch.equal(known, identity))):
+                return found
+            if continued == file and old is not None:
+                raise ValueError("this jagged tensor is stored with the offsets of another, and their lengths differ.")
+        self._offsets.append((identity, file or None, self._array(offsets, old, "offsets")))
+        return self._offsets[-1][2]
+
+    def _jagged(self, segments: RaggedSegments, tensor: Any, old: Description | None = None) -> Description:
+        if old is None:
+            identity = tensor.offsets() if tensor.lengths() is None else tensor.lengths()
+        else:
+            identity = segments.leaf.lengths()
+        values, longest = segments.values()
         return {
             "kind": "jagged",
-            "dim": dim,
-            "longest": int(offsets.diff().max()) if len(offsets) > 1 else 0,
-            "offsets": self._offsets[id(offsets)][1],
-            "values": self._add(array_of(values)),
+            "dim": 1,
+            "longest": max(longest, old["longest"] if old else 0),
+            "offsets": self._jagged_offsets(segments.offsets(_length(old, "values")), identity, old),
+            "values": self._values(values, old),
         }
 
-    def _ragged(self, leaf: Ragged, depth: int) -> Description:
-        packs: dict[Any, list[tuple[Tensor, Tensor]]] = {}
-        others, absent = [], []
+    def _turned_jagged(self, leaf: Ragged, rows: Tensor | None, tensor: Any) -> Description:
+        """A jagged tensor whose rows differ in a later dim than their first, and so do not lie end to end."""
+        flat = (leaf if rows is None else leaf._with(leaf._codes[rows]))._end_to_end()
+        assert flat is not None
+        identity = tensor.offsets() if tensor.lengths() is None else tensor.lengths()
+        return {
+            "kind": "jagged",
+            "dim": leaf._jagged,
+            "longest": max(flat.bounds.diff().tolist(), default=0),
+            "offsets": self._jagged_offsets(array_of(flat.bounds), identity, None),
+            "values": self._array(array_of(flat.values)),
+        }
+
+    def _blocks(self, leaf: Ragged, depth: int, old: Description | None = None) -> Description:
+        """Any other ragged rows, as blocks of rows that are alike."""
+        packs, blocks = list(old["packs"] if old else ()), list(old["blocks"] if old else ())
+        tensors: dict[tuple[str, int], list[tuple[Tensor, Tensor]]] = {}
+        groups, order, absent = [], [], []
         for positions in leaf._groups():
             entry = leaf._group(positions)
             if entry is None:
                 absent.append(positions)
             elif is_dense(entry):
-                packs.setdefault((array_of(entry).dtype, entry.ndim), []).append((positions, entry))
+                tensors.setdefault((dtype_name(array_of(entry).dtype), entry.ndim), []).append((positions, entry))
             else:
-                others.append((positions, entry))
+                groups.append(positions)
+                order.append(len(blocks))
+                blocks.append({"rows": len(positions), "entry": self.entry(entry, None, depth)})
         if absent:
-            others.append((torch.cat(absent), None))
-        groups = [positions for positions, _ in itertools.chain(*packs.values(), others)]
+            groups.append(torch.cat(absent))
+            order.append(next((i for i, block in enumerate(blocks) if block["entry"] is None), len(blocks)))
+            most = max([len(groups[-1])] + [block["rows"] for block in blocks[order[-1] : order[-1] + 1]])
+            blocks[order[-1] : order[-1] + 1] = [{"rows": most, "entry": None}]
+        kinds = [(pack["values"]["dtype"], pack["shapes"]["shape"][1]) for pack in packs]
+        for kind, members in tensors.items():
+            at = kinds.index(kind) if kind in kinds else len(packs)
+            before = packs[at] if kind in kinds else None
+            first = (at + 1 << ROW_BITS) + (_length(before, "starts") or 0)
+            groups += [positions for positions, _ in members]
+            order += range(first, first + len(members))
+            packs[at : at + 1] = [self._pack([entry for _, entry in members], before)]
+        codes = leaf._regrouped(groups, [None] * len(groups))._codes + ((_length(old, "order") or 0) << ROW_BITS)
         return {
             "kind": "ragged",
-            "inner": leaf._inner,
-            "jagged": leaf._jagged,
-            "codes": self._add(array_of(leaf._regrouped(groups, [None] * len(groups))._codes)),
-            "packs": [self._pack([entry for _, entry in pack]) for pack in packs.values()],
-            "blocks": [
-                {"rows": len(positions), "entry": None if entry is None else self._entry(entry, depth)}
-                for positions, entry in others
-            ],
+            "inner": min(leaf._inner, old["inner"]) if old else leaf._inner,
+            "jagged": old["jagged"] if old else leaf._jagged,
+            "codes": self._array(array_of(codes), old, "codes"),
+            "order": self._integers(order, old, "order"),
+            "packs": packs,
+            "blocks": blocks,
         }
 
-    def _pack(self, blocks: list[Tensor]) -> Description:
-        *starts, total = itertools.accumulate([block.numel() for block in blocks], initial=0)
+    def _pack(self, blocks: Sequence[Tensor], old: Description | None) -> Description:
+        first = _length(old, "values") or 0
+        *starts, end = itertools.accumulate([block.numel() for block in blocks], initial=first)
         return {
-            "values": self._add(Array(blocks[0].dtype, (total,), pieces_of(blocks))),
-            "starts": self._integers(starts),
-            "shapes": self._integers([block.shape for block in blocks]),
+            "values": self._array(Array(blocks[0].dtype, (end - first,), pieces_of(blocks)), old, "values"),
+            "starts": self._integers(starts, old, "starts"),
+            "shapes": self._integers([block.shape for block in blocks], old, "shapes"),
         }

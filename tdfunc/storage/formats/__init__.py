@@ -1,83 +1,195 @@
-"""Saving and opening a path, whichever format it has."""
+"""The table of formats, and saving and opening a path whichever format it has."""
 
 import os
-import stat
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple
 
+from tdfunc.core.index import index_node
 from tdfunc.core.node import Node
-from tdfunc.storage.codec.checks import Build
-from tdfunc.storage.codec.encode import Encoder
-from tdfunc.storage.formats import tensordict as tensordict_layout
-from tdfunc.storage.formats.safetensors import open_safetensors, write_safetensors
+from tdfunc.core.numbers import exact_numbers
+from tdfunc.errors import warn
+from tdfunc.storage.files import absolute, replacing
+from tdfunc.storage.formats import arrow, hdf5, npz, safetensors, tensordict, torch
+from tdfunc.storage.formats.request import Request
 from tdfunc.storage.formats.tensordict import META, NotWritableError
-from tdfunc.storage.store import MANIFEST, open_store, temporary_store, write_store
+from tdfunc.storage.store.manifest import MANIFEST
+from tdfunc.storage.store.reader import open_store
+from tdfunc.storage.store.saving import Exists, check_exists, row_numbers, taken, write_store
+from tdfunc.storage.store.writer import Writer
 from tdfunc.tree.frozen import freeze
-from tdfunc.typing import FilePath
-
-FILE_SUFFIXES = (".safetensors", ".tdz")
+from tdfunc.typing import FilePath, Index
 
 
-def absolute(path: FilePath) -> str:
-    """A path that means the same in another process. `abspath` alone is quick, but misreads `..` after a link."""
-    if not (path := os.fspath(path)):
-        raise ValueError('the path is empty. For the current folder, write ".".')
-    return os.path.realpath(path) if ".." in path else os.path.abspath(path)
+class Format(NamedTuple):
+    """One kind of path. `write` is given the name of a draft, which then takes the path's place."""
+
+    open: Callable[[str, Request], Node]
+    suffixes: tuple[str, ...] = ()
+    write: Callable[..., None] | None = None
+    #: Recognises a format that has no suffix.
+    test: Callable[[str], bool] | None = None
+    #: Whether writes in place can reach its files.
+    is_writable: bool = False
+
+    def matches(self, path: str) -> bool:
+        return self.test(path) if self.test else path.lower().endswith(self.suffixes)
 
 
-def _store_folder(path: FilePath) -> str:
-    if os.fspath(path).endswith(FILE_SUFFIXES):
+def _holds(name: str) -> Callable[[str], bool]:
+    return lambda folder: os.path.lexists(folder + os.sep + name)
+
+
+def _open_store(folder: str, request: Request) -> Node:
+    return open_store(folder, request.shared, request.build, request.follow)
+
+
+STORE = Format(_open_store, test=_holds(MANIFEST), is_writable=True)
+TENSORDICT = Format(tensordict.open_folder, test=_holds(META), is_writable=True)
+ARCHIVE = Format(tensordict.open_archive, (".tdz",))
+SAFETENSORS = Format(safetensors.open_safetensors, (safetensors.SUFFIX,), safetensors.write_safetensors)
+PARQUET = Format(arrow.open_parquet, (".parquet",), arrow.write_parquet)
+HDF5 = Format(hdf5.open_hdf5, (".h5", ".hdf5"), hdf5.write_hdf5)
+
+#: The first that matches a path counts.
+FORMATS = (
+    STORE,
+    TENSORDICT,
+    Format(safetensors.open_checkpoint, test=safetensors.is_checkpoint),
+    ARCHIVE,
+    SAFETENSORS,
+    PARQUET,
+    HDF5,
+    Format(arrow.open_arrow, (".arrow", ".feather")),
+    Format(npz.open_npz, (".npz",), npz.write_npz),
+    Format(torch.open_torch, (".pt", ".pth")),
+)
+
+
+def _suffixes(written: bool) -> str:
+    return ", ".join([suffix for each in FORMATS if each.write or not written for suffix in each.suffixes])
+
+
+def format_of(path: str) -> Format:
+    """The format of what is at an absolute path."""
+    if STORE.matches(path):
+        return STORE
+    os.stat(path)  # raises if there is nothing
+    for each in FORMATS:
+        if each.matches(path) and (each.test or each is PARQUET or not os.path.isdir(path)):
+            return each
+    if os.path.isdir(path):
+        raise FileNotFoundError(f"there is no store at {path}: {os.path.join(path, MANIFEST)} does not exist.")
+    raise ValueError(f"{path} is no store. Give a store's folder, or a file that ends in one of {_suffixes(False)}.")
+
+
+def open_path(path: str, found: Format, request: Request) -> Node:
+    """The tree at an absolute path that has this format."""
+    if request.shared and not found.is_writable:
+        raise NotWritableError(f"{path} opens for reading only. Convert it to a store with tdfunc.save.")
+    return found.open(path, request)
+
+
+def store_folder(path: FilePath, must_be_new: bool = False) -> str:
+    """The absolute path at which to write a store."""
+    folder = absolute(path)
+    if folder.endswith((*SAFETENSORS.suffixes, *ARCHIVE.suffixes)):
         raise ValueError(f"{path} names a single file, and a store is a folder. Drop the suffix.")
-    return absolute(path)
+    if must_be_new and TENSORDICT.matches(folder):
+        raise taken(folder)
+    if any([not each.test and each.matches(folder) for each in FORMATS]):
+        warn(f"{path} will be a tdfunc store, which is a folder. For a file of another format, use tdfunc.export.")
+    return folder
 
 
-def save(tree: Any, path: FilePath, progress: bool = False) -> None:
+def folder_for(path: FilePath, exists: Exists) -> str:
+    """`store_folder` for a call that takes `exists`. tensordict's directories count as stores."""
+    check_exists(exists)
+    folder = store_folder(path, must_be_new=exists == "error")
+    if exists == "open" and TENSORDICT.matches(folder) and not STORE.matches(folder):
+        raise ValueError(f"{folder} is in tensordict's format. Convert it with tdfunc.save(tdfunc.load(path), path).")
+    return folder
+
+
+def _as_tree(tree: object) -> Node:
+    return tree if isinstance(tree, Node) else freeze(exact_numbers(tree))
+
+
+def write_file(tree: Node, path: FilePath, chosen: Format, **options: object) -> None:
+    """Write a single file in this format, all or nothing."""
+    assert chosen.write is not None
+    if os.path.isdir(path := absolute(path)):
+        raise IsADirectoryError(f"{path} is a folder. Remove it, or choose another name.")
+    with replacing(path) as draft:
+        chosen.write(tree, draft, **options)
+
+
+def save(tree: object, path: FilePath, progress: bool = False, *, rows: Index = None) -> None:
     """Write a tree to a store, all or nothing: until it is complete, `path` keeps the tree that it had.
 
     >>> tdfunc.save(tdfunc.freeze({"x": torch.arange(3), "word": ["a", "b", "c"]}, [3]), "words")
-    >>> tdfunc.load("words")[2]["word"]
-    'c'
+    >>> tdfunc.save(tdfunc.load("words"), "words", rows=[2, 0])
+    >>> tdfunc.load("words")["word"].tolist()
+    ['c', 'a']
 
     It streams, so the tree may be larger than memory, or a view of the very store that it replaces. Nothing is
     pickled: a value that would need it is refused before anything is written.
 
     Args:
-        tree: Any tree, or what `tdfunc.freeze` takes.
+        tree: Any tree, or what `tdfunc.freeze` takes. Python floats that float32 would round are stored as float64.
         path: A folder, which is made if need be. A name that ends in `.safetensors` exports to that format instead.
         progress: Show a progress bar while a store is written. It needs the extra `progress`.
+        rows: Save `tree[rows]`, gathered a piece at a time: positions along the first batch dim, a mask or a slice.
+
+    Returns:
+        Nothing. `tdfunc.load` opens the store.
     """
-    tree = tree if isinstance(tree, Node) else freeze(tree)
-    if os.fspath(path).endswith(".safetensors"):
-        write_safetensors(tree, os.path.realpath(path))
+    node = _as_tree(tree)
+    numbers = None if rows is None else row_numbers(node, rows)
+    if os.fspath(path).endswith(SAFETENSORS.suffixes):
+        write_file(node if numbers is None else index_node(node, numbers), path, SAFETENSORS)
     else:
-        write_store(Encoder(tree), _store_folder(path), progress=progress)
+        write_store(node, store_folder(path), numbers, progress)
 
 
-def create(tree: Node, path: FilePath | None, build: Build, blank: bool = False, sparse: bool = False) -> Node:
-    """A new writable store, temporary if there is no `path`, that holds `tree` or, if `blank`, zeros like it."""
-    if path is None:
-        return temporary_store(Encoder(tree, blank), build, sparse)
-    return write_store(Encoder(tree, blank), _store_folder(path), build, sparse)
+def export(tree: object, path: FilePath) -> None:
+    """Write a tree to one file in another program's format, all or nothing.
+
+    >>> tdfunc.export(tdfunc.freeze({"obs": {"x": torch.arange(3)}}, [3]), "steps.npz")
+    >>> import numpy
+    >>> numpy.load("steps.npz")["obs/x"], tdfunc.load("steps.npz").batch_size
+    (array([0, 1, 2]), torch.Size([3]))
+
+    Args:
+        tree: Any tree, or what `tdfunc.freeze` takes.
+        path: A name that ends in `.parquet` (the extra `arrow`), `.h5` or `.hdf5` (the extra `hdf5`), `.npz` or
+            `.safetensors`.
+
+    Returns:
+        Nothing. `tdfunc.load` gives the tree back, since what the format lacks is kept in the file's metadata.
+    """
+    for each in FORMATS:
+        if each.write and each.matches(absolute(path)):
+            return write_file(_as_tree(tree), path, each)
+    raise ValueError(f"export chooses the format by the suffix, and {path} has none of {_suffixes(True)}.")
 
 
-def is_store(path: FilePath) -> bool:
-    """Whether a folder holds a store of ours or of tensordict's."""
-    return any(os.path.lexists(os.path.join(path, name)) for name in (MANIFEST, META))
+def writer(path: FilePath, exists: Exists = "error") -> Writer:
+    """Open a store for appending rows along its first batch dim.
 
+    >>> with tdfunc.writer("corpus") as out:
+    ...     out.append({"ids": tdfunc.ragged([[1, 2], [3]]), "title": ["a", "b"]})
+    ...     out.commit()
+    ...     out.append({"ids": tdfunc.ragged([[]]), "title": ["c"]})
+    >>> tdfunc.load("corpus")["ids"].lengths()
+    tensor([2, 1, 0])
 
-def open_path(path: FilePath, shared: bool, build: Build, allow_pickle: bool) -> Node:
-    """The tree at `path`. Writes reach its files if `shared`."""
-    real = absolute(path)
-    if os.access(real + os.sep + MANIFEST, os.F_OK):
-        return open_store(real, shared, build)
-    if os.path.lexists(os.path.join(real, META)):
-        return tensordict_layout.open_folder(real, shared, build, allow_pickle)
-    if not stat.S_ISREG(os.stat(real).st_mode):
-        os.listdir(real)  # raises if the folder is closed to us, which is the better message then
-        raise FileNotFoundError(f"there is no store at {path}: {os.path.join(real, MANIFEST)} does not exist.")
-    if not os.fspath(path).endswith(FILE_SUFFIXES):
-        raise ValueError(f"{path} is no store. Give a store's folder, a .tdz archive or a .safetensors file.")
-    if shared:
-        raise NotWritableError(f"{path} is a single file, which opens for reading only. Convert it with tdfunc.save.")
-    if os.fspath(path).endswith(".safetensors"):
-        return open_safetensors(real, build)
-    return tensordict_layout.open_archive(real, build, allow_pickle)
+    Args:
+        path: A folder, which is made if need be. If another writer has it open, this one waits.
+        exists: What to do if it holds a store: raise an `"error"`, `"open"` it and go on from its last commit, or
+            `"replace"` it at the first commit.
+
+    Returns:
+        A context manager with `append(batch)`, `commit()`, `close()` and `len`. Leaving its block commits, unless by
+        an exception.
+    """
+    return Writer(folder_for(path, exists), exists)

@@ -1,92 +1,153 @@
-"""`.safetensors` files. We map them ourselves, since the library's loader cannot open one that exceeds the memory."""
+"""`.safetensors` files, alone or as the shards of a checkpoint.
 
-import contextlib
+We read and write them ourselves: the library cannot open a file that exceeds the memory, nor write one in pieces.
+"""
+
 import os
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from tdfunc._extras import require
 from tdfunc.core.node import Node
 from tdfunc.core.traverse import walk
-from tdfunc.errors import KeyMismatchError, show
+from tdfunc.errors import KeyMismatchError, StoreError, show
 from tdfunc.leaves.constant import Constant
 from tdfunc.leaves.ragged import is_dense
-from tdfunc.storage.codec.arrays import Array, dtype_named, new_file, replacing
-from tdfunc.storage.codec.checks import Build, field, read_json, reading, sizes
+from tdfunc.storage.codec.arrays import Array, Stored, dtype_name, dtype_named, write_array
+from tdfunc.storage.codec.checks import UnsupportedError, field, read_json, reading, sizes
 from tdfunc.storage.codec.decode import Decoder
 from tdfunc.storage.codec.encode import Encoder
 from tdfunc.storage.codec.values import dumps
-from tdfunc.storage.mapping.tensor import map_part
-from tdfunc.storage.store import VERSION, check_version
-from tdfunc.typing import Shape
+from tdfunc.storage.files import check_space
+from tdfunc.storage.formats.request import Request
+from tdfunc.storage.mapping.tensor import OpenFile
+from tdfunc.storage.store.manifest import VERSION, check_version, load_json
 
+SUFFIX, INDEX_SUFFIX = ".safetensors", ".safetensors.index.json"
+MAX_HEADER_BYTES = 100_000_000
 _DTYPES = {
     **{"BOOL": "bool", "BF16": "bfloat16", "C64": "complex64", "F8_E8M0": "float8_e8m0fnu"},
-    **{"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"},
+    **{"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F4": "float4_e2m1fn_x2"},
     **{"F8_E4M3FNUZ": "float8_e4m3fnuz", "F8_E5M2FNUZ": "float8_e5m2fnuz"},
     **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
     **{f"{short}{bits}": f"{name}{bits}" for short, name in [("I", "int"), ("U", "uint")] for bits in (8, 16, 32, 64)},
 }
+_CODES = {name: code for code, name in _DTYPES.items()}
 
 
-def write_safetensors(tree: Node, path: str) -> None:
-    """Export the tensors under their dotted paths. The rest of the tree goes into the file's metadata."""
-    library, tensors, storages = require("safetensors.torch", "safetensors"), {}, set()
+def _names(tree: Node) -> list[str]:
+    """The name in the file of each tensor."""
+    names: dict[str, None] = {}
     for key, leaf in walk(tree):
-        if not isinstance(leaf, Constant) and not (is_dense(leaf) and leaf.dtype in map(dtype_named, _DTYPES.values())):
+        if isinstance(leaf, Constant):
+            continue
+        code = _CODES.get(dtype_name(leaf.dtype)) if is_dense(leaf) else None
+        if code is None or (code == "F4" and not leaf.ndim):
             raise TypeError(f"at {show(key)}: safetensors cannot hold this leaf. Exclude it, or save to a folder.")
-    description = Encoder(tree).description
-    for key, leaf in walk(tree):
-        if is_dense(leaf):
-            if (name := ".".join(key)) in tensors or name == "__metadata__":
-                raise KeyMismatchError(f"at {show(key)}: the name {name!r} is taken in the file. Rename the key.")
-            tensor = leaf.detach().cpu().resolve_conj().resolve_neg().contiguous()
-            tensors[name] = tensor.clone() if tensor.untyped_storage().data_ptr() in storages else tensor
-            storages.add(tensor.untyped_storage().data_ptr())  # the library refuses tensors that overlap
-    layout = dumps({"format": "tdfunc", "version": VERSION, "tensors": list(tensors), "tree": description})
-    with replacing(path) as draft:
-        with new_file(draft, path):
-            mode = os.stat(draft).st_mode
-        library.save_file(tensors, draft, {"format": "pt", "tdfunc": layout.decode()})
-        with contextlib.suppress(OSError):
-            os.chmod(draft, mode)  # the library puts a private file in its place
-        with open(draft, "r+b") as file:
-            os.fsync(file.fileno())
+        if (name := ".".join(key)) in names or name == "__metadata__":
+            raise KeyMismatchError(f"at {show(key)}: the name {name!r} is taken in the file. Rename the key.")
+        names[name] = None
+    return list(names)
 
 
-def _tensors(path: str, header: dict[str, Any], start: int, end: int) -> dict[str, Tensor]:
-    tensors = {}
-    position = 0
-    for name, found in sorted(header.items(), key=lambda item: sizes(item[1], "data_offsets")):
-        if field(found, "dtype", str) not in _DTYPES:
-            raise ValueError(f"{name!r} has the dtype {found['dtype']}, which tdfunc does not read")
-        array = Array(dtype_named(_DTYPES[found["dtype"]]), sizes(found, "shape"))
-        if found["data_offsets"] != [position, position + array.nbytes]:
-            raise ValueError(f"the bytes of {name!r} do not follow those before, or do not fit its shape")
-        tensors[name] = map_part(path, start + position, array.dtype, array.shape)
-        position += array.nbytes
-    if start + position != end:
-        raise ValueError(f"it has {end} bytes and should have {start + position}")
-    return {name: tensors[name] for name in header}
+def write_safetensors(tree: Node, draft: str) -> None:
+    """Export the tensors under their dotted paths. The rest of the tree goes into the file's metadata."""
+    names, encoder = _names(tree), Encoder()
+    layout = dumps({"format": "tdfunc", "version": VERSION, "tensors": names, "tree": encoder.entry(tree)})
+    header: dict[str, Any] = {"__metadata__": {"format": "pt", "tdfunc": layout.decode()}}
+    arrays, end = dict(zip(names, [write.array for write in encoder.writes], strict=True)), 0
+    widest_first = sorted(arrays, key=lambda name: -arrays[name].dtype.itemsize)  # so that all are aligned
+    for name in widest_first:
+        code, shape = _CODES[dtype_name(arrays[name].dtype)], list(arrays[name].shape)
+        shape[-1:] = [2 * shape[-1]] if code == "F4" else shape[-1:]
+        header[name] = {"dtype": code, "shape": shape, "data_offsets": [end, end := end + arrays[name].nbytes]}
+    text = dumps(header)
+    if len(text := text + b" " * (-len(text) % 8)) > MAX_HEADER_BYTES:
+        raise ValueError(f"the keys and constants need {len(text)} bytes, and safetensors allows {MAX_HEADER_BYTES}.")
+    check_space(os.path.dirname(draft), len(text) + end)
+    with open(draft, "wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name in widest_first:
+            write_array(file, arrays[name])
 
 
-def open_safetensors(path: str, build: Build) -> Node:
+def _array(name: str, found: Any) -> Array:
+    code, shape = field(found, "dtype", str), sizes(found, "shape")
+    if code not in _DTYPES:
+        raise UnsupportedError(f"{name!r} has the dtype {code}, which torch lacks")
+    if code == "F4":  # the file counts four-bit floats, and torch pairs of them
+        if not shape or shape[-1] % 2:
+            raise UnsupportedError(f"{name!r} has an odd number of four-bit floats in each row, and torch holds pairs")
+        shape = (*shape[:-1], shape[-1] // 2)
+    return Array(dtype_named(_DTYPES[code]), shape)
+
+
+def _read(path: str, follow: bool) -> tuple[dict[str, Tensor], Any]:
+    """The tensors of a file, and its metadata."""
+    with OpenFile(path, follow) as source, reading(path):
+        if 8 + (size := int.from_bytes(source.file.read(8), "little")) > source.size:
+            raise ValueError(f"it has {source.size} bytes, which is less than its header should have")
+        header = read_json(source.file.read, size, path, MAX_HEADER_BYTES)
+        metadata, tensors, position = header.pop("__metadata__", None) or {}, {}, 0
+        for name, found in sorted(header.items(), key=lambda item: sizes(item[1], "data_offsets")):
+            array = _array(name, found)
+            if found["data_offsets"] != [position, position + array.nbytes]:
+                raise ValueError(f"the bytes of {name!r} do not follow those before, or do not fit its shape")
+            tensors[name] = source.tensor(8 + size + position, array.dtype, array.shape)
+            position += array.nbytes
+        if 8 + size + position != source.size:
+            raise ValueError(f"it has {source.size} bytes and should have {8 + size + position}")
+        return {name: tensors[name] for name in header}, metadata
+
+
+def open_safetensors(path: str, request: Request) -> Node:
     """A flat tree with no batch dims, or the tree that `write_safetensors` was given."""
-    with open(path, "rb") as file, reading(path):
-        size = int.from_bytes(file.read(8), "little")
-        header = read_json(file.read, size, path)
-        metadata = header.pop("__metadata__", None) or {}
-        tensors = _tensors(path, header, 8 + size, os.fstat(file.fileno()).st_size)
+    tensors, metadata = _read(path, follow=True)
+    with reading(path):
         if "tdfunc" not in metadata:
-            return build(tensors, (), None, None, True)
+            return request.build(tensors, (), None, None, True)
         text = field(metadata, "tdfunc", str).encode()
-        check_version(layout := read_json(lambda _: text, len(text), path), path)
+        check_version(layout := read_json(lambda _: text, len(text), path, MAX_HEADER_BYTES), path)
         if sorted(names := field(layout, "tensors", list)) != sorted(tensors):  # another tool kept our metadata
-            return build(tensors, (), None, None, True)
+            return request.build(tensors, (), None, None, True)
 
-        def fetch(number: int, dtype: torch.dtype, shape: Shape) -> Tensor:
-            return tensors[names[number]]
+        def fetch(stored: Stored) -> Tensor:
+            return tensors[names[int(stored.file.removesuffix(".npy"))]]
 
-        return Decoder(fetch, build).node(field(layout, "tree", dict))
+        return Decoder(fetch, request.build).tree(field(layout, "tree", dict))
+
+
+def _candidates(folder: str) -> list[str]:
+    names = sorted(os.listdir(folder))
+    return [name for name in names if name.endswith(INDEX_SUFFIX)] or [name for name in names if name.endswith(SUFFIX)]
+
+
+def is_checkpoint(path: str) -> bool:
+    """Whether `path` is an index of shards, or a folder with such an index or with `.safetensors` files."""
+    return bool(_candidates(path)) if os.path.isdir(path) else path.endswith(INDEX_SUFFIX)
+
+
+def open_checkpoint(path: str, request: Request) -> Node:
+    """A flat tree of the tensors that an index lists. A folder without an index must hold just one file."""
+    follow = True  # a user who names the index means whatever it leads to
+    if os.path.isdir(path):
+        if len(names := _candidates(path)) > 1:
+            raise StoreError(
+                f"{path} holds {', '.join(names[:10])}, and no one index of them all. Name the file to load."
+            )
+        path, follow = os.path.join(path, names[0]), request.follow
+        if path.endswith(SUFFIX):
+            OpenFile(path, follow).file.close()
+            return open_safetensors(path, request)
+    shards: dict[str, dict[str, Tensor]] = {}
+    tensors = {}
+    with reading(path):
+        for key, name in field(load_json(path, follow)[0], "weight_map", dict).items():
+            if type(name) is not str or os.path.basename(name) != name:
+                raise ValueError(f"it names the shard {name!r}, which is outside its folder")
+            if name not in shards:
+                shards[name] = _read(os.path.join(os.path.dirname(path), name), request.follow)[0]
+            if key not in shards[name]:
+                raise ValueError(f"it places {key!r} in {name}, which lacks it")
+            tensors[key] = shards[name][key]
+    return request.build(tensors, (), None, None, True)

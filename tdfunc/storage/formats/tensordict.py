@@ -7,7 +7,6 @@ import os
 import pickle
 import re
 import struct
-import warnings
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -19,17 +18,20 @@ from torch import Tensor
 from tdfunc.core.join import stack_nodes
 from tdfunc.core.node import Node, names_or_none
 from tdfunc.core.traverse import batch_of, entries_of
-from tdfunc.errors import StoreError
-from tdfunc.keys import MAX_DEPTH, Path
+from tdfunc.errors import StoreError, warn
+from tdfunc.keys import Path
 from tdfunc.leaves.column import column
 from tdfunc.leaves.constant import Constant
 from tdfunc.leaves.ragged import Ragged
 from tdfunc.storage.codec import checks
 from tdfunc.storage.codec.arrays import dtype_named
-from tdfunc.storage.codec.checks import Build, Record, check_folder, check_node, damaged, field, reading, sizes
+from tdfunc.storage.codec.checks import check_node, damaged, field, reading, sizes
+from tdfunc.storage.codec.nodes import Build, Record, check_stored_depth
 from tdfunc.storage.codec.tables import READ_ONLY, BlockTable, Pack
+from tdfunc.storage.files import check_folder, open_file
+from tdfunc.storage.formats.request import Request
 from tdfunc.storage.mapping.regions import Region
-from tdfunc.storage.mapping.tensor import map_part, map_tensor
+from tdfunc.storage.mapping.tensor import OpenFile, map_tensor
 from tdfunc.typing import Shape
 
 META = "meta.json"
@@ -42,8 +44,8 @@ class NotWritableError(StoreError):
 class Folder:
     """The files of a directory, by the parts of their relative paths."""
 
-    def __init__(self, root: str, shared: bool = False) -> None:
-        self.root, self.shared = root, shared
+    def __init__(self, root: str, shared: bool = False, follow: bool = False) -> None:
+        self.root, self.shared, self.follow = root, shared, follow
 
     def path(self, name: Path) -> str:
         return os.path.join(self.root, *name)
@@ -55,20 +57,21 @@ class Folder:
     def open(self, name: Path) -> Iterator[tuple[IO[bytes], int]]:
         """A file and its size. Every folder is entered by its `meta.json`, so that all parts of a path get checked."""
         if name[:-1]:
-            check_folder(self.path(name[:-1]))
-        fd, found = checks.open_file(self.path(name))
+            check_folder(self.path(name[:-1]), self.follow)
+        fd, found = open_file(self.path(name), follow=self.follow)
         with open(fd, "rb") as file:
             yield file, found.st_size
 
     def tensor(self, name: Path, dtype: torch.dtype, shape: Shape, size: int) -> Tensor:
-        return map_tensor(Region(self.path(name), 0, size, self.shared), dtype, shape)
+        return map_tensor(Region(self.path(name), 0, size, self.shared, self.follow), dtype, shape)
 
 
 class Archive(Folder):
     """The same files in a zip archive. Those that are compressed are read into memory."""
 
-    def __init__(self, root: str, archive: zipfile.ZipFile) -> None:
-        super().__init__(root)
+    def __init__(self, source: OpenFile, archive: zipfile.ZipFile) -> None:
+        super().__init__(source.path)
+        self.source = source
         self.archive, self.members = archive, {tuple(info.filename.split("/")): info for info in archive.infolist()}
 
     def exists(self, name: Path) -> bool:
@@ -91,10 +94,9 @@ class Archive(Folder):
                 raise damaged(self.path(name), f"it has {length} bytes and should have {size}")
             if info.compress_type != zipfile.ZIP_STORED:
                 return torch.frombuffer(bytearray(file.read(size)), dtype=dtype).view(shape)
-        with open(self.root, "rb") as raw:
-            raw.seek(info.header_offset)
-            start = info.header_offset + 30 + sum(struct.unpack("<26xHH", raw.read(30)))  # past the name and padding
-        return map_part(self.root, start, dtype, shape)
+        self.source.file.seek(info.header_offset)
+        name_and_padding = sum(struct.unpack("<26xHH", self.source.file.read(30)))
+        return self.source.tensor(info.header_offset + 30 + name_and_padding, dtype, shape)
 
 
 def _escaped(key: str) -> str:
@@ -136,8 +138,7 @@ class Reader:
             return self._record(at, meta, kind, batch is None)
 
     def _meta(self, at: Path) -> dict[str, Any]:
-        if len(at) >= MAX_DEPTH:
-            raise ValueError(f"it nests deeper than the limit of {MAX_DEPTH} levels")
+        check_stored_depth(len(at) + 1)
         with self.files.open((*at, META)) as (file, size):
             return checks.read_json(file.read, size, self.files.path((*at, META)))
 
@@ -186,7 +187,7 @@ class Reader:
         for key in ("shape", "device", "_type"):
             if key not in data and (self.files.exists((*at, f"{key}.memmap")) or self.files.exists((*at, key, META))):
                 message = f"tensordict did not record the key {key!r} in {self.files.path(at)}, so it is left out."
-                warnings.warn(message, stacklevel=2)
+                warn(message)
         return self.build(data, batch, check_node(data, batch, meta.get("_names")), None, root)
 
     def _array(self, name: Path, dtype: torch.dtype, shape: Shape) -> Tensor:
@@ -224,15 +225,15 @@ class Reader:
         return node.rename(*names)
 
 
-def open_folder(path: str, shared: bool, build: Build, allow_pickle: bool) -> Node:
+def open_folder(path: str, request: Request) -> Node:
     """The tree in one of tensordict's directories."""
-    return Reader(Folder(path, shared), build, allow_pickle).entry((), None)
+    return Reader(Folder(path, request.shared, request.follow), request.build, request.allow_pickle).entry((), None)
 
 
-def open_archive(path: str, build: Build, allow_pickle: bool) -> Node:
+def open_archive(path: str, request: Request) -> Node:
     """The tree in one of tensordict's archives."""
     try:
-        with reading(path), zipfile.ZipFile(path) as archive:
-            return Reader(Archive(path, archive), build, allow_pickle).entry((), None)
+        with OpenFile(path) as source, reading(path), zipfile.ZipFile(source.file) as archive:
+            return Reader(Archive(source, archive), request.build, request.allow_pickle).entry((), None)
     except zipfile.BadZipFile as error:
         raise damaged(path, str(error)) from error

@@ -1,14 +1,15 @@
 """Parts of files that are mapped under tensors, and how such tensors go to other processes by reference."""
 
+import contextlib
 import copy
 import dataclasses
 import errno
 import functools
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from multiprocessing import reduction
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeAlias
 
 import torch
 from torch import Tensor
@@ -16,8 +17,12 @@ from torch.multiprocessing.reductions import reduce_tensor
 
 from tdfunc._torch import was_written
 from tdfunc.storage import system
-from tdfunc.storage.codec.arrays import Array, check_space, write_array
-from tdfunc.storage.codec.checks import damaged, open_file
+from tdfunc.storage.codec.arrays import Array, write_array
+from tdfunc.storage.codec.checks import damaged
+from tdfunc.storage.files import check_space, open_file
+
+#: Takes a file's descriptor and size, and raises if they are not as they should be.
+Check: TypeAlias = Callable[[int, int], None]
 
 
 class Scratch:
@@ -45,46 +50,59 @@ class Region:
     offset: int
     size: int
     shared: bool
-    #: The manifest that names the file, if it is part of a store.
-    manifest: str | None = None
-    #: Whether the file may be a link. One that a store names may not.
+    #: Whether the file may be a link.
     follow: bool = False
     #: The device and inode of the file when it was first mapped.
     identity: tuple[int, int] | None = None
 
-    def map(self, dtype: torch.dtype = torch.uint8, header: bytes | None = None) -> Tensor:
-        """The bytes as a flat tensor. With `header`, the file must hold just that and the region."""
+    def map(self, dtype: torch.dtype = torch.uint8, check: Check | None = None) -> Tensor:
+        """The bytes as a flat tensor. `check` sees the open file and its size first."""
         if isinstance(self.file, Scratch):
             found = os.fstat(fd := self.file.file.fileno())
             self.identity = found.st_dev, found.st_ino
-            return self._tensor(fd, dtype)
+            return self._map_open(fd, dtype)
         (fd, found), end = open_file(self.file, self.shared, self.follow), self.offset + self.size
         try:
             if self.identity not in (None, (found.st_dev, found.st_ino)):
                 raise FileNotFoundError(errno.ENOENT, "Another file has taken its place")
-            if found.st_size < end or (header is not None and found.st_size > end):
+            if found.st_size < end:
                 raise damaged(self.file, f"it has {found.st_size} bytes and should have {end}")
-            if header is not None and os.read(fd, len(header)) != header:
-                raise damaged(self.file, f"its dtype or shape is not the one in {self.manifest}")
+            if check is not None:
+                check(fd, found.st_size)
             self.identity = found.st_dev, found.st_ino
-            return self._tensor(fd, dtype)
+            return self._map_open(fd, dtype)
         except OSError as error:
             error.filename = self.file
             raise
         finally:
             os.close(fd)
 
+    def current_path(self, address: int) -> str | None:
+        """Where the file is now, given an address in its mapping, or `None` if it cannot be found."""
+        with contextlib.suppress(OSError):
+            if isinstance(self.file, str) and ((found := os.stat(self.file)).st_dev, found.st_ino) == self.identity:
+                return self.file
+        return system.mapped_path(address)
+
+    def check_current(self, address: int) -> None:
+        """Raise if another file has replaced this one. A file that was only deleted still serves as scratch space."""
+        if isinstance(self.file, str) and os.access(self.file, os.F_OK) and self.current_path(address) is None:
+            raise RuntimeError(f"{self.file} was replaced since it was mapped, so a write would be lost. Map it again.")
+
     def place(self) -> int:
         """A number that is equal for mappings that may hold the same bytes. A temporary file's regions lie apart."""
         return hash((self.identity, self.offset if isinstance(self.file, Scratch) else 0))
 
-    def _tensor(self, fd: int, dtype: torch.dtype) -> Tensor:
+    def _map_open(self, fd: int, dtype: torch.dtype) -> Tensor:
+        return self.over(*(system.map_bytes(fd, self.offset, self.size, self.shared) if self.size else (b"", 0)), dtype)
+
+    def over(self, buffer: Any, start: int, dtype: torch.dtype) -> Tensor:
+        """The bytes as a flat tensor, given a buffer that maps them from `start` on."""
         if torch.is_inference_mode_enabled():  # whose tensors can be written only there, and do not count their edits
             with torch.inference_mode(False):
-                return self._tensor(fd, dtype)
+                return self.over(buffer, start, dtype)
         _send_by_reference()
         if self.size:
-            buffer, start = system.map_bytes(fd, self.offset, self.size, self.shared)
             data = torch.frombuffer(buffer, dtype=dtype, count=self.size // dtype.itemsize, offset=start)
         else:
             data = torch.empty(0, dtype=dtype, device="cpu")
@@ -94,7 +112,7 @@ class Region:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """It arrives as its mapped bytes, once for all the views in a message."""
-        return _receive_region, tuple(vars(self).values())
+        return _receive_region, (type(self), *vars(self).values())
 
 
 def _already_shared() -> None:
@@ -104,7 +122,7 @@ def _already_shared() -> None:
 def scratch_regions(arrays: Sequence[Array], sparse: bool = False) -> list[Region]:
     """Write arrays into one new temporary file."""
     if not sparse:
-        check_space(tempfile.gettempdir(), arrays)
+        check_space(tempfile.gettempdir(), sum([array.nbytes for array in arrays]))
     scratch, regions = Scratch(tempfile.TemporaryFile()), []
     for array in arrays:
         regions.append(Region(scratch, scratch.file.seek(-(-scratch.file.tell() // 64) * 64), array.nbytes, True))
@@ -112,7 +130,7 @@ def scratch_regions(arrays: Sequence[Array], sparse: bool = False) -> list[Regio
     return regions
 
 
-def region_of(leaf: Any) -> Region | None:
+def region_of(leaf: object) -> Region | None:
     """The region of which `leaf` is a view, if it is one."""
     if not isinstance(leaf, Tensor) or torch.compiler.is_compiling():
         return None
@@ -143,20 +161,16 @@ def is_labelled(value: Any) -> bool:
     return region_of(value) is not None and "filename" in vars(value)
 
 
-def check_current(leaf: Any) -> None:
-    """Refuse a write that would go into a file which a later save has taken out of its store."""
+def check_current(leaf: object) -> None:
+    """Refuse a write that would go into a file which nobody can open any more, or which its store no longer names."""
     region = region_of(leaf)
-    if region and region.shared and region.manifest and isinstance(region.file, str):
-        if not os.access(region.file, os.F_OK) and os.access(region.manifest, os.F_OK):
-            raise RuntimeError(
-                f"{os.path.dirname(region.manifest)} was saved again since this tree was opened, so a write would be "
-                "lost. Load it again."
-            )
+    if region is not None and region.shared and region.size and isinstance(leaf, Tensor):
+        region.check_current(leaf.untyped_storage().data_ptr())
 
 
-def _receive_region(*fields: Any) -> Tensor:
+def _receive_region(cls: type[Region], *fields: Any) -> Tensor:
     try:
-        return Region(*fields).map()
+        return cls(*fields).map()
     except FileNotFoundError as error:
         raise FileNotFoundError(
             f"a tensor was sent as a reference to {fields[0]}, which has been moved, deleted or saved over. Load the "

@@ -4,15 +4,21 @@ import functools
 import math
 import os
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn, Self, TypeAlias
 
 import torch
 from torch import Tensor
 
 from tdfunc.core.batch import as_batch, as_sizes
-from tdfunc.storage.codec.arrays import Array, array_of, check_space, new_file, replacing, write_array
-from tdfunc.storage.mapping.regions import Region, is_labelled, label, scratch_regions
-from tdfunc.typing import FilePath, Shape
+from tdfunc.storage import system
+from tdfunc.storage.codec.arrays import Array, array_of, write_array
+from tdfunc.storage.codec.checks import damaged
+from tdfunc.storage.files import absolute, check_space, open_file, replacing
+from tdfunc.storage.mapping.regions import Check, Region, is_labelled, label, scratch_regions
+from tdfunc.typing import BatchSize, Device, FilePath, Shape
+
+#: Whether writes reach the files (`"r+"`) or stay in this process (`"r"`).
+Mode: TypeAlias = Literal["r", "r+"]
 
 
 class _Meta(type(Tensor)):  # type: ignore[misc]
@@ -57,46 +63,102 @@ class MemoryMappedTensor(Tensor, metaclass=_Meta):
             filename: The file. By default it is a temporary one that goes with its last user.
             existsok: Replace the file if it exists.
             copy_existing: Accepted for tensordict's sake. A mapped tensor is copied like any other.
-            copy_data: If false, the result is zeros like `input`.
+            copy_data: If false, the values are not copied. The result is then what `empty` gives.
+
+        Returns:
+            The mapped tensor, whose writes reach the file.
         """
-        array = array_of(input, blank=not copy_data)
-        if filename is None:
-            return map_tensor(scratch_regions([array])[0], array.dtype, array.shape)
-        path = os.path.realpath(filename)
-        if not existsok and os.path.exists(path):
-            raise FileExistsError(f"{path} exists. Open it with from_filename, or pass existsok=True to replace it.")
-        with replacing(path) as draft, new_file(draft, path) as file:
-            check_space(os.path.dirname(path), [array])
-            write_array(file, array)
-        return map_tensor(Region(path, 0, array.nbytes, True), array.dtype, array.shape)
+        return _create(array_of(input, blank=not copy_data), filename, existsok, keep=not copy_data)
 
     @staticmethod
     def zeros(
-        *shape: Any,
+        *shape: BatchSize,
         dtype: torch.dtype | None = None,
-        device: Any = None,
+        device: Device | None = None,
         filename: FilePath | None = None,
         existsok: bool = False,
     ) -> "MemoryMappedTensor":
-        """Zeros in a new file, whose disk space is reserved. The arguments are `torch.zeros`'s and `from_tensor`'s."""
-        if device is not None and torch.device(device).type != "cpu":
-            raise ValueError(f"a mapped tensor is on the CPU, not on {device}. Move the rows that you read from it.")
-        like = torch.empty(as_sizes(shape), dtype=dtype, device="meta")
-        return MemoryMappedTensor.from_tensor(like, filename=filename, existsok=existsok, copy_data=False)
+        """Zeros in a new file, whose disk space is reserved.
+
+        Args:
+            shape: The sizes, or one sequence of them.
+            dtype: By default, torch's.
+            device: Only the CPU is accepted.
+            filename: The file. By default it is a temporary one that goes with its last user.
+            existsok: Replace the file if it exists.
+
+        Returns:
+            The mapped tensor, whose writes reach the file.
+        """
+        return _create(_blank(shape, dtype, device), filename, existsok, keep=False)
 
     @staticmethod
-    def full(*shape: Any, fill_value: Any, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
-        """As `zeros`, filled with a number."""
+    def empty(
+        *shape: BatchSize,
+        dtype: torch.dtype | None = None,
+        device: Device | None = None,
+        filename: FilePath | None = None,
+        existsok: bool = False,
+    ) -> "MemoryMappedTensor":
+        """A tensor in a file that may already hold it, as it does for a restarted job or for a second rank.
+
+        Args:
+            shape: The sizes, or one sequence of them.
+            dtype: By default, torch's.
+            device: Only the CPU is accepted.
+            filename: The file. By default it is a temporary one that goes with its last user.
+            existsok: Accept a file that exists. Its bytes are kept if it has just the right size.
+
+        Returns:
+            The mapped tensor, whose writes reach the file. It holds zeros if the file is new.
+        """
+        return _create(_blank(shape, dtype, device), filename, existsok, keep=True)
+
+    @staticmethod
+    def full(*shape: BatchSize, fill_value: complex, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
+        """One number everywhere, in a new file.
+
+        Args:
+            shape: The sizes, or one sequence of them.
+            fill_value: The number.
+            dtype: By default, the one that torch gives that number.
+            options: The `device`, `filename` and `existsok` of `zeros`.
+
+        Returns:
+            The mapped tensor, whose writes reach the file.
+        """
         value = torch.full((), fill_value, dtype=dtype, device="cpu")
         return MemoryMappedTensor.zeros(*shape, dtype=value.dtype, **options).fill_(value)
 
-    empty = zeros
+    @staticmethod
+    def zeros_like(
+        input: Tensor,
+        *,
+        filename: FilePath | None = None,
+        existsok: bool = False,
+        copy_existing: bool = False,
+        copy_data: bool = False,
+    ) -> "MemoryMappedTensor":
+        """Zeros with the shape and dtype of a tensor, in a new file.
+
+        Args:
+            input: The tensor.
+            filename: The file. By default it is a temporary one that goes with its last user.
+            existsok: Replace the file if it exists.
+            copy_existing: Accepted for tensordict's sake.
+            copy_data: Copy the values after all.
+
+        Returns:
+            The mapped tensor, whose writes reach the file.
+        """
+        return _create(array_of(input, blank=not copy_data), filename, existsok, keep=False)
+
     ones = staticmethod(functools.partial(full, fill_value=1.0))
-    zeros_like = empty_like = staticmethod(functools.partial(from_tensor, copy_data=False))
+    empty_like = staticmethod(functools.partial(from_tensor, copy_data=False))
 
     @staticmethod
     def from_filename(
-        filename: FilePath, dtype: torch.dtype, shape: Sequence[int], *, mode: str | None = None
+        filename: FilePath, dtype: torch.dtype, shape: Sequence[int], *, mode: Mode | None = None
     ) -> "MemoryMappedTensor":
         """Map the raw bytes at the start of a file, which must be long enough.
 
@@ -105,10 +167,41 @@ class MemoryMappedTensor(Tensor, metaclass=_Meta):
             dtype: What the bytes are.
             shape: The shape of the tensor.
             mode: With `"r+"` writes reach the file, and with `"r"` they do not. By default they do if it is writable.
+
+        Returns:
+            The mapped tensor.
         """
-        path, array = os.path.realpath(filename), Array(dtype, as_batch(shape))
+        path, array = os.path.realpath(absolute(filename)), Array(dtype, as_batch(shape))
         shared = os.access(path, os.W_OK) if mode is None else is_writing(mode)
         return map_tensor(Region(path, 0, array.nbytes, shared), dtype, array.shape)
+
+
+def _blank(shape: Sequence[Any], dtype: torch.dtype | None, device: Device | None) -> Array:
+    if device is not None and torch.device(device).type != "cpu":
+        raise ValueError(f"a mapped tensor is on the CPU, not on {device}. Move the rows that you read from it.")
+    return array_of(torch.empty(as_sizes(shape), dtype=dtype, device="meta"), blank=True)
+
+
+def _create(array: Array, filename: FilePath | None, existsok: bool, keep: bool) -> MemoryMappedTensor:
+    """Write an array to a file and map it. With `keep`, a file of the right size gives the values instead."""
+    if filename is None:
+        return map_tensor(scratch_regions([array])[0], array.dtype, array.shape)
+    path = absolute(filename)
+    if (exists := os.path.lexists(path)) and not existsok:
+        raise FileExistsError(f"{path} exists. Open it with from_filename, or pass existsok=True to replace it.")
+    fits = keep and os.path.isfile(path) and os.path.getsize(path) == array.nbytes
+    if fits and os.path.islink(path):  # others may share its target, so that is copied rather than written into
+        array, fits = array_of(MemoryMappedTensor.from_filename(path, array.dtype, array.shape, mode="r")), False
+    if not fits:
+        try:
+            with replacing(path, overwrite=exists or (existsok and not keep)) as draft, open(draft, "wb") as file:
+                check_space(os.path.dirname(path), array.nbytes)
+                write_array(file, array)
+        except FileExistsError:
+            if exists or not os.path.lexists(path):
+                raise
+            return _create(array, filename, existsok, keep)  # another process has made it meanwhile
+    return map_tensor(Region(path, 0, array.nbytes, True), array.dtype, array.shape)
 
 
 def is_writing(mode: str) -> bool:
@@ -118,17 +211,38 @@ def is_writing(mode: str) -> bool:
     return mode == "r+"
 
 
-def map_tensor(region: Region, dtype: torch.dtype, shape: Shape, header: bytes | None = None) -> MemoryMappedTensor:
+def map_tensor(region: Region, dtype: torch.dtype, shape: Shape, check: Check | None = None) -> MemoryMappedTensor:
     """Map a region, which has just the size of this dtype and shape."""
-    flat = region.map(dtype, header)
+    flat = region.map(dtype, check)
     return label(flat if len(shape) == 1 else flat.view(shape), region)
 
 
-def map_part(path: str, offset: int, dtype: torch.dtype, shape: Shape) -> Tensor:
-    """A tensor inside a larger file, for reading. One that does not start at a multiple of its width is copied."""
-    region = Region(path, offset, math.prod(shape) * dtype.itemsize, False, follow=True)
-    return (
-        region.map(torch.uint8).clone().view(dtype).view(shape)
-        if offset % dtype.itemsize
-        else map_tensor(region, dtype, shape)
-    )
+class OpenFile:
+    """One version of a file that holds many tensors, for reading. A save that replaces it meanwhile changes nothing."""
+
+    def __init__(self, path: str, follow: bool = True) -> None:
+        fd, found = open_file(path, follow=follow)
+        self.path, self.file = path, open(fd, "rb")
+        self.size, self.identity = found.st_size, (found.st_dev, found.st_ino)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.file.close()
+
+    @functools.cached_property
+    def _mapping(self) -> Any:
+        return system.map_bytes(self.file.fileno(), 0, self.size, False)[0] if self.size else b""
+
+    def tensor(self, offset: int, dtype: torch.dtype, shape: Shape) -> Tensor:
+        """A part of the file. It is read into memory if it is misaligned, or if a mapping would block later saves."""
+        region = Region(self.path, offset, math.prod(shape) * dtype.itemsize, False, True, self.identity)
+        if offset + region.size > self.size:
+            raise damaged(self.path, f"it has {self.size} bytes and should have at least {offset + region.size}")
+        if offset % dtype.itemsize or not system.can_replace_mapped_files():
+            data = torch.empty(region.size, dtype=torch.uint8, device="cpu")
+            self.file.seek(offset)
+            self.file.readinto(data.numpy().data)
+            return data.view(dtype).view(shape)
+        return label(region.over(self._mapping, offset, dtype).view(shape), region)

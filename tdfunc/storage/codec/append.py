@@ -1,0 +1,179 @@
+"""Fitting a batch to the rows that a store has, so that the store holds what `cat` of the two would."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+from tdfunc.core.batch import lead_shape
+from tdfunc.core.node import Node
+from tdfunc.core.traverse import batch_of, entries_of
+from tdfunc.errors import KeyMismatchError, MismatchError, blame
+from tdfunc.leaves.buffers import flat_kind
+from tdfunc.leaves.column import Column
+from tdfunc.leaves.constant import Constant
+from tdfunc.leaves.lists import cast_exactly, even_rows, listed_rows
+from tdfunc.leaves.ragged import Ragged, as_ragged, is_dense, is_jagged, jagged_to_ragged
+from tdfunc.storage.codec.arrays import array_of, dtype_name, dtype_named
+from tdfunc.storage.codec.encode import Encoder
+from tdfunc.storage.codec.nodes import Description, arrays_in, describe_node
+from tdfunc.storage.codec.segments import RaggedSegments, TextSegments
+from tdfunc.storage.codec.values import dumps, to_json
+from tdfunc.typing import Shape
+
+_STORED_KINDS = {"tree": "a tree", "tensor": "a tensor", "constant": "a Python value", "column": "Python values"}
+
+
+def _unfit(given: str, stored: str, remedy: str = "Convert it") -> MismatchError:
+    return MismatchError(f"the batch has {given}, and the store has {stored}. {remedy}.")
+
+
+def _other_kind(entry: Any, old: Description) -> MismatchError:
+    kinds = [(Node, "a tree"), (Ragged, "ragged rows"), ((Column, Constant), "Python values")]
+    given = next((name for cls, name in kinds if isinstance(entry, cls)), "a tensor")  # type: ignore[arg-type]
+    return _unfit(given, _STORED_KINDS.get(old["kind"], "ragged rows"))
+
+
+def _check_items(dtype: Any, shape: Shape, stored_dtype: str, stored_shape: list[int], remedy: str) -> None:
+    if dtype_name(dtype) != stored_dtype:
+        raise _unfit(f"the dtype {dtype_name(dtype)}", stored_dtype, "Convert it with to()")
+    if list(shape) != stored_shape:
+        raise _unfit(f"the feature shape {list(shape)}", str(stored_shape), remedy)
+
+
+def _spread(constant: Constant, shape: Shape) -> Column:
+    """A constant as a column that takes no memory for its rows."""
+    cell = Column._filled(constant.data, ())
+    return cell._with(cell._codes.expand(shape))
+
+
+class Appender(Encoder):
+    """Continues stored entries. One that cannot take the batch in its present form is first written anew, once.
+
+    Args:
+        files: The number of the first new file.
+        decode: Maps the leaf with a description.
+        fixed: The files that must not grow.
+    """
+
+    exact = False
+
+    def __init__(self, files: int, decode: Callable[[Description], Any], fixed: Collection[str]) -> None:
+        super().__init__(files=files)
+        self.decode, self.fixed = decode, fixed
+
+    def extend(self, node: Any, old: Description, depth: int = 1) -> Description:
+        """The description of the rows of `old`, and then those of `node`."""
+        if not isinstance(node, Node):
+            raise _other_kind(node, old)
+        found, entries, stored = describe_node(node), entries_of(node), tuple(old["batch_size"])
+        if batch_of(node)[1:] != stored[1:]:
+            raise _unfit(f"the batch size {list(batch_of(node))}", str(list(stored)), "Only the first dim may differ")
+        if entries.keys() != old["entries"].keys():
+            sides = [("lacks", old["entries"], entries), ("also has", entries, old["entries"])]
+            told = [f"{verb} {keys[:10]}" for verb, a, b in sides if (keys := [key for key in a if key not in b])]
+            raise KeyMismatchError(
+                f"compared with the store, the batch {' and '.join(told)}. Give it the same keys, or change the "
+                "store's with tdfunc.update_store."
+            )
+        for key, before in old["entries"].items():
+            try:
+                if before["kind"] == "tree":
+                    found["entries"][key] = self.extend(entries[key], before, depth + 1)
+                else:
+                    found["entries"][key] = self._leaf(entries[key], before, batch_of(node), stored, depth + 1)
+            except Exception as error:
+                blame(error, key)
+                raise
+        kept = {name: value for name, value in old.items() if name != "packed"}  # a packed store is read into memory
+        return kept | {"batch_size": [stored[0] + batch_of(node)[0], *stored[1:]], "entries": found["entries"]}
+
+    def _leaf(self, entry: Any, old: Description, lead: Shape, stored: Shape, depth: int) -> Description:
+        if old["kind"] == "constant":
+            if isinstance(entry, Constant) and dumps(to_json(entry.data)) == dumps(old["value"]):
+                return old
+            if not isinstance(entry, (Constant, Column)):
+                raise _other_kind(entry, old)
+            return self._values_onto(entry, _spread(self.decode(old), stored), None, lead)
+        if old["kind"] == "column" and isinstance(entry, (Constant, Column)):
+            return self._values_onto(entry, self.decode(old), None if self._is_fixed(old) else old, lead)
+        if old["kind"] == "tensor" and is_dense(entry):
+            remedy = "For rows of unequal length, use tdfunc.ragged"
+            _check_items(entry.dtype, entry.shape[len(lead) :], old["dtype"], old["shape"][len(lead) :], remedy)
+            old = self.entry(self.decode(old)) if self._is_fixed(old) else old
+            return self._array(array_of(entry), old)
+        if old["kind"] in ("tensor", "column"):
+            old = self._as_rows(entry, old, stored)
+        elif self._is_fixed(old) or (old["kind"] == "ragged" and "order" not in old) or self._has_gap(old):
+            old = self.entry(self.decode(old), None, depth)
+        if old["kind"] == "ragged":
+            return self._blocks_onto(entry, old, lead, depth)
+        return self._rows_onto(entry, old, lead)
+
+    def _is_fixed(self, old: Description) -> bool:
+        return bool(self.fixed) and any([array["file"] in self.fixed for _, array in arrays_in(old)])
+
+    def _has_gap(self, old: Description) -> bool:
+        """Whether the values of a jagged tensor go on after its last row, as version 1 allows."""
+        return old["kind"] == "jagged" and int(self.decode(old).offsets()[-1]) != old["values"]["shape"][old["dim"] - 1]
+
+    def _values_onto(self, entry: Any, stored: Column, old: Description | None, lead: Shape) -> Description:
+        column = _spread(entry, lead + stored.shape[len(lead) :]) if isinstance(entry, Constant) else entry
+        if column.shape[1:] != stored.shape[1:]:
+            raise _unfit(f"a column of shape {list(column.shape)}", str(list(stored.shape)), "Reshape it")
+        texts = TextSegments(column, None, old is not None and old["encoding"] == "json")
+        if old is None or texts.is_json != (old["encoding"] == "json"):
+            old = self._column(TextSegments(stored, None, texts.is_json))
+            texts = TextSegments(column, None, old["encoding"] == "json")
+        return self._column(texts, old)
+
+    def _as_rows(self, entry: Any, old: Description, stored: Shape) -> Description:
+        """Store a tensor, or a column of lists, as ragged rows: its lists may only have happened to be even, or not."""
+        leaf = self.decode(old)
+        if isinstance(leaf, Column):
+            rows = listed_rows(leaf, getattr(entry, "dtype", None))
+        else:
+            rows = even_rows(leaf, stored) if leaf.ndim > len(stored) else None
+        if rows is None:
+            raise _other_kind(entry, old)
+        return self.entry(rows)
+
+    def _rows_onto(self, entry: Any, old: Description, lead: Shape) -> Description:
+        if old.get("dim", 1) != 1:
+            raise ValueError("a jagged tensor grows only if its rows differ in their first dim. Store it transposed.")
+        values = old["values"]
+        dtype, is_settled = dtype_named(values["dtype"]), values["shape"][0] > 0
+        leaf = jagged_to_ragged(entry, lead)
+        if is_dense(leaf) and leaf.ndim > len(lead):
+            leaf = even_rows(leaf, lead)
+        elif isinstance(leaf, Column) and (leaf := listed_rows(leaf, dtype)) is not None and is_settled:
+            leaf = leaf._map(lambda x: cast_exactly(x, dtype))
+        if not isinstance(leaf, Ragged):
+            raise _other_kind(entry, old)
+        stored = tuple(old["codes"]["shape"][1:]) if "codes" in old else ()
+        if (kind := flat_kind(leaf, exact=False)) is None or (lead_shape(leaf) or ())[1:] != stored:
+            raise _unfit(f"{leaf!r}", "rows of one dtype that differ in their first dim only", "Convert or pad them")
+        if is_settled and leaf.lengths().any():
+            _check_items(*kind, values["dtype"], values["shape"][1:], "Rows may differ in their first dim only")
+        segments = RaggedSegments(leaf, None, *kind)
+        return self._rows(segments, old) if old["kind"] == "rows" else self._jagged(segments, entry, old)
+
+    def _blocks_onto(self, entry: Any, old: Description, lead: Shape, depth: int) -> Description:
+        """Rows that differ in many ways take any more, except that those with one dtype and rank keep them."""
+        stored = tuple(old["codes"]["shape"][1:])
+        leaf = as_ragged(entry, (lead[0], *stored))
+        if leaf.batch_size[1:] != stored or not (is_jagged(entry) or isinstance(entry, (Ragged, Constant))):
+            if (shape := lead_shape(entry) or ())[1 : len(stored) + 1] != stored or isinstance(entry, Ragged):
+                raise _unfit(f"the shape {list(shape)}", f"rows of the shape {list(stored)}", "Reshape it")
+        if len(old["packs"]) == 1 and all([block["entry"] is None for block in old["blocks"]]):
+            dtype, ndim = old["packs"][0]["values"]["dtype"], old["packs"][0]["shapes"]["shape"][1] - 1
+            for sample, n in leaf._samples():
+                if sample is not None and not is_dense(sample):
+                    raise _other_kind(sample, old)
+                if (
+                    sample is not None
+                    and sample.numel()
+                    and (dtype_name(sample.dtype), sample.ndim - n) != (dtype, ndim)
+                ):
+                    raise _unfit(
+                        f"rows of {dtype_name(sample.dtype)} with {sample.ndim - n} dims", f"{dtype} with {ndim}"
+                    )
+        return self._blocks(leaf, depth, old)

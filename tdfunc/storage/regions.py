@@ -1,3 +1,0 @@
-"""Moved to `mapping.regions`."""
-
-from tdfunc.storage.mapping.regions import check_current, region_of  # noqa: F401

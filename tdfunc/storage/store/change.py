@@ -1,0 +1,199 @@
+"""A change to a store, all or nothing. Saving, updating and appending are all made of these steps."""
+
+import contextlib
+import os
+import secrets
+import time
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+from tdfunc.errors import StoreError
+from tdfunc.storage import system
+from tdfunc.storage.codec import checks
+from tdfunc.storage.codec.arrays import Stored, write_array
+from tdfunc.storage.codec.decode import GENERATION, NUMBERED
+from tdfunc.storage.codec.encode import Write
+from tdfunc.storage.codec.nodes import Description, arrays_in
+from tdfunc.storage.codec.values import dumps
+from tdfunc.storage.files import check_space, copy_mode, locked, naming, sync_path
+from tdfunc.storage.store.manifest import MANIFEST, VERSION, WRITTEN, Manifest
+from tdfunc.storage.store.reader import Mapper
+
+_DRAFT = "manifest.draft"
+#: Room in a manifest for its fields, and for the checksum of each file.
+_OVERHEAD_BYTES, _BYTES_PER_FILE = 200, 64
+
+
+def check_limits(tree: Description) -> None:
+    """Refuse a description that `load` would refuse."""
+    files = len({array["file"] for _, array in arrays_in(tree)})
+    if files > checks.MAX_FILES:
+        raise ValueError(f"a store holds at most {checks.MAX_FILES} arrays. Stack leaves that are alike, or split it.")
+    if (size := len(dumps(tree)) + _OVERHEAD_BYTES + _BYTES_PER_FILE * files) > checks.MAX_MANIFEST_BYTES:
+        raise ValueError(
+            f"the keys and constants need a manifest of {size} bytes, and the limit is {checks.MAX_MANIFEST_BYTES}. "
+            "Store large values as tensors or with tdfunc.column."
+        )
+
+
+class Change:
+    """Holds a store's lock, and a generation of its own for new files. What is not committed goes when it closes.
+
+    Args:
+        folder: The store, which is made if need be.
+        files: How many files the change will make, if that is known.
+    """
+
+    def __init__(self, folder: str, files: int | None = None) -> None:
+        self.folder = folder
+        self.generation = f"tdfunc-{secrets.token_hex(8)}" + ("" if files is None else f"-{files}")
+        #: The checksums of the files as they are now, committed or not.
+        self.checksums: dict[str, int] = {}
+        #: Whether the next commit has files that may go on past their ends.
+        self.growing = False
+        self._unsynced: set[str] = set()
+        self._has_new_names = True
+        os.makedirs(folder, exist_ok=True)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(locked(os.path.join(folder, "tdfunc.lock")))
+            try:
+                #: The last commit, if there is one.
+                self.last = self._read()
+            except StoreError as error:
+                raise FileExistsError(
+                    f"{os.path.join(folder, MANIFEST)} is not a manifest that this tdfunc can read, so it is not "
+                    f"replaced. Remove it, or use another folder. ({error})"
+                ) from error
+            self._sweep(self.last)
+            self._unlock = stack.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Delete the files that the last commit does not use, and give up the lock."""
+        with self._unlock:
+            self._sweep(self._read())  # not `last`: an interrupt may have come right after a commit
+
+    def _read(self) -> Manifest | None:
+        return Manifest.read(self.folder) if os.path.lexists(os.path.join(self.folder, MANIFEST)) else None
+
+    def _sweep(self, last: Manifest | None) -> None:
+        """With no manifest, any generation but our own may be the only copy of a tree. A later change tries again."""
+        used = last.places() if last else set()
+        alive = {generation for generation, _ in used} | {last and last.generation}
+        for generation in os.listdir(self.folder):
+            match, inner = GENERATION.fullmatch(generation), os.path.join(self.folder, generation)
+            if not match or os.path.islink(inner) or not os.path.isdir(inner):
+                continue
+            if last is None and generation != self.generation:
+                continue
+            for name in os.listdir(inner) if os.access(inner, os.R_OK) else ():
+                number = NUMBERED.fullmatch(name)
+                ours = number and (match[1] is None or int(number[1]) < int(match[1]))
+                unused = (ours and (generation, name) not in used) or (name == WRITTEN and generation not in alive)
+                if unused or name == _DRAFT:
+                    with contextlib.suppress(OSError):
+                        os.unlink(os.path.join(inner, name))
+            if generation not in alive:
+                with contextlib.suppress(OSError):
+                    os.rmdir(inner)
+
+    def draft(self, tree: Description) -> Manifest:
+        """The manifest that a commit of `tree` would make."""
+        return Manifest(self.folder, self.generation, tree, self.checksums, self.growing)
+
+    def go_on(self) -> Description:
+        """The description of the last commit, whose files this change may then keep. It raises if any is damaged."""
+        assert self.last is not None
+        Mapper(self.last).entry(self.last.tree)
+        kept = self.last.seen_from(self.generation)
+        self.checksums, self.growing = kept.checksums, kept.growing
+        return kept.tree
+
+    def write(
+        self, writes: Sequence[Write], sparse: bool = False, checksums: bool = True, advance: Callable[[int], Any] = int
+    ) -> None:
+        """Write arrays. If that fails, the next write goes over what it left."""
+        if not sparse:
+            check_space(self.folder, sum([write.array.nbytes for write in writes]))
+        os.makedirs(os.path.join(self.folder, self.generation), exist_ok=True)
+        draft, sums = self.draft({}), self.checksums.copy()
+        for array, stored, is_new in writes:
+            if is_new and checksums and array.pieces is not None:
+                sums[stored.file] = 0
+
+            def seen(piece: Any, file: str = stored.file) -> None:
+                if file in sums:
+                    sums[file] = zlib.crc32(piece, sums[file])
+                advance(len(piece))
+
+            with naming(path := draft.locate(stored.file)), open(path, "wb" if is_new else "r+b") as file:
+                self._unsynced.add(path)
+                if is_new:
+                    self._has_new_names = True
+                    copy_mode(draft.path, path)
+                    file.write(stored.header)
+                else:
+                    file.seek(stored.end - array.nbytes)
+                write_array(file, array, sparse, seen)
+        self.checksums = sums
+
+    def commit(self, tree: Description) -> None:
+        """Make `tree` the store's, once all that was written is on the disk."""
+        for path in sorted(self._unsynced):
+            sync_path(path, last=False)
+        self._unsynced.clear()
+        replaces_files = self._has_new_names
+        self._publish(self.draft(tree))
+        if replaces_files:
+            self._sweep(self.last)
+
+    def _publish(self, manifest: Manifest) -> None:
+        files = [array["file"] for _, array in arrays_in(manifest.tree)]
+        sums = {file: manifest.checksums[file] for file in files if file in manifest.checksums}
+        found = {"format": "tdfunc", "version": VERSION, "generation": manifest.generation, "tree": manifest.tree}
+        found["checksums"] = {"tree": zlib.crc32(dumps(manifest.tree)), **sums}
+        os.makedirs(inner := os.path.join(self.folder, self.generation), exist_ok=True)
+        with naming(draft := os.path.join(inner, _DRAFT)), open(draft, "wb") as file:
+            copy_mode(manifest.path, draft)
+            file.write(dumps(found | {"growing": True} if manifest.growing else found))
+            file.flush()
+            with contextlib.suppress(OSError):  # the kernel's own clock is too coarse to tell quick commits apart
+                os.utime(draft, ns=(time.time_ns(),) * 2)
+            system.sync_file(file.fileno())
+        for path in (inner, self.folder, os.path.dirname(self.folder)) if self._has_new_names else ():
+            with contextlib.suppress(PermissionError):  # the parent need not be ours to read
+                system.sync_folder(path)
+        self._has_new_names = False
+        os.replace(draft, manifest.path)
+        self.last = manifest
+        system.sync_folder(self.folder)
+
+    def allow_growth(self) -> None:
+        """Tell readers that the files of the last commit may go on past their ends, before any does."""
+        if self.last is not None and not self.last.growing:
+            self._publish(self.last._replace(growing=True))
+
+    def end_growth(self) -> None:
+        """Cut each file to its last commit, and give it the header for that length, so that NumPy reads it."""
+        if (last := self._read()) is None or not last.growing:
+            return
+        for _, array in arrays_in(last.tree):
+            stored, path = Stored.described(array), last.locate(array["file"])
+            with open(path, "rb") as file:
+                status = os.fstat(file.fileno())
+                if status.st_size == stored.end and file.read(len(stored.header)) == stored.header:
+                    continue
+            if status.st_nlink > 1:  # the store that shares this file may have committed more of it
+                return
+            with open(path, "r+b") as writable:
+                writable.write(stored.header)
+                if status.st_size != stored.end:
+                    writable.truncate(stored.end)
+            sync_path(path, last=False)
+        self._publish(last._replace(growing=False))

@@ -1,0 +1,195 @@
+"""Opening a store, checking its bytes, and noticing that it has changed under a writable tree."""
+
+import contextlib
+import copy
+import dataclasses
+import functools
+import os
+import zlib
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from tdfunc.core.node import Node
+from tdfunc.errors import StoreError, show
+from tdfunc.keys import NestedKey, Path, unravel_key
+from tdfunc.storage import system
+from tdfunc.storage.codec import arrays
+from tdfunc.storage.codec.arrays import Stored
+from tdfunc.storage.codec.checks import damaged, reading
+from tdfunc.storage.codec.decode import Decoder, stored_array
+from tdfunc.storage.codec.nodes import Build, Description, arrays_in, build_frozen, entry_at
+from tdfunc.storage.codec.values import dumps
+from tdfunc.storage.files import absolute, check_folder, open_file
+from tdfunc.storage.mapping.regions import Region
+from tdfunc.storage.mapping.tensor import map_tensor
+from tdfunc.storage.store.manifest import MANIFEST, WRITTEN, Manifest, Stamp, stamp_of
+from tdfunc.typing import FilePath
+
+T = TypeVar("T")
+
+
+@functools.lru_cache(8)
+def _places(folder: str, stamp: Stamp) -> set[tuple[str, str]]:
+    return Manifest.read(folder).places()
+
+
+@dataclasses.dataclass(eq=False)
+class StoreRegion(Region):
+    """A region whose file is part of a store for as long as the `manifest` there names it."""
+
+    manifest: str = ""
+    #: The stamp of the last manifest that was found to name the file.
+    stamp: Stamp | None = None
+
+    def check_current(self, address: int) -> None:
+        try:
+            if stamp_of(os.stat(self.manifest)) == self.stamp:
+                return
+        except OSError:
+            pass
+        if (path := self.current_path(address)) is not None:
+            inner, name = os.path.split(path)
+            folder, generation = os.path.split(inner)
+            with contextlib.suppress(OSError, StoreError):
+                stamp = stamp_of(os.stat(manifest := os.path.join(folder, MANIFEST)))
+                if (generation, name) in _places(folder, stamp):
+                    self.file, self.manifest, self.stamp = path, manifest, stamp
+                    return
+        raise RuntimeError(
+            f"{os.path.dirname(self.manifest)} was saved again, moved or deleted since this tree was opened, so a "
+            "write would be lost. Load it again, or write into a clone()."
+        )
+
+
+def _check_file(manifest: Manifest, stored: Stored, fd: int, size: int) -> None:
+    """A growing file may be longer than its last commit, and then its header may tell of any number of rows."""
+    header = stored.header[: stored.header.index(b"(")] if manifest.growing else stored.header
+    if size < stored.end or (size > stored.end and not manifest.growing):
+        raise damaged(manifest.locate(stored.file), f"it has {size} bytes and should have {stored.end}")
+    if os.read(fd, len(header)) != header:
+        raise damaged(manifest.locate(stored.file), f"its dtype or shape is not the one in {manifest.path}")
+
+
+class Mapper:
+    """Maps the files of one commit. Writes reach them if `shared`, and links are followed if `follow`."""
+
+    def __init__(self, manifest: Manifest, shared: bool = False, follow: bool = False) -> None:
+        self.manifest, self.shared, self.follow = manifest, shared, follow
+        self.folders: set[str] = set()
+
+    def checked_path(self, stored: Stored) -> str:
+        """The path of an array, whose folder is no link."""
+        path = self.manifest.locate(stored.file)
+        if (inner := path.rpartition(os.sep)[0]) not in self.folders:
+            check_folder(inner, self.follow)
+            self.folders.add(inner)
+        return path
+
+    def fetch(self, stored: Stored) -> Tensor:
+        manifest, fields = self.manifest, (len(stored.header), stored.nbytes, self.shared, self.follow, None)
+        region = StoreRegion(self.checked_path(stored), *fields, manifest.path, manifest.stamp)
+        return map_tensor(region, stored.dtype, stored.shape, functools.partial(_check_file, manifest, stored))
+
+    def tree(self, build: Build) -> Node:
+        """The whole tree. This uses up the manifest's description, whose lists become those of the constants."""
+        with reading(self.manifest.path):
+            tree = Decoder(self.fetch, build).tree(self.manifest.tree, pack=not self.shared)
+        self._mark_written()
+        return tree
+
+    def entry(self, found: Description) -> Any:
+        """One entry, frozen and not packed."""
+        with reading(self.manifest.path):
+            entry = Decoder(self.fetch, build_frozen).entry(copy.deepcopy(found), 0)
+        self._mark_written()
+        return entry
+
+    def _mark_written(self) -> None:
+        for inner in self.folders if self.shared else ():
+            if not os.access(marker := inner + os.sep + WRITTEN, os.F_OK):
+                with contextlib.suppress(OSError):  # the files may be writable although their folder is not
+                    open(marker, "xb").close()
+                    system.sync_folder(inner)
+
+
+def _on_one_commit(folder: str, follow: bool, read: Callable[[Manifest], T]) -> T:
+    """Readers take no lock. If `read` fails and a writer has committed meanwhile, it starts again with that commit."""
+    manifest = Manifest.read(folder, follow)
+    while True:
+        try:
+            return read(manifest)
+        except (FileNotFoundError, StoreError):
+            old, manifest = manifest, Manifest.read(folder, follow)
+            if manifest.stamp == old.stamp:
+                raise
+
+
+def open_store(folder: str, shared: bool, build: Build, follow: bool = False) -> Node:
+    """Map every leaf of the last commit."""
+    return _on_one_commit(folder, follow, lambda manifest: Mapper(manifest, shared, follow).tree(build))
+
+
+def _checksum(mapper: Mapper, stored: Stored) -> int:
+    """The file is read, not mapped, so that a bad disk raises rather than kill the process."""
+    fd, found = open_file(mapper.checked_path(stored), follow=mapper.follow)
+    try:
+        _check_file(mapper.manifest, stored, fd, found.st_size)
+        os.lseek(fd, len(stored.header), os.SEEK_SET)
+        checksum = 0
+        for done in range(0, stored.nbytes, arrays.PIECE_BYTES):
+            checksum = zlib.crc32(os.read(fd, min(arrays.PIECE_BYTES, stored.nbytes - done)), checksum)
+        return checksum
+    finally:
+        os.close(fd)
+
+
+def _verify(manifest: Manifest, follow: bool) -> list[NestedKey]:
+    mapper = Mapper(manifest, follow=follow)
+    if manifest.checksums.get("tree", checksum := zlib.crc32(dumps(manifest.tree))) != checksum:
+        raise damaged(manifest.path, "its keys, shapes or constants differ from those that were written")
+    unchecked: dict[Path, None] = {}
+    problems = []
+    with reading(manifest.path):
+        found = [(path, stored_array(array)) for path, array in arrays_in(manifest.tree)]
+    for path, stored in found:
+        file = manifest.locate(stored.file)
+        try:
+            checksum = _checksum(mapper, stored)
+        except (StoreError, FileNotFoundError) as error:
+            problems.append(f"at {show(path)}: {error}")
+            continue
+        is_column = (entry_at(manifest.tree, path) or {}).get("kind") == "column"  # which cannot be written in place
+        written = not is_column and os.path.exists(os.path.join(os.path.dirname(file), WRITTEN))
+        if written or stored.file not in manifest.checksums:
+            unchecked[path] = None
+        elif checksum != manifest.checksums[stored.file]:
+            problems.append(f"at {show(path)}: {damaged(file, 'its bytes differ from those that were written')}")
+    if problems:
+        raise StoreError("\n".join(problems))
+    mapper.entry(manifest.tree)
+    return [unravel_key(path) for path in unchecked]
+
+
+def verify_store(path: FilePath, *, follow_links: bool = False) -> list[NestedKey]:
+    """Read a whole store, and compare its bytes with the checksums that were taken when they were written.
+
+    >>> tdfunc.save({"x": torch.arange(3)}, "checked")
+    >>> tdfunc.verify_store("checked")
+    []
+    >>> _ = tdfunc.load("checked", mode="r+")
+    >>> tdfunc.verify_store("checked")
+    ['x']
+
+    Args:
+        path: The store's folder.
+        follow_links: Read a store whose files are links.
+
+    Returns:
+        The keys that have no checksum: of leaves that were opened for writing in place, or written in format version 1.
+
+    Raises:
+        StoreError: If a file is missing or differs. The message names each such key.
+    """
+    return _on_one_commit(absolute(path), follow_links, lambda manifest: _verify(manifest, follow_links))
