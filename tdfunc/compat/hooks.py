@@ -162,7 +162,7 @@ class _SamplerHooks:
     _dist_sample = _dist_sample
     log_prob = _summed_in_blocks(nn.ProbabilisticTensorDictModule.log_prob)
 
-    @functools.wraps(_init_sampler)
+    @functools.wraps(_init_sampler)  # type: ignore[misc]
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         if AGGREGATE.read():
             raise NotImplementedError(lacking("building a module inside set_composite_lp_aggregate(True)"))

@@ -22,6 +22,7 @@ from tdfunc.keys import NestedKey, Path, as_path
 from tdfunc.leaves.column import Column
 from tdfunc.leaves.constant import Constant, same_value
 from tdfunc.mutable.functions import default_is_leaf, make_tensordict
+from tdfunc.mutable.tensordict import TensorDict
 from tdfunc.nn.sampling import drawing_from
 from tdfunc.nn.scales import PositiveScale
 from tdfunc.tree.base import Tree
@@ -161,6 +162,9 @@ EXTRAS: dict[str, object] = {
     "expand_as_right": expand_as_right,
     "expand_right": expand_right,
     "expln": _Scale("expln"),
+    "from_h5": TensorDict.from_h5,
+    "from_pandas": TensorDict.from_pandas,
+    "from_parquet": TensorDict.from_parquet,
     "inv_softplus": inv_softplus,
     "logger": logging.getLogger("tensordict"),
     "make_tensordict": make_tensordict,

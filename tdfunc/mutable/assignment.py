@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tdfunc.core.batch import rebatch
 from tdfunc.core.edit import Edit, find, lookup
-from tdfunc.core.node import Node
+from tdfunc.core.node import N, Node
 from tdfunc.core.rows import as_precise_as
 from tdfunc.core.traverse import walk
 from tdfunc.keys import NestedKey, Path, as_path, is_key
@@ -16,6 +16,7 @@ from tdfunc.mutable.row_writes import write_rows
 from tdfunc.mutable.writable import Writable
 from tdfunc.storage.mapping.regions import check_current
 from tdfunc.tree.base import Tree
+from tdfunc.tree.frozen import FrozenTensorDict
 from tdfunc.typing import Index
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 Source: TypeAlias = "Tree | Mapping[Any, object] | DataclassInstance | tuple[object, ...]"
 
 
-def _resized_for(kept: Node, source: Node) -> Node:
+def _resized_for(kept: N, source: Node) -> N:
     """`kept`, in which each node whose batch size does not lead that of its counterpart in `source` takes that one."""
     if kept._batch[: len(source._batch)] != source._batch:
         kept = rebatch(kept, source._batch)
@@ -46,12 +47,14 @@ class RowMutation(Writable):
         """Whether the tensor at `path` may be written as it is read: it is neither frozen nor a copy of some rows."""
         return not self._frozen and not lookup(self, path[:-1])._frozen and lookup(self, path) is lookup(self, path)
 
-    def _as_tree(self, source: Any, entries: Mapping[str, Any], keys: Sequence[NestedKey] | None) -> Any:
+    def _as_tree(
+        self, source: Any, entries: Mapping[str, Any], keys: Sequence[NestedKey] | None, in_place: bool
+    ) -> Any:
         """The arguments of `update` as one tree, checked against this one's batch size."""
         if not isinstance(source, Node) or entries:
             with Edit(self._like({}, self._batch, self._names)) as edit:
-                edit.merge({} if source is None else source)
-                edit.merge(entries)
+                for given in ({} if source is None else source, entries):
+                    edit.merge(as_precise_as(given, self) if in_place else given)
             source = edit.tree
         return source if keys is None else source.select(*keys, strict=False)
 
@@ -142,7 +145,7 @@ class RowMutation(Writable):
             raise TypeError("update does not take tensordict's ignore_lock. Update inside `with td.unlock_():`.")
         if not (clone or inplace or update_batch_size or is_leaf is not None or keys_to_update is not None):
             return super().update(input_dict_or_td, **entries)
-        source = self._as_tree(input_dict_or_td, entries, keys_to_update)
+        source = self._as_tree(input_dict_or_td, entries, keys_to_update, inplace)
         source = source.clone() if clone else source
         if inplace and update_batch_size:
             raise TypeError("a write in place cannot change the batch size. Drop inplace or update_batch_size.")
@@ -183,7 +186,7 @@ class RowMutation(Writable):
         Returns:
             This tree.
         """
-        source = self._as_tree(as_precise_as(input_dict_or_td, self), as_precise_as(entries, self), keys_to_update)
+        source = self._as_tree(input_dict_or_td, entries, keys_to_update, in_place=True)
         return self._write((), source, allocate=False)
 
     def copy_(self, tensordict: Source, non_blocking: bool = False) -> Self:
@@ -239,9 +242,9 @@ class RowMutation(Writable):
             This tree.
         """
         if keys_to_update is not None:
-            given = input_dict_or_td
-            given = given if isinstance(given, Tree) else self._plain()._make({}, ()).update(given)  # type: ignore[attr-defined]
-            input_dict_or_td = cast(Tree, given).select(*keys_to_update, strict=False)
+            given = as_precise_as(input_dict_or_td, self)
+            rows = given if isinstance(given, Tree) else FrozenTensorDict(given)
+            input_dict_or_td = rows.select(*keys_to_update, strict=False)
         return self._write(idx, input_dict_or_td, allocate=False)
 
     def masked_fill_(self, mask: Tensor, value: complex | Tensor) -> Self:

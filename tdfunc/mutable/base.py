@@ -20,12 +20,12 @@ from tdfunc.mutable.apply import Applying
 from tdfunc.mutable.assignment import RowMutation
 from tdfunc.mutable.autograd import Autograd
 from tdfunc.mutable.batch import BatchMutation
-from tdfunc.mutable.constructors import Constructors
 from tdfunc.mutable.in_place import ValueMutation
 from tdfunc.mutable.joining import Joining
 from tdfunc.mutable.memmap import Memmap
 from tdfunc.mutable.reshaping import Reshaping
 from tdfunc.mutable.structure import KeyMutation
+from tdfunc.mutable.tables import Tables
 from tdfunc.tree.base import as_plain
 from tdfunc.tree.frozen import FrozenTensorDict
 
@@ -55,7 +55,7 @@ def _like_leaf(path: Path, leaf: Any, value: Any) -> Any:
 
 
 class Mutable(
-    Constructors, Joining, KeyMutation, BatchMutation, RowMutation, Reshaping, Applying, Autograd, Memmap, ValueMutation
+    Tables, Joining, KeyMutation, BatchMutation, RowMutation, Reshaping, Applying, Autograd, Memmap, ValueMutation
 ):
     """What `TensorDict` and tensorclasses share."""
 

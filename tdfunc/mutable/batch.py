@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from tdfunc.core.batch import as_batch, as_device, as_names, leaf_shapes, longest_batch, rebatch, relabel_
-from tdfunc.core.node import Node
+from tdfunc.core.node import N, Node
 from tdfunc.core.traverse import walk
 from tdfunc.mutable.writable import Writable
 from tdfunc.tree.base import Tree
 from tdfunc.typing import BatchSize, Device, DimNames
 
 
-def auto_sized(node: Node, batch_dims: int | None) -> Node:
+def auto_sized(node: N, batch_dims: int | None) -> N:
     """Each node with the longest batch size that its own leaves allow."""
     sized = rebatch(
         node, (longest_batch(node) if leaf_shapes(node) else node._batch or longest_batch(node))[:batch_dims]

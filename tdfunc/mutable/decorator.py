@@ -37,7 +37,17 @@ def _decorate(cls: Any, frozen: bool | None, options: Mapping[str, bool]) -> Any
 
 
 @overload
-def tensorclass(cls: type[T], /, **options: bool) -> type[T]: ...
+def tensorclass(
+    cls: type[T],
+    /,
+    *,
+    frozen: bool | None = None,
+    kw_only: bool = False,
+    autocast: bool = False,
+    nocast: bool = False,
+    tensor_only: bool = False,
+    shadow: bool = False,
+) -> type[T]: ...
 @overload
 def tensorclass(
     *,

@@ -80,6 +80,7 @@ class TensorDictParams(TensorDict, Module):
     __hash__ = Module.__hash__
     __setstate__ = Module.__setstate__
     state_dict = Module.state_dict  # type: ignore[assignment]
+    zero_grad = TensorDict.zero_grad  # type: ignore[assignment]
     load_state_dict = Module.load_state_dict
 
     update_ = no_grad()(TensorDict.update_)

@@ -184,7 +184,7 @@ class Reshaping(Writable):
         _allow_block(result, self, _converted_back)
         return result
 
-    def flatten_keys(  # type: ignore[override]
+    def flatten_keys(
         self, separator: str = ".", inplace: bool = False, is_leaf: Callable[[type], bool] | None = None
     ) -> Self:
         """Join each leaf's path into one key. The result can open a `with` block, whose changes then come back.

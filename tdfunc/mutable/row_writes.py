@@ -137,5 +137,6 @@ def write_rows(tree: Node, index: Index, value: object, allocate: bool) -> None:
         for target, source in ready:
             source = last_only(source)
             if isinstance(target, Coded):
-                target, source = target._codes, target._import(source)
+                source = target._import(source)
+                target = target._codes
             put(target, placed.on_device_of(target), source)

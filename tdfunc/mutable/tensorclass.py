@@ -134,19 +134,19 @@ class TensorClass(Mutable, metaclass=_Meta):
     ) -> None:
         lock = "lock" not in self._arguments.__dataclass_fields__ and kwargs.pop("lock", False)
         given = self._arguments(*args, **kwargs)
-        values = {name: getattr(given, name, None) for name in self._fields}
+        values: dict[str, Any] = {name: getattr(given, name, None) for name in self._fields}
         if _original is not None:
             for name, value in values.items():
                 entry = _original._data.get(name)
                 if name not in kwargs or (isinstance(entry, Constant) and entry.data is value):
                     values[name] = entry
             names = names if len(names) == len(batch_size if hasattr(batch_size, "__len__") else [0]) else None
-        values = self._with_tensors_converted(values)
+        entries = self._with_tensors_converted(values)
         if _original is not None or not hasattr(self, "__post_init__"):
-            construct(self, values, batch_size, names, device)
+            construct(self, entries, batch_size, names, device)
         else:
             frozen, self._frozen = self._frozen, False
-            construct(self, values, batch_size, names, device)
+            construct(self, entries, batch_size, names, device)
             self.__post_init__(*given._init_vars)
             if frozen:
                 self._data, self._frozen = self._recast(FrozenTensorDict)._data, True
@@ -249,7 +249,7 @@ class TensorClass(Mutable, metaclass=_Meta):
         return record
 
     @classmethod
-    def _from_entries(cls, entries: Mapping[Any, object], **options: Any) -> Self:
+    def _from_entries(cls, entries: Mapping[Any, Any], **options: Any) -> Self:
         return cls(**entries, **options)
 
     @classmethod

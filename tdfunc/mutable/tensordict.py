@@ -260,7 +260,7 @@ class SubTensorDict(TensorDict):
         """`set` for every entry, all or none."""
         if update_batch_size:
             raise TypeError("a view of some rows cannot change its batch size. Update the whole tree.")
-        return self._write((), self._as_tree(input_dict_or_td, entries, keys_to_update), allocate=True)
+        return self._write((), self._as_tree(input_dict_or_td, entries, keys_to_update, in_place=True), allocate=True)
 
 
 def is_tensor_collection(value: object) -> bool:

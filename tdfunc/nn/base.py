@@ -74,7 +74,7 @@ class TensorDictModuleBase(Module):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if isinstance(vars(cls).get("out_keys"), list):  # it would hide the property
-            cls._out_keys = as_keys(cls.out_keys)
+            cls._out_keys = as_keys(vars(cls)["out_keys"])
             del cls.out_keys
         if isinstance(vars(cls).get("in_keys"), (list, tuple)):
             cls.in_keys = as_keys(list(cls.in_keys))

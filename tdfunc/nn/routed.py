@@ -181,7 +181,7 @@ class WrapModule(TensorDictModuleBase):
         self.func, self.inplace = func, inplace
         self.in_keys, self.out_keys = as_keys(in_keys or []), out_keys or []
 
-    def forward(self, tensordict: Tree) -> Tree:
+    def forward(self, tensordict: Tree) -> Tree:  # type: ignore[override]
         """Call the function.
 
         Args:
