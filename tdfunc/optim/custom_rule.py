@@ -13,7 +13,6 @@ from tdfunc.core.traverse import batch_of, walk
 from tdfunc.errors import KeyMismatchError, MismatchError
 from tdfunc.optim.gradients import completed, with_leaves
 from tdfunc.optim.hyper import evaluated, for_members
-from tdfunc.optim.members import widened
 from tdfunc.optim.optimizer import Optimizer, Restore, State, dict_of, new_counter, trained_part, tree_like
 from tdfunc.transforms.structure import map_structure, tensors_of
 from tdfunc.transforms.vmap import vmap
@@ -37,14 +36,19 @@ def _state_tree(state: object, made_by: str) -> FrozenTensorDict:
     return freeze({} if state is None else state)
 
 
+def _kind_of_number(x: Tensor) -> int:
+    """0 for booleans, 1 for integers, 2 for floats and 3 for complex numbers. Casting to a lower kind loses values."""
+    return 3 if x.is_complex() else 2 if x.is_floating_point() else int(x.dtype != torch.bool)
+
+
 def _in_place_of(old: Tensor, new: Tensor) -> Tensor:
-    """A result of the rule, in the dtype of what it replaces."""
-    if new.shape != old.shape or not torch.can_cast(new.dtype, old.dtype):
+    """A result of the rule, with the dtype and device of what it replaces."""
+    if new.shape != old.shape or _kind_of_number(new) > _kind_of_number(old):
         raise MismatchError(
             f"{old.dtype}{list(old.shape)} became {new.dtype}{list(new.shape)}. Keep each shape, and start a value "
             "as a float if it is to become one."
         )
-    return new.to(old.dtype)
+    return new.to(old.device, old.dtype)
 
 
 def _replaced(old: Tree, new: Tree, what: str) -> Tree:
@@ -69,10 +73,15 @@ class Custom(Optimizer):
     def _init(self, params: Tree, restore: Restore) -> State:
         trained = trained_part(params)
         init = _for_each_member(lambda p: _state_tree(self._init_member(p), "init"), len(batch_of(params)))
-        own = init(trained)._map(lambda x: x.clone(memory_format=torch.contiguous_format))
+        step = new_counter(trained)
+
+        def copied(x: Tensor) -> Tensor:  # Python numbers have become tensors on the CPU
+            return x.to(step.device if x.is_cpu else x.device, copy=True, memory_format=torch.contiguous_format)
+
+        own = init(trained)._map(copied)
         if "step" in dict_of(own):
             raise KeyMismatchError('custom: the state gets its "step" from the library. Rename or drop yours.')
-        return {"step": new_counter(trained)} | dict_of(freeze(own, names=params.names))
+        return {"step": step} | dict_of(freeze(own, names=params.names))
 
     def _values(self, step: Tensor, dtype: torch.dtype) -> dict[str, Any]:
         """The hyperparameters at this step. Tensors have the batch size, and `dtype` if they hold floats."""
@@ -88,8 +97,8 @@ class Custom(Optimizer):
             raise self._foreign_state(state, ["step"])
         trained = trained_part(params)
         grads, missing = completed(trained, params, grads)
-        dtypes = [widened(x.dtype).to_real() for x in tensors_of(trained)]
-        hyper = self._values(state["step"], torch.float64 if torch.float64 in dtypes else torch.float32)
+        double = any([x.dtype in (torch.float64, torch.complex128) for x in tensors_of(trained)])
+        hyper = self._values(state["step"], torch.float64 if double else torch.float32)
 
         def step_member(params: Tree, grads: Tree, state: Tree, tensors: list[Tensor]) -> tuple[Tree, Tree]:
             mine = iter(tensors)

@@ -18,10 +18,10 @@ from tdfunc.tree.frozen import FrozenTensorDict
 
 
 def is_absent(grad: object, param: object) -> bool:
-    """Whether an entry among the gradients stands for no gradient: it is `None`, or a Python value like `param`."""
-    if isinstance(grad, Constant) and grad.data is None:
-        return True
-    return grad is None or (isinstance(grad, (Constant, Column)) and isinstance(param, (Constant, Column)))
+    """Whether an entry among the gradients stands for no gradient: it is `None`, or what `map` passed through."""
+    if isinstance(grad, Constant):
+        return grad.data is None or (isinstance(param, Constant) and grad == param)
+    return grad is None or (isinstance(grad, Column) and isinstance(param, Column))
 
 
 def mismatch(param: Any, other: Any) -> str:

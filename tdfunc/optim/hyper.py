@@ -108,7 +108,8 @@ def misshapen(name: str, value: Tensor, batch: Shape) -> MismatchError:
     """The error for a tensor that does not have a value for each member."""
     return MismatchError(
         f"{name} has the shape {list(value.shape)}, but the batch size is {list(batch)}. Give one value for each "
-        f"member. Inside vmap, map over {name} too, and make the optimizer there."
+        f"member, and the parameters as a tree whose batch dims count the members. Inside vmap, map over {name} too, "
+        "and make the optimizer there."
     )
 
 

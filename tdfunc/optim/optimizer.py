@@ -1,6 +1,6 @@
 """What all optimizers share: `init`, `step`, and the checks of their arguments."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias, TypeVar
 
 import torch
@@ -46,6 +46,8 @@ class Optimizer:
         Returns:
             A frozen tree with the batch size of `params`. Packed parameters get packed averages.
         """
+        if isinstance(params, (torch.nn.Module, Iterator)) and not isinstance(params, Tree):
+            raise TypeError(f"init takes tensors, not a {type(params).__name__}. Use tdfunc.nn.parameters(module).")
         tree, restore = as_tree(params)
         return tree_like(tree, self._init(tree, restore))
 

@@ -21,6 +21,7 @@ from tdfunc.tree.frozen import FrozenTensorDict
 
 #: Coefficients by name. They are worked out once for each member, and not for each element.
 Terms: TypeAlias = dict[str, Value]
+_COMPUTED_IN = (torch.float32, torch.float64)
 _UPPER_LIMITS = {"beta1": 1, "beta2": 1}
 
 
@@ -91,7 +92,7 @@ class Rule(Optimizer):
         if sorted([key for key in state if key != "missed"]) != sorted(["step", *self._slots]):
             raise self._foreign_state(state, ["step", *self._slots])
         taken, nodes = state["step"], [params, *[state[slot] for slot in self._slots]]
-        if is_packed(params) and self._elementwise:  # so that rounding does not depend on how the others were stored
+        if is_packed(params) and self._elementwise:  # or rounding would depend on how the others were stored
             nodes = [packed_as(params, node) for node in nodes]
             grads = packed_as(params, grads) if grads._frozen else grads
         update = _Update(self, {name: at_step(name, value, taken) for name, value in self._hyper.items()}, taken + 1)
@@ -170,9 +171,9 @@ class _Update:
         param = entries[0]
         dtype, shape = getattr(param, "dtype", None), getattr(param, "shape", None)
         alike = [isinstance(x, Tensor) and x.dtype is dtype and x.shape == shape for x in (*entries, grad)]
-        if not all(alike) or grad.layout is not torch.strided or dtype not in (torch.float32, torch.float64):
-            return self._unusual_leaf(entries, densified(grad))
-        return self._apply(entries, grad)
+        if all(alike) and dtype in _COMPUTED_IN and grad.layout is torch.strided and self.rule._elementwise:
+            return self._apply(entries, grad)
+        return self._checked_leaf(entries, densified(grad))
 
     def _apply(self, entries: list[Tensor], grad: Tensor) -> list[Tensor]:
         param = entries[0]
@@ -189,8 +190,8 @@ class _Update:
             self.fitted[kind] = self.terms | dict(zip(self.names, tensors, strict=True))
         return self.fitted[kind]
 
-    def _unusual_leaf(self, entries: list[Any], grad: Any) -> list[Any]:
-        """`_leaf` for ragged, complex, half-precision or mixed tensors, and the error for anything else."""
+    def _checked_leaf(self, entries: list[Any], grad: Any) -> list[Any]:
+        """`_leaf` in general: for ragged, complex or half-precision tensors, slots of other shapes, and bad input."""
         param = entries[0]
         for other in (*entries, grad):
             if not has_gradient(other):

@@ -170,6 +170,19 @@ def test_other_leaves_dtypes_names_and_the_tree_type_stay(make):
 
 
 @every_kind
+def test_the_state_stays_on_the_device_of_the_parameters(make):
+    params = population().to("meta")
+    assert all(x.is_meta for tree in run(make(RATES), params, [params] * 2) for x in tree.values(True, True))
+
+
+@pytest.mark.parametrize("name", ["custom", "recipe"])
+def test_torch_compile_traces_a_whole_step(name):
+    opt, params, gradients = EVERY_KIND[name](RATES), population(), [population()] * 2
+    compiled = torch.compile(opt.step, fullgraph=True, backend="eager")
+    assert_close(run(opt, params, gradients, step=compiled), run(opt, params, gradients))
+
+
+@every_kind
 def test_a_parameter_without_gradients_stays(make):
     params = population()
     got, _ = run(make(RATES), params, [population().exclude(("layer", "weight")) for _ in range(4)])

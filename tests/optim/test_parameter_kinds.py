@@ -76,6 +76,14 @@ def test_any_pytree_trains_as_a_tree_does(build, opt):
         assert_close(leaf, wanted)
 
 
+def test_modules_and_gradients_for_python_numbers_are_refused():
+    for params in (torch.nn.Linear(1, 1), torch.nn.Linear(1, 1).parameters()):
+        with pytest.raises(TypeError, match=r"nn\.parameters"):
+            optim.sgd().init(params)
+    with pytest.raises(ValueError, match="'b'.*float tensors"):
+        run(optim.sgd(), {"w": torch.ones(1), "b": 1.0}, [{"w": torch.ones(1), "b": 0.5}])
+
+
 def test_trees_in_a_tuple_keep_their_members():
     actor, critic = tdfunc.freeze({"w": [3.0, 0.3]}, [2]), tdfunc.freeze({"w": [4.0, 0.4]}, [2])
     assert_close(optim.global_norm((actor, critic)), torch.tensor([5.0, 0.5]))
