@@ -18,8 +18,24 @@ from tdfunc.leaves.column import restore_column as _restore_column  # noqa: F401
 from tdfunc.leaves.constant import Constant as NonTensorData
 from tdfunc.leaves.ragged import Ragged
 from tdfunc.leaves.ragged import restore_ragged as _restore_ragged  # noqa: F401
+from tdfunc.mutable.decorator import tensorclass
+from tdfunc.mutable.fields import field
+from tdfunc.mutable.functions import (
+    LazyStackedTensorDict,
+    default_is_leaf,
+    from_any,
+    from_dataclass,
+    from_dict,
+    from_namedtuple,
+    fromkeys,
+    is_leaf_nontensor,
+    is_non_tensor,
+    make_tensordict,
+    maybe_dense_stack,
+    merge_tensordicts,
+)
 from tdfunc.mutable.stores import allocate, load
-from tdfunc.mutable.tensorclass import TensorClass, is_tensorclass, tensorclass
+from tdfunc.mutable.tensorclass import TensorClass, is_tensorclass
 from tdfunc.mutable.tensordict import TensorDict, from_module, is_tensor_collection
 from tdfunc.storage.formats import save
 from tdfunc.storage.mapping.tensor import MemoryMappedTensor
@@ -46,6 +62,7 @@ pytree = _optree_pytree.reexport(namespace="tdfunc", module="tdfunc.pytree")
 __all__ = [
     "FrozenTensorDict",
     "KeyMismatchError",
+    "LazyStackedTensorDict",
     "MemoryMappedTensor",
     "MismatchError",
     "NestedKey",
@@ -62,16 +79,28 @@ __all__ = [
     "cat",
     "column",
     "combine",
+    "default_is_leaf",
+    "field",
     "freeze",
+    "from_any",
+    "from_dataclass",
+    "from_dict",
     "from_module",
     "from_modules",
+    "from_namedtuple",
+    "fromkeys",
     "grad",
+    "is_leaf_nontensor",
+    "is_non_tensor",
     "is_tensor_collection",
     "is_tensorclass",
     "lazy_stack",
     "load",
+    "make_tensordict",
     "map",
     "map_with_path",
+    "maybe_dense_stack",
+    "merge_tensordicts",
     "pack",
     "pad",
     "pad_sequence",
