@@ -16,6 +16,7 @@ from tdfunc.leaves.column import Column as NonTensorStack
 from tdfunc.leaves.column import column
 from tdfunc.leaves.column import restore_column as _restore_column  # noqa: F401
 from tdfunc.leaves.constant import Constant as NonTensorData
+from tdfunc.leaves.lists import ragged
 from tdfunc.leaves.ragged import Ragged
 from tdfunc.leaves.ragged import restore_ragged as _restore_ragged  # noqa: F401
 from tdfunc.mutable.decorator import tensorclass
@@ -34,14 +35,20 @@ from tdfunc.mutable.functions import (
     maybe_dense_stack,
     merge_tensordicts,
 )
-from tdfunc.mutable.stores import allocate, load
+from tdfunc.mutable.stores import allocate, load, load_memmap, memmap
 from tdfunc.mutable.tensorclass import TensorClass, is_tensorclass
 from tdfunc.mutable.tensordict import TensorDict, from_module, is_tensor_collection
-from tdfunc.storage.formats import save
+from tdfunc.storage.formats import export, save, writer
 from tdfunc.storage.mapping.tensor import MemoryMappedTensor
+from tdfunc.storage.store.reader import verify_store
+from tdfunc.storage.store.updating import update_store
+from tdfunc.storage.store.writer import Writer
 from tdfunc.transforms.batching import cat, lazy_stack, split, stack, unbind, where
+from tdfunc.transforms.checkpoint import checkpoint
+from tdfunc.transforms.control import cond, while_loop
 from tdfunc.transforms.flat import pack, ravel, vdot
 from tdfunc.transforms.grad import grad, value_and_grad
+from tdfunc.transforms.jit.function import jit
 from tdfunc.transforms.map import map, map_with_path
 from tdfunc.transforms.partition import combine, partition
 from tdfunc.transforms.scan import scan
@@ -75,11 +82,15 @@ __all__ = [
     "TensorDict",
     "TensorDictBase",
     "Tree",
+    "Writer",
     "allocate",
     "cat",
+    "checkpoint",
     "column",
     "combine",
+    "cond",
     "default_is_leaf",
+    "export",
     "field",
     "freeze",
     "from_any",
@@ -94,18 +105,22 @@ __all__ = [
     "is_non_tensor",
     "is_tensor_collection",
     "is_tensorclass",
+    "jit",
     "lazy_stack",
     "load",
+    "load_memmap",
     "make_tensordict",
     "map",
     "map_with_path",
     "maybe_dense_stack",
+    "memmap",
     "merge_tensordicts",
     "pack",
     "pad",
     "pad_sequence",
     "partition",
     "pytree",
+    "ragged",
     "ravel",
     "save",
     "scan",
@@ -115,10 +130,14 @@ __all__ = [
     "tensorclass",
     "unbind",
     "unravel_key",
+    "update_store",
     "value_and_grad",
     "vdot",
+    "verify_store",
     "vmap",
     "where",
+    "while_loop",
+    "writer",
 ]
 
 _publish(globals(), __all__)

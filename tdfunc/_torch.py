@@ -1,6 +1,8 @@
 """Every private name of torch and optree that tdfunc uses. The tests have a check of each."""
 
-from collections.abc import Callable
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import optree.registry
@@ -10,14 +12,19 @@ from torch import Tensor
 from torch._C import _functorch
 from torch._functorch import eager_transforms as _grad
 from torch._functorch import vmap as _vmap
+from torch._subclasses import fake_tensor
+from torch.autograd import forward_ad
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 from torch.nn.utils import parametrize
 from torch.nn.utils.parametrizations import _SpectralNorm
+from torch.utils import _python_dispatch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 __all__ = [
     "OPTREE_GLOBAL_NAMESPACE",
+    "TorchDispatchMode",
     "add_batch_dim",
     "default_collate_fn_map",
     "is_vmapped",
@@ -159,3 +166,123 @@ def same_view(a: Tensor, b: Tensor) -> bool:
         b.stride(),
         b.dtype,
     )
+
+
+# What `jit` is made of. It records operations with a dispatch mode, and runs them on fake tensors.
+
+#: The level of the transform that made a wrapper. It is negative if that has ended, or for a plain tensor.
+level_of = _functorch.maybe_get_level
+mapped_dim_of = _functorch.maybe_get_bdim
+wrap_for_grad = _grad._wrap_for_grad
+# Blocks in which one of torch's ways to intercept operations is off, or on again.
+without_transforms = torch._C._DisableFuncTorch
+without_function_modes = torch._C.DisableTorchFunction
+with_function_modes = torch._C._EnableTorchFunction
+without_autocast = torch._C._DisableAutocast
+#: The attributes that every module has.
+MODULE_ATTRIBUTES = frozenset(vars(torch.nn.Module()))
+
+
+def running_transforms() -> list[tuple[int, str, int | None]]:
+    """The level and name of each transform around this code, outermost first, with its size if it is a vmap."""
+    return [
+        (
+            each.level(),
+            each.key().name,
+            _functorch.CVmapInterpreterPtr(each).batchSize() if each.key().name == "Vmap" else None,
+        )
+        for each in _functorch.get_interpreter_stack() or ()
+    ]
+
+
+def is_intercepted() -> bool:
+    """Whether something must see each of torch's operations here: a transform, a tracer or a dispatch mode."""
+    if is_transformed() or forward_ad._current_level >= 0 or torch._C._is_tracing():
+        return True
+    return torch._C._len_torch_dispatch_stack() > 0 and not all(
+        getattr(mode, "transparent_to_jit", False) for mode in _python_dispatch._get_current_dispatch_mode_stack()
+    )
+
+
+def global_modes() -> tuple[object, ...]:
+    """The settings of torch that change what the same code computes."""
+    modes: tuple[object, ...] = torch.is_grad_enabled(), torch.get_default_dtype()
+    if torch._C._is_any_autocast_enabled():
+        kinds = [kind for kind in ("cpu", "cuda", "mps", "xpu") if torch.is_autocast_enabled(kind)]
+        modes += tuple([(kind, torch.get_autocast_dtype(kind)) for kind in kinds])
+    if torch._C._len_torch_function_stack():
+        modes += (torch.get_default_device(), *map(type, torch.overrides._get_current_function_mode_stack()))
+    return modes
+
+
+@contextlib.contextmanager
+def plain_kernels() -> Iterator[None]:
+    """A block whose operations go straight to their kernels, unseen by autograd, autocast and any mode."""
+    with without_function_modes(), without_autocast(), torch.no_grad(), _python_dispatch._disable_current_modes():
+        yield
+
+
+@contextlib.contextmanager
+def saving_with(pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) -> Iterator[None]:
+    """`saved_tensors_hooks`, even inside `grad`, which forbids them because most know nothing of its wrappers."""
+    refusal = torch._C._autograd._saved_tensors_hooks_get_disabled_error_message()
+    torch._C._autograd._saved_tensors_hooks_enable()
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+            yield
+    finally:
+        if refusal is not None:
+            torch._C._autograd._saved_tensors_hooks_disable(refusal, False)
+
+
+def as_saved(tensor: Tensor) -> Tensor:
+    """`tensor` inside the wrapper of a `grad` that has ended. Autograd cannot take a bare mapped tensor from a hook."""
+    with grad_level() as level:
+        return wrap_for_grad(tensor, level)
+
+
+def schema_of(op: Any) -> Any:
+    """The declared arguments and results of one of torch's operations."""
+    return op._schema
+
+
+@functools.cache
+def is_composite(op: Any) -> bool:
+    """Whether an operation is only a short way to call others. A mode sees these when autograd is off."""
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")
+
+
+def version_of(tensor: Tensor) -> int:
+    """How often `tensor` has been written in place."""
+    return tensor._version
+
+
+def is_fake(tensor: Tensor) -> bool:
+    """Whether a tensor has a shape but no values, since it belongs to a trace."""
+    return isinstance(tensor, fake_tensor.FakeTensor)
+
+
+class Faker:
+    """Makes fake tensors, and runs operations on them."""
+
+    def __init__(self) -> None:
+        self._mode = fake_tensor.FakeTensorMode(allow_fallback_kernels=False)
+
+    def empty(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+        with without_transforms(), without_function_modes(), torch._C._DisableTorchDispatch():
+            return fake_tensor.FakeTensor(
+                self._mode, torch.empty_strided(shape, strides, dtype=dtype, device="meta"), device
+            )
+
+    def constant(self, value: Tensor) -> Tensor:
+        """A fake tensor like `value`. If that has one element, Python can read it, and what is computed from it."""
+        return self.run(torch.ops.aten.lift_fresh.default, (value,), {})
+
+    def run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """`op(*args, **kwargs)`. An error is only raised, where torch would also log it."""
+        disabled, fake_tensor.log.disabled = fake_tensor.log.disabled, True
+        try:
+            with self._mode:
+                return op(*args, **kwargs)
+        finally:
+            fake_tensor.log.disabled = disabled

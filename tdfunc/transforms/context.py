@@ -3,9 +3,22 @@
 import contextlib
 import dataclasses
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import TYPE_CHECKING, TypeVar
 
+import torch
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from tdfunc.transforms.jit.tracer import Tracer
+
+V = TypeVar("V")
+
+#: Each gives a setting of this thread that changes what functions compute, so that `jit` traces again when it changes.
+SETTINGS: list[Callable[[], Hashable]] = []
+#: Pointwise operations that `jit` compiles for the CPU besides its own. Each has a C++ expression, in which `{0}`,
+#: `{1}` and so on are the arguments in their own dtypes, and the definitions that this needs.
+NATIVE_POINTWISE: dict[object, tuple[str, str]] = {}
 
 
 @dataclasses.dataclass(eq=False)
@@ -21,7 +34,8 @@ class HiddenState:
 class _Local(threading.local):
     def __init__(self) -> None:
         self.hidden: tuple[HiddenState, ...] = ()
-        self.tracing = False
+        self.tracer: Tracer | None = None
+        self.is_checkpointing = False
 
 
 current = _Local()
@@ -29,7 +43,21 @@ current = _Local()
 
 def is_tracing() -> bool:
     """Whether `jit` is recording this thread's operations, so that tensors have no values to read."""
-    return current.tracing
+    return current.tracer is not None
+
+
+def captured(x: Tensor) -> Tensor:
+    """The tensor to use for `x`, which the code being traced may have closed over.
+
+    torch's own functions ask this by themselves. Code that unwraps or wraps tensors for a transform must call it.
+    """
+    return x if torch.compiler.is_compiling() or current.tracer is None else current.tracer.scope.capture(x)
+
+
+def note_module(module: torch.nn.Module) -> None:
+    """Tell a running trace that its result depends on `module`, although only a copy of that is called."""
+    if not torch.compiler.is_compiling() and current.tracer is not None:
+        current.tracer.watch.add_module(module)
 
 
 @contextlib.contextmanager
@@ -41,3 +69,24 @@ def opened(state: HiddenState) -> Iterator[None]:
         yield
     finally:
         current.hidden = outer
+
+
+def hidden_values() -> list[Tensor]:
+    """The present value of each open `HiddenState`."""
+    return [state.value for state in current.hidden]
+
+
+def set_hidden_values(values: Sequence[Tensor]) -> None:
+    """The inverse of `hidden_values`."""
+    for state, value in zip(current.hidden, values, strict=True):
+        state.value = value
+
+
+def call_with_hidden(values: Sequence[Tensor], fn: Callable[..., V], *args: object) -> tuple[V, list[Tensor]]:
+    """Call `fn` as a pure function of the hidden states: from these values, and giving those that it leaves."""
+    before = hidden_values()
+    set_hidden_values(values)
+    try:
+        return fn(*args), hidden_values()
+    finally:
+        set_hidden_values(before)

@@ -1,5 +1,6 @@
 """Gradients with respect to trees, from the parts of `torch.func.vjp`, whose pytree handling outweighs small models."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, Concatenate, Literal, ParamSpec, TypeVar, overload
 
@@ -13,6 +14,7 @@ from tdfunc.core.traverse import divide
 from tdfunc.errors import MismatchError
 from tdfunc.leaves.base import Viewing
 from tdfunc.leaves.ragged import Ragged
+from tdfunc.transforms.context import captured, current
 from tdfunc.transforms.structure import (
     PyTree,
     map_structure,
@@ -27,7 +29,16 @@ P = ParamSpec("P")
 V = TypeVar("V")
 Aux = TypeVar("Aux")
 
-_NO_HOOKS = "tdfunc.grad, like torch.func.grad, cannot run with saved tensor hooks, as checkpointing uses them."
+_NO_HOOKS = (
+    "tdfunc.grad cannot run with saved tensor hooks, as torch.utils.checkpoint uses them. Use tdfunc.checkpoint."
+)
+
+
+def _without_foreign_hooks() -> contextlib.AbstractContextManager[None]:
+    """Only the saved-tensor hooks of `tdfunc.checkpoint` know of the wrappers that `grad` puts around tensors."""
+    if not torch.compiler.is_compiling() and current.is_checkpointing:
+        return contextlib.nullcontext()
+    return torch.autograd.graph.disable_saved_tensors_hooks(_NO_HOOKS)
 
 
 def has_gradient(leaf: Any) -> bool:
@@ -110,15 +121,17 @@ def value_and_grad(
         if not all([0 <= i < len(args) for i in positions]) or len(set(positions)) != len(positions):
             raise ValueError(f"argnums={argnums} must name distinct positional arguments, out of {len(args)}.")
         chosen = map_structure(_prepared, tuple([args[i] for i in positions]))
+        given = iter(tensors_of(chosen))  # cutting ragged rows out inside the transform would wrap them
         inputs: list[Tensor] = []
 
-        def track(x: Tensor) -> Tensor:
+        def track(_: Tensor) -> Tensor:
+            x = next(given)
             if not has_gradient(x):
                 return x
-            inputs.append(_torch.track_for_grad(x, level))
+            inputs.append(_torch.track_for_grad(captured(x), level))
             return inputs[-1]
 
-        with torch.autograd.graph.disable_saved_tensors_hooks(_NO_HOOKS), _torch.grad_level() as level:
+        with _without_foreign_hooks(), _torch.grad_level() as level:
             with torch.enable_grad():
                 tracked = dict(zip(positions, map_tensors(track, chosen), strict=True))
                 if not inputs:

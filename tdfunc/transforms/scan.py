@@ -1,5 +1,6 @@
 """A loop that carries state along a batch dim."""
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -8,23 +9,26 @@ import torch
 from torch import Tensor
 
 from tdfunc import _torch
-from tdfunc.core.node import Node
 from tdfunc.core.packed import may_be_differentiated
-from tdfunc.errors import MismatchError
+from tdfunc.errors import MismatchError, warn
+from tdfunc.transforms import traced_loops
 from tdfunc.transforms.batching import unbind
+from tdfunc.transforms.context import is_tracing
+from tdfunc.transforms.jit.errors import CannotTrace
 from tdfunc.transforms.stacking import stack_outputs
-from tdfunc.transforms.structure import PyTree, describe, leaves_of, map_structure, map_tensors, tensors_of
+from tdfunc.transforms.structure import (
+    PyTree,
+    cloned_if_mutable,
+    describe,
+    is_mutable,
+    leaves_of,
+    map_structure,
+    map_tensors,
+    tensors_of,
+)
 from tdfunc.transforms.vmap import has_rows, mapped_size
 
 Carry = TypeVar("Carry")
-
-
-def _is_mutable(value: object) -> bool:
-    return isinstance(value, Node) and not value._frozen
-
-
-def _cloned_if_mutable(value: PyTree) -> PyTree:
-    return map_structure(lambda leaf: leaf.clone() if _is_mutable(leaf) else leaf, value)
 
 
 class _WritableCarry:
@@ -39,7 +43,7 @@ class _WritableCarry:
 
     def prepare(self, carry: PyTree, last_output: PyTree) -> tuple[PyTree, PyTree]:
         """The carry for the next step, and the last step's `y` in a form that the next cannot change."""
-        if not any([_is_mutable(leaf) for leaf in leaves_of(carry)]):
+        if not any([is_mutable(leaf) for leaf in leaves_of(carry)]):
             return carry, last_output
         if torch.compiler.is_compiling() or any(map(may_be_differentiated, tensors_of((carry, last_output)))):
             self._owned = []  # autograd may have saved them as they are
@@ -54,7 +58,7 @@ class _WritableCarry:
         def set_apart(x: Tensor) -> Tensor:
             return x.clone() if any([_torch.shares_memory(x, own) for own in earlier]) else x
 
-        carry = map_structure(lambda leaf: map_tensors(claim if _is_mutable(leaf) else set_apart, leaf), carry)
+        carry = map_structure(lambda leaf: map_tensors(claim if is_mutable(leaf) else set_apart, leaf), carry)
         return carry, map_tensors(set_apart, last_output)
 
 
@@ -81,7 +85,7 @@ def _count_steps(xs: PyTree, dim: int, length: int | None) -> int:
 
 
 def _take_step(fn: Callable[[Any, Any], Any], carry: PyTree, x: PyTree) -> tuple[PyTree, PyTree]:
-    out = fn(carry, _cloned_if_mutable(x))
+    out = fn(carry, cloned_if_mutable(x))
     if not isinstance(out, tuple) or len(out) != 2:
         raise TypeError(f"scan's function returns (carry, y), not a {type(out).__name__}. For no y, give None.")
     return out
@@ -117,6 +121,11 @@ def scan(
         The last carry, and the stacked `y`.
     """
     size = _count_steps(xs, dim, length)
+    if not torch.compiler.is_compiling() and is_tracing():
+        try:
+            return traced_loops.scan(functools.partial(_take_step, fn), init, xs, size, dim, reverse)
+        except CannotTrace as reason:
+            warn(f"tdfunc.jit: this scan is traced step by step, which is slow to compile, since {reason}.")
     rows = unbind(xs, dim) if leaves_of(xs) else [xs] * size
     writable, carry, y, ys = _WritableCarry(), init, None, []
     for x in reversed(rows) if reverse else rows:

@@ -16,6 +16,7 @@ from tdfunc._torch import torch_pytree
 from tdfunc.core.batch import common_prefix
 from tdfunc.core.construct import fields_of, is_record
 from tdfunc.core.node import Node
+from tdfunc.core.sequence import as_sequence
 from tdfunc.core.traverse import entries_of
 from tdfunc.errors import KeyMismatchError, MismatchError, blame, show
 from tdfunc.keys import Path
@@ -145,9 +146,19 @@ def leaves_of(value: PyTree) -> list[Any]:
     return [] if container is None else [leaf for item in container.items for leaf in leaves_of(item)]
 
 
+def is_mutable(value: object) -> bool:
+    """Whether `value` is a tree that can be changed in place."""
+    return isinstance(value, Node) and not value._frozen
+
+
+def cloned_if_mutable(value: PyTree) -> PyTree:
+    """`value` with its mutable trees cloned, so that a user's function may write into them."""
+    return map_structure(lambda leaf: leaf.clone() if is_mutable(leaf) else leaf, value)
+
+
 def protected(value: PyTree) -> PyTree:
     """`value` with the nesting of its mutable trees copied, so that a user's function cannot change their keys."""
-    return map_structure(lambda x: x._copy() if isinstance(x, Node) and not x._frozen else x, value)
+    return map_structure(lambda x: x._copy() if is_mutable(x) else x, value)
 
 
 def map_tensors(fn: Callable[[Tensor], Tensor], value: PyTree) -> PyTree:
@@ -200,7 +211,8 @@ def _as_entry(value: PyTree, batch: tuple[int, ...]) -> Any:
     entries = {str(key): _as_entry(item, batch) for key, item in zip(container.keys, container.items, strict=True)}
     if len(entries) != len(container.items):
         raise KeyMismatchError(f"the keys {list(container.keys)} are not distinct as strings. Rename one of them.")
-    return FrozenTensorDict._make(entries, batch)
+    node = FrozenTensorDict._make(entries, batch)
+    return as_sequence(node, type(value)) if type(value) in (tuple, list) else node
 
 
 def _from_entry(model: PyTree, entry: Any) -> PyTree:

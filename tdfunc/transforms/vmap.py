@@ -18,6 +18,7 @@ from tdfunc.core.traverse import batch_of
 from tdfunc.errors import MismatchError
 from tdfunc.leaves.base import inserted, removed
 from tdfunc.leaves.coded import Coded
+from tdfunc.transforms.context import captured
 from tdfunc.transforms.stacking import cat_leaves
 from tdfunc.transforms.structure import PyTree, map_structure, named_after, protected, tensors_of
 from tdfunc.typing import Dim, Shape
@@ -78,8 +79,10 @@ def _run(
             return protected(value)
         old, at = mapped_dim(value, dim)
         if isinstance(value, Tensor):
-            return _torch.add_batch_dim(value, at, level)
-        return value._move(lambda x: _torch.add_batch_dim(x, at, level), old, old[:at] + old[at + 1 :], removed(at))
+            return _torch.add_batch_dim(captured(value), at, level)
+        return value._move(
+            lambda x: _torch.add_batch_dim(captured(x), at, level), old, old[:at] + old[at + 1 :], removed(at)
+        )
 
     def leave(value: Any, dim: Any) -> Any:
         if value is None or isinstance(value, str):  # a constant, which is the same for all rows
@@ -88,9 +91,9 @@ def _run(
             return value._move(unmapped, (), ()) if isinstance(value, (Node, Coded)) else unmapped(value)
         old, at = mapped_dim(value, dim, 1)
         if isinstance(value, Tensor):
-            return _torch.remove_batch_dim(value, level, size, at)
+            return _torch.remove_batch_dim(captured(value), level, size, at)
         new = (*old[:at], size, *old[at:])
-        return value._move(lambda x: _torch.remove_batch_dim(x, level, size, at), old, new, inserted(at))
+        return value._move(lambda x: _torch.remove_batch_dim(captured(x), level, size, at), old, new, inserted(at))
 
     def unmapped(x: Any) -> Any:
         if isinstance(x, Tensor) and _torch.is_mapped_at(x, level):

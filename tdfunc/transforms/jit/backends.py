@@ -1,0 +1,8 @@
+from tdfunc.transforms.jit.replay import ReplayedProgram
+
+
+def decompositions(tensors, compile):
+    return {}
+
+
+compiled = replayed = ReplayedProgram

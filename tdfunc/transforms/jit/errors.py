@@ -1,0 +1,52 @@
+"""What goes wrong while tracing, told in terms of the user's code."""
+
+import linecache
+import os
+import sys
+
+import torch
+
+import tdfunc
+
+_LIBRARIES = tuple([os.path.dirname(module.__file__ or "") + os.sep for module in (torch, tdfunc)])
+
+
+class CannotTrace(BaseException):
+    """The function is sound, but no graph can stand for it, so the caller runs it as plain Python instead.
+
+    It is no `Exception`, so that it passes the `except` clauses of the code in between.
+    """
+
+
+def user_line() -> str:
+    """The innermost running line outside torch and tdfunc, as a traceback shows it."""
+    frame = sys._getframe(1)
+    while frame.f_back and (
+        frame.f_code.co_filename.startswith(_LIBRARIES) or "contextlib" in frame.f_code.co_filename
+    ):
+        frame = frame.f_back
+    file, line = frame.f_code.co_filename, frame.f_lineno
+    return f'File "{file}", line {line}\n    {linecache.getline(file, line).strip()}'
+
+
+def value_was_read() -> RuntimeError:
+    """The error for Python code that needs the values of a traced tensor."""
+    return RuntimeError(
+        f"inside tdfunc.jit a tensor has no values that Python could read, but this line needs them:\n  {user_line()}\n"
+        "For a branch use tdfunc.cond or torch.where, and for a loop tdfunc.while_loop or tdfunc.scan. To print or "
+        "convert a tensor, return it. To use a value as a size or a setting, pass it as a Python number."
+    )
+
+
+def shape_depends_on_values() -> RuntimeError:
+    """The error for an operation such as `x[mask]`."""
+    return RuntimeError(
+        f"inside tdfunc.jit all shapes must be known, but here one depends on the values:\n  {user_line()}\n"
+        "Keep the shape and mask with torch.where, give the size (as in output_size= or num_classes=), or do this "
+        "outside jit."
+    )
+
+
+def refusal(problem: str, remedy: str) -> RuntimeError:
+    """The error for anything else that a graph cannot repeat."""
+    return RuntimeError(f"inside tdfunc.jit, {problem}:\n  {user_line()}\n{remedy}")

@@ -1,0 +1,51 @@
+"""The operations that a graph has besides torch's own."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tdfunc.transforms.jit.graph import map_arguments, tensors_in
+from tdfunc.typing import Shape
+
+
+def copy(value: Tensor) -> Tensor:
+    """`value`, broadcast and converted to fit the step's result."""
+    return value
+
+
+def overwrite(whole: Tensor, value: Tensor, shape: Shape, strides: Shape, offset: int) -> Tensor:
+    """A copy of a buffer, with `value` in the given view of it."""
+    result = whole.clone()
+    result.as_strided(shape, strides, offset).copy_(value)
+    return result
+
+
+def reinterpret(whole: Tensor, dtype: torch.dtype) -> Tensor:
+    """The bytes of a buffer as another dtype. If that has another width, the result is flat."""
+    return (whole if whole.itemsize == dtype.itemsize else whole.as_strided([whole.numel()], [1])).view(dtype)
+
+
+def require_true(valid: Tensor) -> None:
+    """A check of values, as `torch.distributions` makes them, put off until there are values."""
+    if not valid.all():
+        raise ValueError("a check of values failed, such as that of a distribution's parameters or of its support")
+
+
+@dataclasses.dataclass(frozen=True)
+class OnCopies:
+    """An operation that writes into some arguments, made pure. It returns their new values, and then its own result."""
+
+    op: Callable[..., Any]
+    #: The positions and keywords of those arguments.
+    written: tuple[int | str, ...]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> list[Tensor]:
+        given: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}
+        copies = {place: map_arguments(torch.clone, Tensor, given[place]) for place in self.written}
+        given |= copies
+        result = self.op(*[given[i] for i in range(len(args))], **{name: given[name] for name in kwargs})
+        changed = list(tensors_in(copies))
+        return changed + [x for x in tensors_in(result) if not any(x is each for each in changed)]

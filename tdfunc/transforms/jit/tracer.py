@@ -1,0 +1,160 @@
+"""Tracing: running a function on fake tensors, which have shapes but no values, while its operations are recorded."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tdfunc import _torch
+from tdfunc.transforms import context
+from tdfunc.transforms.jit import errors, operations
+from tdfunc.transforms.jit.functions import TracedFunctions
+from tdfunc.transforms.jit.graph import Buffer, Call, Step, View, map_arguments, tensors_in
+from tdfunc.transforms.jit.layers import at_level
+from tdfunc.transforms.jit.recorder import Recorder, buffer_like, declaring_its_writes
+from tdfunc.transforms.jit.scope import Scope
+from tdfunc.transforms.jit.watch import Watch
+
+aten = torch.ops.aten
+
+
+class Tracer(Recorder):
+    """One trace.
+
+    Args:
+        decompositions: For some operations, a function that does the same with simpler ones.
+        watch: Is told of the modules that run.
+    """
+
+    def __init__(self, decompositions: Mapping[Any, Callable[..., Any]], watch: Watch) -> None:
+        super().__init__()
+        self.decompositions, self.watch = decompositions, watch
+        self._fake = _torch.Faker()
+        self.scope = self.root = Scope(self, None)
+        self.steps = self.root.steps
+        #: For each input of the graph, its placeholder; and the real tensor, unless it is an argument.
+        self.inputs: dict[Buffer, tuple[Tensor, Tensor | None]] = {}
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """A block whose operations are traced."""
+        caches_casts = torch.is_autocast_cache_enabled()
+        torch.set_autocast_cache_enabled(False)  # a cast that was made in one scope is not there in the next
+        context.current.tracer = self
+        try:
+            with torch.autograd.set_multithreading_enabled(False), self, TracedFunctions(self):
+                yield
+        finally:
+            context.current.tracer = None
+            torch.set_autocast_cache_enabled(caches_casts)
+
+    @contextlib.contextmanager
+    def inner_scope(self, captures: bool) -> Iterator[Scope]:
+        """A block whose steps go into a new scope."""
+        outer = self.scope
+        self.scope = Scope(self, outer, captures)
+        self.steps = self.scope.steps
+        try:
+            yield self.scope
+        finally:
+            self.scope, self.steps = outer, outer.steps
+
+    def tensor_for(self, buffer: Buffer, scope: Scope | None = None) -> Tensor:
+        """A new fake tensor that stands for `buffer`."""
+        x = self._fake.empty(buffer.shape, buffer.strides, buffer.dtype, buffer.device)
+        self.bind(x, buffer)
+        (scope or self.scope).note(x)
+        return x
+
+    def take_steps(self) -> list[Step]:
+        """The steps of the outermost scope so far, which then starts afresh."""
+        steps = self.steps[:]
+        self.steps.clear()
+        return steps
+
+    def plain_view(self, x: Tensor) -> View:
+        """The present values of the plain tensor inside `x`, which may be closed over."""
+        with _torch.without_function_modes():
+            plain = at_level(x, 0)
+            return self.view(plain if _torch.is_fake(plain) else self.root.capture(plain))
+
+    def note_input(self, placeholder: Tensor, real: Tensor | None = None) -> None:
+        """Make a placeholder of the outermost scope an input of the graph."""
+        self.inputs[self.view(placeholder).buffer] = placeholder, real
+
+    def check_plain(self, real: Tensor) -> None:
+        """Give up on a tensor that is more than its elements."""
+        if _torch.is_fake(real):
+            raise errors.refusal(
+                "a tensor is used that an earlier trace left behind", "Return such tensors rather than storing them."
+            )
+        if type(real) not in (Tensor, torch.nn.Parameter) or real.layout != torch.strided or real.is_quantized:
+            raise errors.CannotTrace(f"it uses a {type(real).__name__} with the layout {real.layout}")
+
+    def _run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        try:
+            result = self._fake.run(op, args, kwargs)
+        except Exception as error:
+            raise _explained(error, op) from None
+        if any(x.layout != torch.strided for x in tensors_in(result)):
+            raise errors.CannotTrace(f"{op} gives a tensor that is not dense")
+        return result
+
+    def _adopt(self, x: Tensor) -> Buffer:
+        self.check_plain(x)
+        raise AssertionError("real tensors are replaced before they are recorded")
+
+    def _before_write(self, x: Tensor) -> None:
+        if not self.scope.may_write(x):
+            raise errors.refusal(
+                "the body of a loop, a branch or a checkpoint writes into a tensor that it was given or closes over",
+                "Write into a clone() and return that, or pass a TensorDict, which may be written into. For a module's "
+                "buffers, use nn.call_with_state.",
+            )
+
+    def _own(self, x: Tensor, buffer: Buffer) -> Tensor:
+        is_laid_out = x.stride() == buffer.strides and x.nbytes == x.untyped_storage().nbytes()
+        if not is_laid_out or x.is_conj() or self.buffer_of(x) is not None:
+            return self.tensor_for(buffer)
+        self.bind(x, buffer)
+        self.scope.note(x)
+        return x
+
+    def _constant(self, value: Tensor) -> Tensor:
+        """A tensor that the traced code made from Python values, as `torch.tensor` does."""
+        source = self.plain_view(value)
+        return self._own(self._fake.constant(value), self.add(operations.copy, (source,), buffer_like(value)))
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op is torch.ops.prim.device.default or op.namespace == "profiler":
+            return op(*args, **kwargs)
+        if op is aten.lift_fresh.default:
+            return args[0] if _torch.is_fake(args[0]) else self._constant(args[0])
+        given = args[0] if args else None
+        args, kwargs = map_arguments(lambda x: x if _torch.is_fake(x) else self.root.capture(x), Tensor, (args, kwargs))
+        if op is aten._is_all_true.default:
+            self.steps.append(Call(operations.require_true, (self.view(args[0]),), {}, [], False, errors.user_line()))
+            return self._constant(torch.ones((), dtype=torch.bool, device="cpu"))
+        op = declaring_its_writes(op, args)
+        with self:
+            result = self.decompositions[op](*args, **kwargs) if op in self.decompositions else NotImplemented
+            if result is NotImplemented and _torch.is_composite(op):
+                result = op.decompose(*args, **kwargs)
+        if result is NotImplemented:
+            result = self.record(op, args, kwargs)
+        return given if args and result is args[0] and op.__name__.partition(".")[0].endswith("_") else result
+
+
+def _explained(error: Exception, op: Any) -> BaseException:
+    """The error for an operation that failed on fake tensors, without the frames inside torch."""
+    match type(error).__name__:
+        case "DataDependentOutputException":
+            return errors.value_was_read()
+        case "DynamicOutputShapeException":
+            return errors.shape_depends_on_values()
+        case "UnsupportedOperatorException":
+            return errors.CannotTrace(f"torch cannot tell the shape of the result of {op}")
+    return error.with_traceback(None)
