@@ -63,7 +63,7 @@ class Team:
         rows = data.new_empty(len(lengths), max(lengths))
         if rows.numel():
             padded = torch.nn.functional.pad(data, (0, max(lengths) - len(data)))
-            dist.all_gather_single(rows.view(-1), padded, self.group)
+            dist.all_gather_into_tensor(rows.view(-1), padded, self.group)
         return [row[:length] for row, length in zip(rows, lengths, strict=True)]
 
     def _exchange(self, value: Any) -> list[Any]:

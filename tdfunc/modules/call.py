@@ -1,5 +1,8 @@
 """Running a module with other tensors."""
 
+import functools
+from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 import torch
@@ -13,7 +16,7 @@ from tdfunc.core.packed import packed_as
 from tdfunc.core.traverse import from_paths
 from tdfunc.errors import MismatchError, show
 from tdfunc.modules.copy import Binding
-from tdfunc.modules.state import ModuleTensors, Place, distinct, locate, module_tensors, require_module
+from tdfunc.modules.state import ModuleTensors, Place, distinct, locate, module_tensors
 from tdfunc.modules.vmap_rules.layers import adapt
 from tdfunc.tree.frozen import FrozenTensorDict
 
@@ -48,14 +51,30 @@ def _replacements(places: list[Place]) -> dict[int, Tensor]:
     return replaced
 
 
-def bind(module: Module, replaced: dict[int, Tensor], inputs: Any) -> Module:
-    """A copy of `module` for one call with `inputs`."""
+def bind(
+    module: Module, replaced: dict[int, Tensor], inputs: Any, method: MethodType | None = None
+) -> tuple[Module, Callable[..., Any]]:
+    """A copy of `module` for one call with `inputs`, and the function that runs it, or that runs its `method`."""
     binding = Binding(module, replaced)
-    adapt(binding.layers, inputs)
-    return binding.module
+    entry = binding.module if method is None else functools.partial(_run_method, binding.module, method)
+    return binding.module, adapt(binding.layers, inputs, entry)
 
 
-def call(module: Module, params: ModuleTensors, /, *args: Any, **kwargs: Any) -> Any:
+def _run_method(copy: Module, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    # The copy's attribute may have been adapted, or pointed at the copy. A base class's method has no such attribute.
+    is_attribute = getattr(method.__self__, method.__name__, None) == method
+    return (getattr(copy, method.__name__) if is_attribute else method.__func__.__get__(copy))(*args, **kwargs)
+
+
+def _module_and_method(target: object) -> tuple[Module, MethodType | None]:
+    if isinstance(target, Module):
+        return target, None
+    if isinstance(target, MethodType) and isinstance(target.__self__, Module):
+        return target.__self__, target
+    raise TypeError(f"expected a torch.nn.Module or one of its methods, not a {type(target).__name__}.")
+
+
+def call(module: Module | Callable[..., Any], params: ModuleTensors, /, *args: Any, **kwargs: Any) -> Any:
     """The output of `module` with `params` in place of its own tensors. The module never changes.
 
     >>> net = torch.nn.Linear(2, 1)
@@ -63,7 +82,8 @@ def call(module: Module, params: ModuleTensors, /, *args: Any, **kwargs: Any) ->
     tensor([3.5000])
 
     Args:
-        module: Any module. A shallow copy of it runs, so threads may share it. Updates to buffers are dropped.
+        module: Any module, or a method of one, such as `model.encode`. A shallow copy of the module runs, so threads
+            may share it. Updates to buffers are dropped.
         params: A tree or mapping of parameters, and of buffers if you like. A missing entry falls back to the module's
             own, and an unknown key raises. A tied weight needs only one of its keys.
         args: The module's arguments.
@@ -72,12 +92,13 @@ def call(module: Module, params: ModuleTensors, /, *args: Any, **kwargs: Any) ->
     Returns:
         What the module returns.
     """
-    require_module(module)
-    return bind(module, _replacements(locate(module, params, [])), (args, kwargs))(*args, **kwargs)
+    module, method = _module_and_method(module)
+    _, run = bind(module, _replacements(locate(module, params, [])), (args, kwargs), method)
+    return run(*args, **kwargs)
 
 
 def call_with_state(
-    module: Module, params: ModuleTensors, buffers: ModuleTensors, /, *args: Any, **kwargs: Any
+    module: Module | Callable[..., Any], params: ModuleTensors, buffers: ModuleTensors, /, *args: Any, **kwargs: Any
 ) -> tuple[Any, Any]:
     """Run `module` with the given parameters and buffers, and return its updated buffers too.
 
@@ -88,7 +109,7 @@ def call_with_state(
     (tensor([0.]), tensor([0.2000]))
 
     Args:
-        module: Any module. It never changes.
+        module: Any module, or a method of one. The module never changes.
         params: A tree or mapping of parameters. A missing entry falls back to the module's own.
         buffers: A tree or mapping of buffers, which is not written. A missing entry falls back to the module's own.
         args: The module's arguments.
@@ -98,9 +119,9 @@ def call_with_state(
         The module's output, and a tree of all its buffers after the call. That tree is frozen, mutable or packed as
         `buffers` is.
     """
-    require_module(module)
-    copy = bind(module, _replacements(locate(module, buffers, locate(module, params, []))), (args, kwargs))
-    output = copy(*args, **kwargs)
+    module, method = _module_and_method(module)
+    copy, run = bind(module, _replacements(locate(module, buffers, locate(module, params, []))), (args, kwargs), method)
+    output = run(*args, **kwargs)
     kind = buffers._plain() if isinstance(buffers, Node) else FrozenTensorDict
     new = from_paths(kind, distinct(module_tensors(copy, (_torch.BUFFERS,))))
     return output, packed_as(buffers, new) if isinstance(buffers, Node) else new

@@ -1,5 +1,6 @@
 """Many modules of one structure, run as one."""
 
+import contextlib
 import copy
 import functools
 import operator
@@ -13,7 +14,6 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from tdfunc import _torch
-from tdfunc.core.join import stack_nodes
 from tdfunc.core.node import Node
 from tdfunc.core.traverse import entries_of, from_paths
 from tdfunc.errors import MismatchError
@@ -22,8 +22,11 @@ from tdfunc.modules.copy import independent_copy
 from tdfunc.modules.members import check_settings, stack_tensors
 from tdfunc.modules.state import distinct, module_tensors
 from tdfunc.modules.vmap_rules.layers import is_plain, keep_unflattened
+from tdfunc.random.keys import split
+from tdfunc.random.redirect import key_in_use, use
+from tdfunc.transforms.stacking import stack_outputs
 from tdfunc.transforms.structure import map_structure, protected
-from tdfunc.transforms.vmap import mapped_dim, mapped_size, vmap
+from tdfunc.transforms.vmap import Dims, mapped_size, rows_at, vmap
 from tdfunc.tree.base import Tree
 from tdfunc.tree.frozen import FrozenTensorDict
 from tdfunc.tree.reading import MISSING
@@ -31,18 +34,13 @@ from tdfunc.tree.reading import MISSING
 _VMAP_ERRORS = re.compile("vmap|batching rule|functorch|have storage|BatchedTensor", re.IGNORECASE)
 
 
-def _row(value: Any, dim: Any, index: int) -> Any:
-    if dim is None or value is None:
-        return protected(value)
-    return value[(slice(None),) * mapped_dim(value, dim)[1] + (index,)]
-
-
-def _stack(*values: Any) -> Any:
-    if isinstance(values[0], Node):
-        return stack_nodes(values)
-    if isinstance(values[0], str) and len(set(values)) > 1:
-        raise MismatchError(f"the members returned different strings, {list(values)}. Return a tensor instead.")
-    return values[0] if values[0] is None or isinstance(values[0], str) else torch.stack(values)
+def _shared_string(first: Any, stacked: Any) -> Any:
+    """vmap passes a string on as it is, since all members run the same code. So does the loop."""
+    if not isinstance(first, str):
+        return stacked
+    if len(set(stacked.tolist())) > 1:
+        raise MismatchError(f"the members returned different strings, {stacked.tolist()}. Return a tensor instead.")
+    return first
 
 
 def _refuse_number(value: Any) -> None:
@@ -64,18 +62,11 @@ def _cloned(inputs: Any) -> Any:
     return map_structure(clone, inputs)
 
 
-def _without_checkpoints(module: Module, args: Any, kwargs: Any) -> Any:
-    """Refuse in the forward pass what would fail, with no layer's name, in the backward pass."""
-    if torch.compiler.is_compiling() or not torch.is_grad_enabled() or _torch.has_saved_tensors_hooks():
-        return module(*args, **kwargs)
-    with torch.autograd.graph.disable_saved_tensors_hooks("vmap supports no checkpoint or other saved-tensor hooks."):
-        return module(*args, **kwargs)
-
-
 def _loop(fn: Callable[..., Any], in_dims: Any, *args: Any) -> Any:
     """What `vmap(fn, in_dims)(*args)` gives, row by row."""
     rows = range(mapped_size(args, in_dims))
-    return map_structure(_stack, *[fn(*map_structure(functools.partial(_row, index=i), args, in_dims)) for i in rows])
+    outputs = [fn(*protected(map_structure(functools.partial(rows_at, index=i), args, in_dims))) for i in rows]
+    return map_structure(_shared_string, outputs[0], stack_outputs(outputs))
 
 
 def _explain(error: Exception, module: Module) -> None:
@@ -106,7 +97,7 @@ class Ensemble(Module):
     (torch.Size([3, 2, 4]), torch.Size([2, 4]))
 
     Outputs, gradients and running statistics are those of the members in a loop, and each draws its own random
-    numbers. Tied weights stay tied, and frozen ones frozen.
+    numbers: inside `random.use`, from a key of its own. Tied weights stay tied, and frozen ones frozen.
 
     Args:
         members: Modules that differ only in the values of their parameters and buffers, which are copied.
@@ -120,7 +111,7 @@ class Ensemble(Module):
     """
 
     def __init__(
-        self, members: Iterable[Module], *, in_dims: Any = None, chunk_size: int | None = None, vectorize: bool = True
+        self, members: Iterable[Module], *, in_dims: Dims = None, chunk_size: int | None = None, vectorize: bool = True
     ) -> None:
         super().__init__()
         if isinstance(members, Module) and not isinstance(members, torch.nn.ModuleList):
@@ -191,16 +182,15 @@ class Ensemble(Module):
         tensors = {".".join(path): x for path, x in distinct(module_tensors(self.stacked)).items()}
         buffers = distinct(module_tensors(self.stacked, (_torch.BUFFERS,)))
 
-        def run(row: Node, inputs: tuple[Any, ...]) -> tuple[Any, Node]:
-            module = bind(self.stacked, {id(x): entries_of(row)[key] for key, x in tensors.items()}, (inputs, kwargs))
+        def run(row: Node, key: Tensor | None, inputs: tuple[Any, ...]) -> tuple[Any, Node]:
+            replaced = {id(x): entries_of(row)[name] for name, x in tensors.items()}
+            module, member = bind(self.stacked, replaced, (inputs, kwargs))
             keywords = protected(kwargs) if kwargs else kwargs
             if not self._plain and (self.chunk_size or not self.vectorize):  # a member may write into its input
                 inputs, keywords = _cloned((inputs, keywords))
             try:
-                if self._plain or not self.vectorize:
-                    output = module(*inputs, **keywords)
-                else:
-                    output = _without_checkpoints(module, inputs, keywords)
+                with contextlib.nullcontext() if key is None else use(key):
+                    output = member(*inputs, **keywords)
             except RuntimeError as error:
                 if self.vectorize:
                     _explain(error, module)
@@ -211,10 +201,12 @@ class Ensemble(Module):
             return output, FrozenTensorDict._make({".".join(path): after[path] for path in buffers}, ())
 
         rows = FrozenTensorDict._make(tensors, (self.size,))
+        shared_key = None if torch.compiler.is_compiling() else key_in_use()
+        keys, dims = None if shared_key is None else split(shared_key, self.size), (0, 0, in_dims)
         if self.vectorize:
-            output, new = vmap(run, (0, in_dims), randomness="different", chunk_size=self.chunk_size)(rows, args)
+            output, new = vmap(run, dims, randomness="different", chunk_size=self.chunk_size)(rows, keys, args)
         else:
-            output, new = _loop(run, (0, in_dims), rows, args)
+            output, new = _loop(run, dims, rows, keys, args)
         for key, value in entries_of(new).items():
             if tensors[key].shape != value.shape:
                 raise MismatchError(f"forward changed the shape of the buffer {key!r}. Use nn.call_with_state instead.")

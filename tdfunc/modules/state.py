@@ -9,16 +9,20 @@ from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 
 from tdfunc._torch import BUFFERS, COMPILED_CHILD, MODULES, PARAMETERS
 from tdfunc.core.node import Node
+from tdfunc.core.sequence import by_position
 from tdfunc.core.traverse import entries_of, from_paths
 from tdfunc.errors import show
 from tdfunc.keys import Path, as_path
+from tdfunc.leaves.base import unwrap
 from tdfunc.tree.base import Tree
 from tdfunc.tree.frozen import FrozenTensorDict
 
 #: A key, the dict of a module that it leads to, whether that dict holds parameters, and the tensor given for it.
 Place: TypeAlias = tuple[Path, Any, bool, Tensor]
-#: Tensors for a module: a tree, or a mapping whose keys are nested, dotted or tuples.
-ModuleTensors: TypeAlias = Tree | Mapping[Any, Any]
+#: Tensors for a module: a tree, or a mapping whose keys are nested, dotted or tuples. A list or tuple stands for
+#: the numbered children of a `Sequential` or `ModuleList`.
+ModuleTensors: TypeAlias = Tree | Mapping[Any, Any] | list[Any] | tuple[Any, ...]
+_BRANCHES = (Node, dict, Mapping, list, tuple)
 LAZY = (UninitializedParameter, UninitializedBuffer)
 
 
@@ -29,18 +33,18 @@ def require_module(value: object) -> None:
 
 
 def module_tensors(
-    module: Module, tables: tuple[str, ...] = (PARAMETERS, BUFFERS), prefix: Path = ()
+    module: Module, tables: tuple[str, ...] = (PARAMETERS, BUFFERS), prefix: Path = (), allow_lazy: bool = False
 ) -> dict[Path, Tensor]:
     """The tensors in the given `tables` of a module and its descendants. A tied one is under each of its keys."""
     require_module(module)
     state = module.__dict__
     found = {(*prefix, key): x for table in tables for key, x in state[table].items() if x is not None}
     for path, x in found.items():
-        if isinstance(x, LAZY):
+        if isinstance(x, LAZY) and not allow_lazy:
             raise ValueError(f"{show(path)} belongs to a lazy layer and has no shape yet. Run the module once first.")
     for key, child in state[MODULES].items():
         if child is not None:
-            found.update(module_tensors(child, tables, (*prefix, key)))
+            found.update(module_tensors(child, tables, (*prefix, key), allow_lazy))
     return found
 
 
@@ -101,6 +105,8 @@ def _unknown(module: Module, path: Path, value: Any) -> Exception:
 
 def locate(module: Module, tree: Any, found: list[Place], prefix: Path = ()) -> list[Place]:
     """Add to `found` the place of each tensor in a tree or mapping. Keys may also be dotted, or tuples."""
+    if isinstance(tree, (list, tuple)):
+        tree = tree._asdict() if hasattr(tree, "_asdict") else by_position(tree)
     if not isinstance(tree, (Node, dict, Mapping)):
         raise TypeError(
             f"expected a tree of the module's tensors, as nn.parameters(module) gives, not a {type(tree).__name__}."
@@ -112,8 +118,10 @@ def locate(module: Module, tree: Any, found: list[Place], prefix: Path = ()) -> 
             found.append(((*prefix, key), own_parameters, True, value))
         elif key in own_buffers and isinstance(value, Tensor):
             found.append(((*prefix, key), own_buffers, False, value))
-        elif key in children and children[key] is not None and isinstance(value, (Node, dict, Mapping)):
+        elif key in children and children[key] is not None and isinstance(value, _BRANCHES):
             locate(children[key], value, found, (*prefix, key))
+        elif key in children and unwrap(value) is None:  # a list's place for a layer that has no tensors
+            continue
         elif key == COMPILED_CHILD:  # while compiling, torch.compile's wrapper is replaced by this child
             locate(module, value, found, (*prefix, key))
         elif not isinstance(key, str) or "." in key:

@@ -90,3 +90,25 @@ def teach_inductor(op: Any, lower: Callable[..., Any]) -> None:
     lowering = sys.modules.get("torch._inductor.lowering")
     if lowering is not None and op not in lowering.lowerings:
         lowering.register_lowering(op, type_promotion_kind=None)(functools.partial(lower, lowering))
+
+
+#: What both of torch's `weight_norm` compute a weight with.
+weight_norm = torch._weight_norm
+
+
+@contextlib.contextmanager
+def ignoring_new_saved_tensors_hooks() -> Iterator[None]:
+    """A block in which saved-tensor hooks may be opened, even inside `grad`, and never run. Outer ones still do."""
+    autograd = torch._C._autograd
+    if autograd._top_saved_tensors_default_hooks(True) is not None:
+        yield
+        return
+    refusal = autograd._saved_tensors_hooks_get_disabled_error_message()
+    autograd._saved_tensors_hooks_enable()
+    ignored = autograd._saved_tensors_hooks_set_tracing(True)
+    try:
+        yield
+    finally:
+        autograd._saved_tensors_hooks_set_tracing(ignored)
+        if refusal is not None:
+            autograd._saved_tensors_hooks_disable(refusal)

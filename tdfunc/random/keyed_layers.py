@@ -1,7 +1,6 @@
 """Stand-ins for those of torch's layers that draw inside a kernel. Each takes a key stream, and then its arguments."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +13,7 @@ from tdfunc.random.arguments import require
 from tdfunc.random.continuous import unit_interval
 from tdfunc.random.keyed_samplers import fractions
 from tdfunc.random.stream import KeyStream
+from tdfunc.transforms.attention import plain_attention
 
 #: What SELU tends to for very negative inputs. Alpha dropout puts it in the place of a dropped value.
 _SELU_LIMIT = -1.7580993408473766
@@ -62,31 +62,10 @@ def _in_place(layer: Callable[..., Tensor], stream: KeyStream, input: Tensor, *a
     return input if output is old else stream.write(input, output)
 
 
-def _attention(
-    stream: KeyStream,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Tensor:
-    if not dropout_p:
-        return functional.scaled_dot_product_attention(
-            query, key, value, attn_mask, 0.0, is_causal, scale=scale, enable_gqa=enable_gqa
-        )
-    if enable_gqa:
-        key, value = [x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value)]
-    scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.mT
-    if is_causal:
-        scores = scores.where(torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril(), -math.inf)
-    if attn_mask is not None:
-        scores = scores.where(attn_mask, -math.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
-    attends = (scores != -math.inf).any(-1, keepdim=True)  # torch gives zeros for a query that is masked entirely
-    weights = scores.where(attends, 0).softmax(-1) * attends
-    return _dropout(stream, weights, dropout_p, True).to(value.dtype) @ value
+def _attention(stream: KeyStream, *args: Any, **kwargs: Any) -> Tensor:
+    if not (args[4] if len(args) > 4 else kwargs.get("dropout_p")):
+        return functional.scaled_dot_product_attention(*args, **kwargs)
+    return plain_attention(functools.partial(_dropout, stream, train=True), *args, **kwargs)
 
 
 def _recurrent(kernel: Callable[..., Any], stream: KeyStream, x: Tensor, *args: Any) -> tuple[Tensor, ...]:

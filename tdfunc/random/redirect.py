@@ -6,8 +6,7 @@ A dispatch mode sees every operator that really runs, and refuses any that would
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator
-from types import FunctionType
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -21,7 +20,8 @@ from tdfunc.random.arguments import as_single_key
 from tdfunc.random.keyed_layers import LAYERS
 from tdfunc.random.keyed_samplers import SAMPLERS
 from tdfunc.random.stream import KeyStream
-from tdfunc.transforms.context import opened
+from tdfunc.transforms.context import current, opened
+from tdfunc.transforms.rerouting import body_of
 
 _STAND_INS = SAMPLERS | LAYERS
 #: These allocate memory that is about to be filled, perhaps with a draw for each member of a vmap.
@@ -33,19 +33,9 @@ _FILLED = {
 }
 
 
-def _without_override_checks(fn: Any) -> Callable[..., Any]:
-    """A copy of a function of `torch.nn.functional` that runs its body, where the original calls the function mode."""
-    checks = {name: _no_override for name in fn.__globals__ if name.startswith("has_torch_function")}
-    return FunctionType(fn.__code__, fn.__globals__ | checks, fn.__name__, fn.__defaults__, fn.__closure__)
-
-
-def _no_override(*args: object) -> bool:
-    return False
-
-
-#: The Python functions that call samplers. A mode is off inside what it intercepts, so it runs these copies instead.
+#: The Python functions that the mode intercepts, and that call samplers in turn.
 _BODIES = {
-    fn: _without_override_checks(fn)
+    fn: body_of(fn)
     for fn in (
         *(functional.dropout, functional.dropout1d, functional.dropout2d, functional.dropout3d),
         *(functional.alpha_dropout, functional.feature_alpha_dropout, functional.rrelu),
@@ -114,6 +104,7 @@ class _RefuseGenerators(_torch.TorchDispatchMode):
     """Raises before an operator reads a generator."""
 
     supports_higher_order_operators = True
+    transparent_to_jit = True
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -124,21 +115,6 @@ class _RefuseGenerators(_torch.TorchDispatchMode):
         if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()) and _draws(op, args, kwargs):
             raise _cannot_follow(op)
         return op(*args, **kwargs)
-
-
-class _RedirectedStream(KeyStream):
-    """A key stream that torch's samplers draw from while it is open."""
-
-    def reopened(self, value: Tensor) -> contextlib.AbstractContextManager[KeyStream]:
-        return _drawing_from(value)
-
-
-@contextlib.contextmanager
-def _drawing_from(key: Tensor) -> Iterator[KeyStream]:
-    stream = _RedirectedStream(key)
-    with opened(stream), _Redirect(stream), _torch.in_this_thread(_RefuseGenerators()):
-        yield stream
-    stream.check_writes()
 
 
 @contextlib.contextmanager
@@ -161,5 +137,13 @@ def use(key: Tensor) -> Iterator[None]:
     Returns:
         A context manager. Blocks may nest, and the innermost one counts.
     """
-    with _drawing_from(as_single_key(key, "random.use")):
+    stream = KeyStream(as_single_key(key, "random.use"), use)
+    with opened(stream), _Redirect(stream), _torch.in_this_thread(_RefuseGenerators()):
         yield
+    stream.check_writes()
+
+
+def key_in_use() -> Tensor | None:
+    """A new key from the innermost `use` block, or `None` outside all of them."""
+    streams = [state for state in current.hidden if isinstance(state, KeyStream)]
+    return streams[-1].next_key(streams[-1].value.device) if streams else None

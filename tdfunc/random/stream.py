@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -25,8 +26,9 @@ class KeyStream(HiddenState):
         unwritten: The tensor that the last in-place draw could not write into, if it is still alive.
     """
 
-    def __init__(self, key: Tensor) -> None:
+    def __init__(self, key: Tensor, use: Callable[[Tensor], AbstractContextManager[None]]) -> None:
         super().__init__(key)
+        self._use = use
         self.newest: Callable[[], Tensor | None] | None = None
         self.unwritten: Callable[[], Tensor | None] | None = None
         self._vmap_levels = _torch.vmap_levels()
@@ -50,7 +52,7 @@ class KeyStream(HiddenState):
         """`fn`, drawing from `key` each time. torch's checkpoint restores only the global generator to run it again."""
 
         def run(*args: Any) -> Any:
-            with self.reopened(key):
+            with self._use(key):
                 return fn(*args)
 
         return run

@@ -223,15 +223,8 @@ def test_a_write_into_the_input_reaches_no_other_member(options):
     assert_close(Ensemble(members, **options)(x.clone()), stacked([member(x.clone()) for member in members]))
 
 
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda: nn.Embedding(3, 2, sparse=True),
-        lambda: Net(lambda self, x: checkpoint(self.layer, x, use_reentrant=False), layer=nn.Embedding(3, 2)),
-    ],
-)
-def test_what_would_fail_in_backward_is_named_in_forward(make):
-    members, x = [nn.Sequential(make()) for _ in range(2)], torch.arange(3)
+def test_sparse_gradients_are_refused_in_forward_by_layer():
+    members, x = [nn.Sequential(nn.Embedding(3, 2, sparse=True)) for _ in range(2)], torch.arange(3)
     with pytest.raises(RuntimeError, match="layer '0'.*vectorize=False"):
         Ensemble(members)(x)
     with torch.no_grad():

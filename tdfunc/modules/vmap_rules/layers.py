@@ -8,14 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import batch_norm, embedding, linear, normalize
-from torch.overrides import TorchFunctionMode
 
 from tdfunc import _torch
-from tdfunc.modules.vmap_rules.norms import NORMS
+from tdfunc.modules.vmap_rules.checkpoints import run_without_checkpoints
 from tdfunc.modules.vmap_rules.recurrent import KERNELS
+from tdfunc.modules.vmap_rules.second_order import SECOND_ORDER
+from tdfunc.transforms.autocast import AUTOCAST, is_autocasting
+from tdfunc.transforms.rerouting import Rerouted, StandIns
 
 _ATTENTION = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 _FUSED = (nn.RNNBase, nn.RNNCellBase, nn.Embedding, *_ATTENTION, _torch.SpectralNorm)
+_NO_SECOND_DERIVATIVE = (nn.Hardsigmoid, nn.Mish, nn.SiLU)
 _PLAIN = {kind.__module__ for kind in (nn.Linear, nn.ReLU, nn.Sequential, nn.Dropout, nn.Conv1d, nn.Flatten)}
 
 
@@ -37,19 +40,8 @@ def _embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None, *a
 _UNFUSED = KERNELS | {normalize: _normalize_into, embedding: _embedding}
 
 
-class _Rerouted(TorchFunctionMode):
-    """Calls stand-ins for torch's functions. Under any mode, attention avoids fused kernels, which lack gradients."""
-
-    def __init__(self, stand_ins: dict[Any, Callable[..., Any]]) -> None:
-        super().__init__()
-        self.stand_ins = stand_ins
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.stand_ins.get(func, func)(*args, **(kwargs or {}))
-
-
-def _rerouted(stand_ins: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with _Rerouted(stand_ins):
+def _rerouted(stand_ins: StandIns, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with Rerouted(stand_ins):
         return forward(*args, **kwargs)
 
 
@@ -119,7 +111,8 @@ def _replace_forward(layer: nn.Module, forward: Callable[..., Any]) -> None:
         layer.__dict__["forward"] = functools.partial(_call_with_layer, forward, weakref.ref(layer))
 
 
-def _reroute(layer: nn.Module, stand_ins: dict[Any, Callable[..., Any]]) -> None:
+def _reroute(layer: nn.Module, stand_ins: StandIns) -> None:
+    """Give a layer stand-ins. Under any function mode, attention avoids its fused kernels, which lack gradients."""
     if "forward" not in layer.__dict__:
         _replace_forward(layer, type(layer).forward)
     layer.__dict__["forward"] = functools.partial(_rerouted, stand_ins, layer.__dict__["forward"])
@@ -157,37 +150,50 @@ def _is_second_order(layers: list[nn.Module], inputs: Any) -> bool:
 
 
 @_torch.untraced
-def _names_embedding(kind: Any) -> bool:
-    return "embedding" in getattr(getattr(kind.forward, "__code__", None), "co_names", ())
+def _forward_mentions(kind: Any, word: str) -> bool:
+    """Whether a class's `forward` uses a name. The wrapper that the decorator `autocast` makes counts as using it."""
+    code = getattr(kind.forward, "__code__", None)
+    return code is not None and (word in code.co_names or f"{word}_instance" in code.co_freevars)
 
 
-def adapt(layers: list[nn.Module], inputs: Any) -> None:
-    """Prepare the copies of a module's layers, the root first, for one call with `inputs`."""
-    transformed, plain = _torch.is_transformed(), True
+def _adapt_layer(layer: nn.Module) -> None:
+    kind, state = type(layer), layer.__dict__
+    if isinstance(layer, _FUSED) or _forward_mentions(kind, "embedding"):
+        _reroute(layer, _UNFUSED)
+        for switch in ("activation_relu_or_gelu", "use_nested_tensor"):  # these select fused kernels when compiling
+            if switch in state:
+                state[switch] = False
+    elif kind.forward is _torch.BatchNorm.forward:
+        _replace_forward(layer, _batch_norm)
+    elif kind.forward is _torch.InstanceNorm.forward and layer.training and layer.running_mean is not None:
+        _replace_forward(layer, _instance_norm)
+
+
+def adapt(layers: list[nn.Module], inputs: Any, entry: Callable[..., Any]) -> Callable[..., Any]:
+    """Prepare the copies of a module's layers for one call with `inputs`, and return what to call in place of `entry`.
+
+    `entry` is the copy of the root, or a method of it.
+    """
     for layer in layers:
         keep_unflattened(layer)
-        if not transformed:
-            continue
+    if not _torch.is_transformed():
+        return entry
+    plain, autocasts, compiling = entry is layers[0], is_autocasting(), torch.compiler.is_compiling()
+    for layer in layers:
         kind, state = type(layer), layer.__dict__
+        if "forward" in state or state[_torch.FORWARD_PRE_HOOKS] or state[_torch.FORWARD_HOOKS]:
+            plain = False
         if "forward" in state:
-            plain = False
-        elif kind is nn.Linear:
+            continue
+        if kind is nn.Linear:
             weight = state[_torch.PARAMETERS].get("weight")
-            if weight is not None and not torch.compiler.is_compiling() and _torch.is_vmapped(weight):
+            if weight is not None and not compiling and _torch.is_vmapped(weight):
                 _replace_forward(layer, _linear)
-        elif not is_plain(layer):
-            plain = False
-            if isinstance(layer, _FUSED) or _names_embedding(kind):
-                _reroute(layer, _UNFUSED)
-                for switch in (
-                    "activation_relu_or_gelu",
-                    "use_nested_tensor",
-                ):  # these select fused kernels when compiling
-                    if switch in state:
-                        state[switch] = False
-            elif kind.forward is _torch.BatchNorm.forward:
-                _replace_forward(layer, _batch_norm)
-            elif kind.forward is _torch.InstanceNorm.forward and layer.training and layer.running_mean is not None:
-                _replace_forward(layer, _instance_norm)
+        elif not is_plain(layer) or kind in _NO_SECOND_DERIVATIVE:
+            plain, autocasts = False, autocasts or _forward_mentions(kind, "autocast")
+            _adapt_layer(layer)
     if not plain and _is_second_order(layers, inputs):
-        _reroute(layers[0], NORMS)
+        entry = functools.partial(_rerouted, SECOND_ORDER, entry)
+    if autocasts:
+        entry = functools.partial(_rerouted, AUTOCAST, entry)
+    return entry if plain or compiling else functools.partial(run_without_checkpoints, entry)

@@ -1,13 +1,20 @@
-"""Normalization in plain operations. vmap's rules for the gradients of torch's kernels take the statistics for
-constants, so their own gradients are wrong. The kernel still runs, to check arguments and update running statistics.
+"""Plain operations for those of torch's kernels whose gradients cannot be differentiated again, or wrongly so.
+
+The gradients of weight norm, and under vmap those of layer, batch and instance norm, take their statistics for
+constants. The kernels of the latter three still run, to check arguments and update running statistics.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+from tdfunc.random import _private
+from tdfunc.transforms.attention import plain_attention
+from tdfunc.transforms.rerouting import StandIns
 
 
 def _standardize(x: Tensor, dims: Sequence[int], weight: Any, bias: Any, eps: float, like: Tensor) -> Tensor:
@@ -40,10 +47,32 @@ def _by_channel(kernel: Callable[..., Tensor], first: list[int], switch: str) ->
     return norm
 
 
-#: The stand-in for each of torch's functions.
-NORMS: dict[Any, Callable[..., Any]] = {
+def _group_norm(input: Tensor, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Tensor:
+    like = functional.group_norm(input.detach(), num_groups, weight, bias, eps)
+    groups, shape = input.unflatten(1, (num_groups, -1)), [-1] + [1] * (input.ndim - 2)
+    weight, bias = [None if x is None else x.reshape(num_groups, *shape) for x in (weight, bias)]
+    return _standardize(groups, range(2, groups.ndim), weight, bias, eps, like).flatten(1, 2)
+
+
+def _weight_norm(direction: Tensor, length: Tensor, dim: int = 0) -> Tensor:
+    others = [d for d in range(direction.ndim) if dim == -1 or d != dim % direction.ndim]  # -1 means all dims here
+    norms = torch.linalg.vector_norm(direction, dim=others, keepdim=True) if others else direction.abs()
+    return direction * (length / norms)
+
+
+def _activation(formula: Callable[[Tensor], Tensor], input: Tensor, inplace: bool = False) -> Tensor:
+    return input.copy_(formula(input.clone())) if inplace else formula(input)
+
+
+SECOND_ORDER: StandIns = {
     torch.layer_norm: _layer_norm,
     functional.layer_norm: _layer_norm,
     functional.batch_norm: _by_channel(functional.batch_norm, [0], "training"),
     functional.instance_norm: _by_channel(functional.instance_norm, [], "use_input_stats"),
+    functional.group_norm: _group_norm,
+    _private.weight_norm: _weight_norm,
+    functional.scaled_dot_product_attention: functools.partial(plain_attention, functional.dropout),
+    functional.hardsigmoid: functools.partial(_activation, lambda x: functional.relu6(x + 3) / 6),
+    functional.silu: functools.partial(_activation, lambda x: x * x.sigmoid()),
+    functional.mish: functools.partial(_activation, lambda x: x * functional.softplus(x).tanh()),
 }
