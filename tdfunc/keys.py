@@ -1,10 +1,24 @@
 """Keys and key paths."""
 
-from typing import Any, TypeAlias
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tdfunc.errors import BadKeyError
 
-NestedKey: TypeAlias = str | tuple[Any, ...]
+if TYPE_CHECKING:
+    NestedKey: TypeAlias = str | tuple[Any, ...]
+else:
+
+    class _KeyTest(type):
+        def __instancecheck__(cls, key):
+            if isinstance(key, tuple):
+                return len(key) > 0 and all([isinstance(part, cls) for part in key])
+            return isinstance(key, str)
+
+    class NestedKey(metaclass=_KeyTest):
+        """The type of keys, for annotations and for `isinstance`: a string, or a tuple of keys."""
+
+
 Path: TypeAlias = tuple[str, ...]
 
 MAX_DEPTH = 100
@@ -36,9 +50,30 @@ def unravel_key(key: NestedKey) -> NestedKey:
 
     >>> tdfunc.unravel_key(("a", ("b", "c"))), tdfunc.unravel_key(("a",))
     (('a', 'b', 'c'), 'a')
+
+    Args:
+        key: A string, or tuples of strings nested to any depth.
+
+    Returns:
+        A string, or a flat tuple of two or more.
     """
     path = as_path(key)
     return path[0] if len(path) == 1 else path
+
+
+def unravel_key_list(keys: Iterable[NestedKey]) -> list[NestedKey]:
+    """Apply `unravel_key` to several keys.
+
+    >>> tdfunc.unravel_key_list([("a",), ("b", ("c",))])
+    ['a', ('b', 'c')]
+
+    Args:
+        keys: Strings, and tuples of them nested to any depth.
+
+    Returns:
+        The plainest spelling of each.
+    """
+    return [unravel_key(key) for key in keys]
 
 
 def check_depth(depth: int) -> None:

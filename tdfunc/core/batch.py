@@ -15,6 +15,7 @@ from tdfunc.leaves.coded import Coded
 from tdfunc.leaves.column import as_rows
 from tdfunc.leaves.constant import Constant
 from tdfunc.leaves.ragged import is_jagged
+from tdfunc.leaves.shared_values import UnbatchedTensor
 from tdfunc.typing import Names, Shape
 
 
@@ -179,6 +180,7 @@ def surviving_device(device: torch.device | None, data: dict[str, Any]) -> torch
     """The declared `device`, if the entries that a user's function made are still on it."""
     if device is not None:
         for value in data.values():
-            if getattr(value, "device", device) != device:
+            leaves = value._tensors() if isinstance(value, UnbatchedTensor) else [value]
+            if any([getattr(leaf, "device", device) != device for leaf in leaves]):
                 return None
     return device

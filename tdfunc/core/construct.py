@@ -19,7 +19,7 @@ from tdfunc.core.join import stack_nodes
 from tdfunc.core.node import N, Node, names_or_none
 from tdfunc.core.numbers import from_numbers, starts_with
 from tdfunc.core.sequence import as_sequence, by_position, sequence_kind
-from tdfunc.core.traverse import walk
+from tdfunc.core.traverse import tensors_in, walk
 from tdfunc.errors import blame, misfit, warn
 from tdfunc.keys import as_path, check_depth
 from tdfunc.leaves.base import Entry
@@ -95,7 +95,7 @@ def admit(parent: Node, value: Any, depth: int) -> Any:
     if isinstance(value, Constant):
         if value._listed:
             return value if (rows := as_rows(value.data, batch)) is None else rows
-        return Column._filled(value.data, batch) if value._cell else Constant(value)
+        return Column._filled(value.data, batch) if value._cell else value._fresh()
     if isinstance(value, Column) and value._wraps:
         value = value._with(value._codes)
     if isinstance(value, Tensor) and value.is_nested and value.layout != torch.jagged:
@@ -121,7 +121,7 @@ def _adopt(parent: Node, child: Node, depth: int) -> Node:
         child = rebatch(child, parent._batch)
     if device is None:
         device = child._device
-    elif child._device != device and any(getattr(e, "device", None) not in (None, device) for _, e in found):
+    elif child._device != device and any([x.device != device for x in tensors_in(child)]):
         child = child._map(lambda x: x.to(device))
     if device == child._device and (names_or_none(child._names[:n]) if child._names else None) == parent._names:
         return child

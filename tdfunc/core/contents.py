@@ -73,7 +73,7 @@ def _parts(value: Any) -> list[Any]:
         return list(value)
     if isinstance(value, Mapping) or is_record(value):
         return list(fields_of(value).values())
-    if optree.register_pytree_node.get(type(value), namespace="tdfunc") is not None:  # type: ignore[attr-defined]
+    if optree.register_pytree_node.get(type(value), namespace="tdfunc") is not None:
         return optree.tree_flatten_one_level(value, namespace="tdfunc")[0]
     return [
         leaf for leaf in torch_pytree.tree_leaves(value, is_leaf=lambda part: part is not value) if leaf is not value

@@ -6,6 +6,7 @@ from typing import Any, Generic
 from tdfunc.core.batch import relabel_
 from tdfunc.core.construct import admit, admit_sequence
 from tdfunc.core.contents import fields_of, holds_tensors
+from tdfunc.core.foreign import is_foreign
 from tdfunc.core.node import N, Node
 from tdfunc.core.sequence import sequence_kind
 from tdfunc.core.traverse import walk
@@ -113,6 +114,8 @@ class Edit(Generic[N]):
 
     def merge(self, source: Any, prefix: Path = ()) -> None:
         """Put each entry of `source`. Where both sides have a child, merge the two."""
+        if not prefix and type(source) is not dict and not isinstance(source, Node) and is_foreign(source):
+            source = admit(self.tree._plain()._make({}, ()), source, 0)
         for key, value in list(fields_of(source).items()):
             path = prefix + as_path(key)
             if isinstance(value, (Node, Mapping)) and isinstance(find(self.tree, path), Node):

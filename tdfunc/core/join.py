@@ -12,8 +12,8 @@ from tdfunc.core.node import N, Node, unequal_keys
 from tdfunc.core.numbers import with_common_dtype
 from tdfunc.core.packed import is_packed, packed_alike, parts_of
 from tdfunc.errors import MismatchError, blame
-from tdfunc.leaves.base import Entry, Rename, inserted
-from tdfunc.leaves.column import Column, as_column
+from tdfunc.leaves.base import Entry, Rename, inserted, is_python_value
+from tdfunc.leaves.column import as_column
 from tdfunc.leaves.constant import Constant
 from tdfunc.leaves.equality import same_value
 from tdfunc.leaves.lists import with_lists_as_rows
@@ -101,7 +101,7 @@ class Join:
             entries = with_lists_as_rows(entries, leads)
         if any(isinstance(entry, Ragged) or (leads[0] and is_jagged(entry)) for entry in entries):
             return self._ragged(entries, leads)
-        if all(isinstance(entry, (Constant, Column)) for entry in entries):
+        if all(map(is_python_value, entries)):
             return self._values(entries, leads)
         if self.lazy:
             entries = with_common_dtype(entries)
@@ -137,7 +137,7 @@ class Join:
 
     def _values(self, entries: Sequence[Any], leads: Sequence[Shape]) -> Any:
         if all(isinstance(entry, Constant) and same_value(entry.data, entries[0].data) for entry in entries):
-            return Constant(entries[0])
+            return entries[0]._fresh()
         finer = longest([(lead_shape(e) or ())[len(lead) :] for e, lead in zip(entries, leads, strict=True)])
         columns = [as_column(entry, lead + finer) for entry, lead in zip(entries, leads, strict=True)]
         return columns[0]._join(columns, self._tensors)
@@ -162,7 +162,7 @@ def _are_own_strings(entries: Sequence[Any]) -> bool:
     """Whether these are string constants, other than one that a tree gave to each of its rows."""
     if not all([isinstance(entry, Constant) and _is_text(entry.data) for entry in entries]):
         return False
-    return not all([entry._from_batch for entry in entries])
+    return not all([entry._from_batch or entry._describes_all_rows for entry in entries])
 
 
 def longest(shapes: Sequence[Shape]) -> Shape:

@@ -53,7 +53,7 @@ class Node(Entry):
         return node
 
     def _like(self, data: Any, batch: Shape, names: Names | None) -> Self:
-        """A node of the same type and device. This is `_make` once more, since it is the hottest line we have."""
+        """A node of the same type and device. `_make` is written out here, since every operation calls this."""
         node = object.__new__(type(self))
         node._data = data
         node._batch = batch
@@ -85,6 +85,13 @@ class Node(Entry):
     def _accept(self, key: str, value: Any) -> Any:
         """See a user's value before it is admitted. Typed records check and wrap their fields here."""
         return value
+
+    def _declared_keys(self) -> list[str] | None:
+        """The fields of a typed record, or `None` for a tree with free keys."""
+        return None
+
+    def _tensors(self) -> list[Tensor]:
+        return [x for entry in self._data.values() for x in (entry._tensors() if isinstance(entry, Entry) else [entry])]
 
     def _sorted_keys(self) -> list[str]:
         """The keys in an order that does not depend on insertion: alphabetical, or by position in a sequence."""

@@ -43,7 +43,7 @@ def _stacked(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.tensor(values, dtype=dtype, device=device).reshape(())
 
 
-def from_numbers(values: Any, dtype: torch.dtype | None = None) -> Tensor | None:
+def from_numbers(values: Any, dtype: torch.dtype | None = None, device: str | None = None) -> Tensor | None:
     """A number or nested lists of numbers as a tensor, or `None` if they are uneven or hold anything else.
 
     One-element tensors among the numbers keep their gradients, and count towards the dtype and the device.
@@ -56,7 +56,7 @@ def from_numbers(values: Any, dtype: torch.dtype | None = None) -> Tensor | None
     try:
         tensors = [item for item in data_in(values) if isinstance(item, Tensor)]
         if not tensors:
-            return torch.tensor(values, dtype=dtype)
+            return torch.tensor(values, dtype=dtype, device=device)
         dtypes = [x.dtype if isinstance(x, Tensor) else torch.tensor(x).dtype for x in _flattened(values)]
         return _stacked(values, dtype or functools.reduce(torch.promote_types, dtypes), tensors[0].device)
     except (ValueError, TypeError, RuntimeError):
@@ -74,7 +74,7 @@ def category(dtype: torch.dtype) -> int:
 
 
 def numbers_for(value: Any, dtype: torch.dtype, cast: bool = True) -> Any:
-    """Python numbers as a tensor for a leaf of this dtype, with no rounding on the way. Other values pass.
+    """Python numbers as a CPU tensor for a leaf of this dtype, with no rounding on the way. Other values pass.
 
     Args:
         value: A number, nested lists of numbers, or anything else.
@@ -82,14 +82,14 @@ def numbers_for(value: Any, dtype: torch.dtype, cast: bool = True) -> Any:
         cast: Give that dtype, as `leaf[...] = value` would. Otherwise give the widest dtype of the numbers' own kind.
     """
     if is_plain_number(value) and cast:
-        return torch.tensor(value, dtype=dtype)  # raises if the number is out of range
+        return torch.tensor(value, dtype=dtype, device="cpu")  # raises if the number is out of range
     if not (is_plain_number(value) or isinstance(value, (list, tuple, range))) or starts_with(value, (Tensor,)):
         return value
-    tensor = from_numbers(value, dtype if cast else None)
+    tensor = from_numbers(value, dtype if cast else None, "cpu")
     if tensor is None and cast and from_numbers(value) is not None:
         raise ValueError(f"some of these numbers do not fit the leaf's dtype, {dtype}. Convert the leaf first.")
     if tensor is not None and not cast and category(tensor.dtype) > 1:
-        tensor = from_numbers(value, torch.complex128 if tensor.is_complex() else torch.float64)
+        tensor = from_numbers(value, torch.complex128 if tensor.is_complex() else torch.float64, "cpu")
     return value if tensor is None else tensor
 
 
@@ -99,7 +99,7 @@ def exact_numbers(value: Any) -> Any:
     Floats that the default dtype would round become doubles, and integers that fit no int64 become constants.
     """
     if is_plain_number(value) or (isinstance(value, (list, tuple)) and not data_in(value)):
-        tensor = from_numbers(value)
+        tensor = from_numbers(value, device="cpu")
         if tensor is None:
             return Constant(value) if is_plain_number(value) else value
         if category(tensor.dtype) < 2 or tensor.tolist() == value:

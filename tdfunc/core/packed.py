@@ -1,5 +1,7 @@
 """The packed form of a node: one buffer for each dtype and device, read through views."""
 
+import contextlib
+import contextvars
 import math
 import threading
 from collections.abc import ItemsView, Iterator, KeysView, Mapping, Sequence, ValuesView
@@ -12,6 +14,18 @@ from tdfunc._torch import transform_level
 from tdfunc.core.node import Buffered, N, Node
 from tdfunc.core.traverse import walk
 from tdfunc.typing import Names, Shape
+
+_trace: contextvars.ContextVar[object] = contextvars.ContextVar("trace", default=None)
+
+
+@contextlib.contextmanager
+def own_views() -> Iterator[None]:
+    """For one pass of a tracer: the views of packed trees that are made inside are reused there, and nowhere else."""
+    token = _trace.set(object())
+    try:
+        yield
+    finally:
+        _trace.reset(token)
 
 
 def may_be_differentiated(tensor: torch.Tensor) -> bool:
@@ -45,7 +59,7 @@ class Packed(Buffered):
     def __init__(self, layout: Layout, parts: dict[str, Any], batch: Shape, names: Names | None, device: Any) -> None:
         self.layout, self.parts = layout, parts
         self.batch, self.names, self.device = batch, names, device
-        self._cache: tuple[tuple[int, int] | None, dict[str, Any]] | None = None
+        self._cache: tuple[object, dict[str, Any]] | None = None
 
     def with_parts(
         self, parts: dict[str, Any], batch: Shape, names: Names | None, device: torch.device | None
@@ -56,16 +70,16 @@ class Packed(Buffered):
         """The node's entries."""
         if torch.compiler.is_compiling():
             return self._entries(self.layout.plan, self._slices())
-        # Views belong to the transform in which they were made, and must track gradients whoever reads them first.
-        cache, level = self._cache, transform_level()
-        owner = None if level is None else (threading.get_ident(), level)
+        # Views belong to the transform and the trace in which they were made.
+        cache, level, trace = self._cache, transform_level(), _trace.get()
+        owner = None if level is None and trace is None else (threading.get_ident(), level, trace)
         if cache is not None and cache[0] == owner:
             return cache[1]
-        with torch.inference_mode(False), torch.enable_grad():
+        with torch.inference_mode(False), torch.enable_grad():  # they must track gradients, whoever reads them first
             slices = self._slices()
         entries = self._entries(self.layout.plan, slices)
-        # While a tracer runs, the views of a real buffer are fake tensors, which must not outlive the trace.
-        if all([type(views[0]) is Tensor or type(self.parts[part]) is not Tensor for part, views in slices.items()]):
+        is_real = all([type(torch.func.debug_unwrap(views[0])) is Tensor for views in slices.values()])
+        if is_real or trace is not None:  # the fake tensors of an unknown tracer must not outlive it
             self._cache = owner, entries
         return entries
 

@@ -1,5 +1,6 @@
 """Walks that pair several trees by key: `map`, and pointwise operations that broadcast."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,10 +16,9 @@ from tdfunc.core.rows import expand_to
 from tdfunc.core.traverse import walk
 from tdfunc.errors import MismatchError, blame, warn
 from tdfunc.keys import Path
-from tdfunc.leaves.base import Entry, Placed, inserted, take, with_ndim
-from tdfunc.leaves.column import Column
-from tdfunc.leaves.constant import Constant
+from tdfunc.leaves.base import Entry, Placed, inserted, is_python_value, take, with_ndim
 from tdfunc.leaves.ragged import Ragged, is_jagged, jagged_to_ragged
+from tdfunc.leaves.shared_values import UnbatchedTensor
 from tdfunc.typing import Shape
 
 #: Makes the result for operands among which are constants, columns or ragged rows, or returns `NotImplemented`.
@@ -32,9 +32,12 @@ def _check_keys(nodes: Sequence[Node], datas: Sequence[Any]) -> None:
             raise unequal_keys(datas[0], datas[i], i)
 
 
-def _passed(entries: Sequence[Any]) -> Any:
-    """The first tree's constant or column, which per-leaf functions pass through."""
-    if not all([isinstance(entry, (Constant, Column)) for entry in entries]):
+def _passed(entries: Sequence[Any], fn: Callable[..., Any]) -> Any:
+    """The first tree's constant or column, which per-leaf functions pass over. Unbatched tensors go through `fn`."""
+    if all([isinstance(entry, UnbatchedTensor) for entry in entries]):
+        out = fn(*[entry.data for entry in entries])
+        return entries[0] if out is None else UnbatchedTensor(out)
+    if not all([is_python_value(entry) and not isinstance(entry, UnbatchedTensor) for entry in entries]):
         kinds = ", ".join(type(entry).__name__ for entry in entries)
         raise MismatchError(f"the trees hold different kinds of entry ({kinds}). Exclude this key, or make them alike.")
     return entries[0]._map(lambda x: x)
@@ -97,7 +100,7 @@ def map_nodes(fn: Callable[..., Any], nodes: Sequence[N], path: Path | None = No
                     elif all([isinstance(entry, Node) for entry in entries]):
                         data[key] = map_nodes(fn, entries, below, prune)
                     else:
-                        data[key] = _passed(entries)
+                        data[key] = _passed(entries, fn if below is None else functools.partial(fn, below))
                     continue
                 out = fn(*entries) if below is None else fn(below, *entries)
             if out is value or (type(out) is Tensor and not out.is_nested and out.shape[:n] == batch):
@@ -219,6 +222,13 @@ def _aligned(args: list[Any], paired: Sequence[int], rowwise: Sequence[tuple[int
     return args
 
 
+def _on_unbatched(op: Callable[..., Any], args: Sequence[Any], paired: Sequence[int], *tensors: Tensor) -> Any:
+    """`op`, with `tensors` in the place of the trees."""
+    if any([isinstance(arg, Tensor) and arg.ndim for arg in args]):
+        raise MismatchError("an UnbatchedTensor has no rows to match a tensor operand with. Exclude this key.")
+    return op(*[tensors[paired.index(i)] if i in paired else arg for i, arg in enumerate(args)])
+
+
 def _needs_rows(entries: Sequence[Any], rowwise: bool, batch: Shape) -> bool:
     """Whether to go row by row. torch pairs jagged tensors only if they share their very offsets."""
     if any([isinstance(entry, Ragged) for entry in entries]):
@@ -289,7 +299,7 @@ def pointwise(
                 holders = [first._like({key: a}, batch, None) if i in paired else a for i, a in enumerate(args)]
                 data[key] = by_block(lambda parts: pointwise(op, parts, special), first, key, holders)
             elif any([isinstance(entry, Entry) for entry in entries]):
-                data[key] = _passed(entries)
+                data[key] = _passed(entries, functools.partial(_on_unbatched, op, args, paired))
             else:
                 data[key] = op(*_aligned(list(args), paired, placed, len(batch)))
         except Exception as error:

@@ -39,19 +39,22 @@ def broadcasts(shape: Shape, target: Shape) -> bool:
 
 
 def filler(entry: Any, old: Shape, new: Shape, value: Any = 0, **options: Any) -> Any:
-    """An entry like this one with the leading dims `new`: tensors hold `value`, columns `None`, ragged rows nothing."""
+    """An entry like this one with the leading dims `new`: tensors hold `value`, columns `None`, ragged rows nothing.
+
+    With `value=None`, tensors are left uninitialised.
+    """
     n = len(old)
     if isinstance(entry, Node):
         data = {key: filler(v, old, new, value, **options) for key, v in entry._data.items()}
         return entry._like(data, *entry._led_by(old, new, None if len(new) == n else lambda _: (None,) * len(new)))
     if isinstance(entry, Constant):
-        return Constant(entry)
+        return entry._fresh()
     shape = new + (lead_shape(entry) or ())[n:]
     if isinstance(entry, Column):
         return Column._filled(None, shape)
     if isinstance(entry, Ragged) or is_jagged(entry):
         return Ragged._from_rows([None], ())._move(lambda x: x.expand(shape).clone(), (), shape) if shape else None
-    return entry.new_full(shape, value, **options)
+    return entry.new_empty(shape, **options) if value is None else entry.new_full(shape, value, **options)
 
 
 def as_precise_as(value: Any, entry: Any, cast: bool = True) -> Any:

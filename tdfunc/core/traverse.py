@@ -10,8 +10,9 @@ from torch import Tensor
 
 from tdfunc.core.node import N, Node
 from tdfunc.keys import Path
-from tdfunc.leaves.base import unwrap
-from tdfunc.leaves.column import Column
+from tdfunc.leaves.base import Entry, unwrap
+from tdfunc.leaves.column import Column, to_nested_lists
+from tdfunc.leaves.ragged import Ragged
 from tdfunc.typing import Shape
 
 
@@ -82,8 +83,20 @@ def replace_leaves(node: N, leaves: Mapping[Path, Any], prefix: Path = ()) -> N:
     return with_entries(node, entries)
 
 
-def to_python(entry: Any) -> Any:
-    """An entry as nested dicts, tuples and lists of the same tensors. A constant gives its value, a column a list."""
+def to_python(entry: Any, convert: Callable[[Tensor], Any] | None = None) -> Any:
+    """An entry as nested dicts, tuples and lists. A constant gives its value, and a column a list.
+
+    Tensors stay as they are, unless they go through `convert`. Ragged rows then become lists of its results.
+    """
     if isinstance(entry, Node):
-        return entry._container({key: to_python(value) for key, value in entry._data.items()})
+        return entry._container({key: to_python(value, convert) for key, value in entry._data.items()})
+    if convert is not None and isinstance(entry, Ragged):
+        return to_nested_lists([to_python(row, convert) for row in entry._rows()], tuple(entry.batch_size))
+    if convert is not None and isinstance(entry, Tensor):
+        return [convert(row) for row in entry.unbind()] if entry.is_nested else convert(entry)
     return entry.tolist() if isinstance(entry, Column) else unwrap(entry)
+
+
+def tensors_in(entry: Any) -> list[Tensor]:
+    """Every tensor in an entry. Ragged rows give theirs in groups, and a packed tree gives its leaves."""
+    return entry._tensors() if isinstance(entry, Entry) else [entry]

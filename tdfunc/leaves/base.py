@@ -3,7 +3,7 @@
 import math
 import multiprocessing.context
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import torch
 from torch import Tensor
@@ -56,6 +56,9 @@ def with_ndim(x: Tensor, ndim: int, at: int | None = None) -> Tensor:
 class Entry:
     """Anything in a tree other than a tensor: a child, a constant, a column or ragged rows."""
 
+    #: Whether this holds Python values, which arithmetic and per-leaf functions pass over: a constant or a column.
+    _is_python_value = False
+
     def _move(self, fn: LeafFn, old: Shape, new: Shape, rename: Rename = None) -> Any:
         """Follow `fn`, which turns the leading dims `old` of any tensor into `new`. `None` means no entry."""
         raise NotImplementedError
@@ -68,9 +71,25 @@ class Entry:
         """Apply `fn`, which keeps shapes, to the tensors that hold the user's data."""
         return self
 
+    def _tensors(self) -> list[Tensor]:
+        """The tensors that hold the user's data."""
+        found = []
+
+        def note(x: Tensor) -> Tensor:
+            found.append(x)
+            return x
+
+        self._map(note)
+        return found
+
     def _unwrapped(self) -> Any:
         """This entry as `tree[key]` gives it."""
         return self
+
+
+def is_python_value(entry: object) -> bool:
+    """Whether an entry is a constant or a column."""
+    return isinstance(entry, Entry) and entry._is_python_value
 
 
 def unwrap(entry: Any) -> Any:
@@ -102,12 +121,24 @@ def kept_for_spawn(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
 class Leaf(Entry):
     """An entry that is not a child. Code that loops over `items()` may convert it along with the tensors."""
 
-    def to(self, *args: Any, **kwargs: Any) -> Any:
-        """`Tensor.to` on any tensors inside."""
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        """`Tensor.to` on any tensors inside.
+
+        Args:
+            args: A device, a dtype or a tensor, as for `Tensor.to`.
+            kwargs: Its keywords.
+
+        Returns:
+            A leaf of the same kind.
+        """
         return self._map(lambda x: x.to(*args, **kwargs))
 
-    def clone(self) -> Any:
-        """A copy. Python values are shared."""
+    def clone(self) -> Self:
+        """Copy this leaf.
+
+        Returns:
+            A leaf with copies of any tensors inside. Python values are shared.
+        """
         return self._map(torch.clone)
 
 

@@ -29,17 +29,30 @@ class Column(Coded):
 
     `tdfunc.column` builds one. It indexes and iterates like a list of its plain values, and compares with a list or
     another column as a whole. Compared with a single value, it gives a mask of the rows.
+
+    Args:
+        values: The value of each row.
     """
 
+    _is_python_value = True
+    #: Whether rows come out wrapped in `NonTensorData`, as they do from tensordict's `get`.
     _wraps = False
 
-    def __init__(self, *values: Any) -> None:
+    def __init__(self, *values: object) -> None:
         built = self.from_list(values, nested=False)
         self._bind(built._codes, built._table)
 
     @classmethod
     def from_list(cls, values: Sequence[Any], *, nested: bool = True) -> Self:
-        """A column of `values`. Lists of one length become further dims, unless wrapped in `NonTensorData`."""
+        """Build a column from a list.
+
+        Args:
+            values: The value of each row.
+            nested: Make further dims of lists that have one length, unless they are wrapped in `NonTensorData`.
+
+        Returns:
+            A column with one dim for each level of lists.
+        """
         shape, values = [len(values)], list(values)
         inner = (list, Column) if nested else Column
         while values and all(isinstance(v, inner) and len(v) == len(values[0]) > 0 for v in values):
@@ -84,6 +97,9 @@ class Column(Coded):
             joined = fn([local + first for local, first in zip(codes, firsts, strict=False)])
             return self._with(joined, Table.merged([part._table for part in parts], used))
 
+    def _tensors(self) -> list[Tensor]:
+        return []
+
     def _unwrapped(self) -> Any:
         return self if self.shape or is_vmapped(self._codes) else self.tolist()
 
@@ -92,7 +108,11 @@ class Column(Coded):
             return self._table.get(self._readable().flatten().tolist())
 
     def tolist(self) -> Any:
-        """The values, in lists nested as deep as the column has dims."""
+        """Read the whole column.
+
+        Returns:
+            The values, in lists nested as deep as the column has dims.
+        """
         return to_nested_lists(self._flat(), tuple(self.shape))
 
     def __iter__(self) -> Iterator[Any]:
@@ -206,6 +226,9 @@ def column(values: Iterable[Any], batch_size: Sequence[int] | None = None) -> Co
     Args:
         values: The rows' values. A NumPy array gives its own shape.
         batch_size: For several batch dims, the shape of the nested lists in `values`.
+
+    Returns:
+        A `NonTensorStack`, to be stored in a tree.
     """
     if isinstance(values, (str, bytes)):
         raise TypeError("column takes one value for each row. To give all rows one string, store the string itself.")

@@ -1,13 +1,14 @@
 """Constants: one Python value for all rows of a tree."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 
 from tdfunc.leaves.base import Leaf, LeafFn, Rename, SplitFn
+from tdfunc.leaves.equality import equal_value
 from tdfunc.leaves.equality import same_value as same_value
-from tdfunc.typing import Shape
+from tdfunc.typing import BatchSize, Device, Index, Shape
 
 
 class Constant(Leaf):
@@ -24,6 +25,9 @@ class Constant(Leaf):
         device: Accepted for tensordict's sake.
     """
 
+    _is_python_value = True
+    #: Whether this stays a constant where the strings of separate rows make a column.
+    _describes_all_rows = False
     #: Whether this came out of a batch operation, so that its tree may be a view of another.
     _moved = False
     #: Whether its tree was taken out of a batch as a row, so that the value is known to hold for other rows too.
@@ -33,9 +37,10 @@ class Constant(Leaf):
     #: Whether this is a plain list, which becomes a column if the tree is given a batch size that it matches.
     _listed = False
 
-    def __init__(self, data: Any, batch_size: Any = None, device: Any = None) -> None:
+    def __init__(self, data: object, batch_size: BatchSize | None = None, device: Device | None = None) -> None:
         self._value: Any = data._value if isinstance(data, Constant) else data
-        self._batch = () if batch_size is None else (batch_size,) if isinstance(batch_size, int) else tuple(batch_size)
+        sizes: Any = (batch_size,) if isinstance(batch_size, int) else batch_size
+        self._batch = () if sizes is None else tuple(sizes)
 
     @property
     def data(self) -> Any:
@@ -52,18 +57,26 @@ class Constant(Leaf):
         """The same as `batch_size`."""
         return torch.Size(self._batch)
 
-    def __getitem__(self, index: Any) -> "Constant":
+    def __getitem__(self, index: Index) -> "Constant":
         return Constant(self._value, torch.empty((), device="cpu").expand(self._batch)[index].shape)
 
     def tolist(self) -> Any:
-        """The value once for each row of `batch_size`, in nested lists."""
+        """Spell the constant out.
+
+        Returns:
+            The value once for each row of `batch_size`, in nested lists.
+        """
         return [self[0].tolist() for _ in range(self._batch[0])] if self._batch else self._value
+
+    def _fresh(self) -> Self:
+        """A constant of the same kind and value, with no batch size and no record of where it came from."""
+        return type(self)(self._value)
 
     def _move(self, fn: LeafFn, old: Shape, new: Shape, rename: Rename = None) -> "Constant":
         from_batch = self._from_batch or len(new) < len(old)
         if self._moved and from_batch == self._from_batch:
             return self
-        moved = Constant(self._value)
+        moved = self._fresh()
         moved._moved, moved._from_batch = True, from_batch
         return moved
 
@@ -73,7 +86,7 @@ class Constant(Leaf):
     def _map(self, fn: LeafFn) -> "Constant":
         if not self._moved:
             return self
-        copy = Constant(self._value)
+        copy = self._fresh()
         copy._from_batch = self._from_batch
         return copy
 
@@ -81,10 +94,10 @@ class Constant(Leaf):
         return self._value
 
     def __eq__(self, other: object) -> bool:
-        return same_value(self._value, other._value if isinstance(other, Constant) else other)
+        return equal_value(self._value, other._value if isinstance(other, Constant) else other)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Constant, (self._value,)
+        return type(self), (self._value,)
 
     def __repr__(self) -> str:
-        return f"NonTensorData({self._value!r})"
+        return f"{type(self).__name__}({self._value!r})"

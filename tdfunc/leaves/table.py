@@ -113,6 +113,7 @@ class Table:
         table = object.__new__(type(self))
         vars(table).update(vars(self))
         Table.__init__(table, [*self.objects, *values], (self.text, self.offsets))
+        table.fixed = self.fixed
         return table
 
     def strings(self, ids: Tensor) -> tuple[Tensor, Tensor] | None:

@@ -2,7 +2,8 @@
 
 from tdfunc._public import publish as _publish
 from tdfunc.testing.assertions import assert_close
-from tdfunc.testing.strategies import batch_sizes, indices, trees
+from tdfunc.testing.index_strategies import indices
+from tdfunc.testing.strategies import batch_sizes, trees
 
 __all__ = ["assert_close", "batch_sizes", "indices", "trees"]
 

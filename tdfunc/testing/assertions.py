@@ -7,15 +7,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdfunc.core.node import Node
-from tdfunc.core.sequence import SequenceNode, sequence_kind
+from tdfunc.core.contents import fields_of, holds_tensors, is_record
+from tdfunc.core.sequence import sequence_kind
+from tdfunc.core.traverse import entries_of
 from tdfunc.errors import show
+from tdfunc.leaves.base import unwrap
 from tdfunc.leaves.column import Column
 from tdfunc.leaves.constant import Constant
 from tdfunc.leaves.ragged import Ragged, is_jagged
+from tdfunc.transforms.structure import open_container
+from tdfunc.tree.base import Tree
+
+_KINDS: list[tuple[Any, str]] = [
+    (Column, "a column"),
+    (Ragged, "ragged rows"),
+    (Mapping, "a mapping"),
+    ((list, tuple), "a sequence"),
+]
 
 
-def _expect(what: str, actual: Any, expected: Any, path: tuple[Any, ...]) -> None:
+def _expect(what: str, actual: object, expected: object, path: tuple[Any, ...]) -> None:
     if actual != expected:
         raise AssertionError(f"{_place(path)}{what} {actual!r}, expected {expected!r}")
 
@@ -24,33 +35,34 @@ def _place(path: tuple[Any, ...]) -> str:
     return f"at {show(path)}: " if path else ""
 
 
-def _kind(value: Any) -> str:
-    if isinstance(value, Node) and sequence_kind(value) is None:
+def _kind(value: object) -> str:
+    """All that must agree before the contents of two values can be compared."""
+    if isinstance(value, Tree):
+        if sequence_kind(value) is not None:
+            return "a sequence in a tree"
         return "a tree" if isinstance(value, value._plain()) else f"a {type(value).__qualname__}"
-    kinds = [
-        (SequenceNode, "a sequence"),
-        (Column, "a column"),
-        (Ragged, "ragged rows"),
-        (Mapping, "a mapping"),
-        ((list, tuple), "a sequence"),
-    ]
     if isinstance(value, Tensor):
         return "a jagged tensor" if is_jagged(value) else "a tensor"
-    return next((name for cls, name in kinds if isinstance(value, cls)), "a Python value")  # type: ignore[arg-type]
+    for cls, name in _KINDS:
+        if isinstance(value, cls):
+            return name
+    return f"a {type(value).__qualname__}" if is_record(value) or open_container(value) else "a Python value"
 
 
 def _compare(actual: Any, expected: Any, path: tuple[Any, ...], options: dict[str, Any]) -> None:
-    actual, expected = (value.data if isinstance(value, Constant) else value for value in (actual, expected))
+    actual, expected = (unwrap(value) if isinstance(value, Constant) else value for value in (actual, expected))
     _expect("got", _kind(actual), _kind(expected), path)
-    if isinstance(actual, Node):
-        _expect("batch size", list(actual._batch), list(expected._batch), path)
-        _expect("dim names", actual.names, expected.names, path)  # type: ignore[attr-defined]
-        actual, expected = actual._data.copy(), expected._data.copy()
+    if isinstance(actual, Tree):
+        _expect("batch size", list(actual.batch_size), list(expected.batch_size), path)
+        _expect("dim names", actual.names, expected.names, path)
+        actual, expected = dict(entries_of(actual).items()), dict(entries_of(expected).items())
     elif isinstance(actual, (Column, Ragged)):
         _expect("batch size", list(actual.batch_size), list(expected.batch_size), path)
         return _compare(actual.tolist(), expected.tolist(), path, options)
     elif is_jagged(actual):
         actual, expected = actual.unbind(), expected.unbind()
+    elif not isinstance(actual, (Mapping, list, tuple)):
+        actual, expected = _opened(actual, expected, path)
     if isinstance(actual, Mapping):
         _expect("keys", sorted(actual.keys(), key=repr), sorted(expected.keys(), key=repr), path)
         for key in actual.keys():
@@ -67,18 +79,29 @@ def _compare(actual: Any, expected: Any, path: tuple[Any, ...], options: dict[st
         _expect("got", actual, expected, path)
 
 
-def assert_close(actual: Any, expected: Any, **options: Any) -> None:
-    """Raise an `AssertionError` that names the first path at which two trees differ.
+def _opened(actual: object, expected: object, path: tuple[Any, ...]) -> tuple[Any, Any]:
+    """The contents of two dataclasses or instances of a registered class, as dicts. Other values pass."""
+    ours, theirs = open_container(actual), open_container(expected)
+    if ours is not None and theirs is not None:
+        _expect("static data", ours.metadata, theirs.metadata, path)
+        return dict(zip(ours.keys, ours.items, strict=True)), dict(zip(theirs.keys, theirs.items, strict=True))
+    if is_record(actual) and holds_tensors(actual):
+        return fields_of(actual), fields_of(expected)
+    return actual, expected
+
+
+def assert_close(actual: object, expected: object, **options: Any) -> None:
+    """Raise an `AssertionError` that names the first path at which two trees or pytrees differ.
 
     >>> tdfunc.testing.assert_close(tdfunc.freeze({"n": {"word": "a"}}), tdfunc.freeze({"n": {"word": "b"}}))
     Traceback (most recent call last):
     AssertionError: at ('n', 'word'): got 'a', expected 'b'
 
     It compares keys (in any order), batch sizes, dim names, record classes, kinds of leaf, shapes, dtypes, devices and
-    values. Whether a tree is frozen, mutable or packed does not count.
+    values. Whether a tree is frozen, mutable or packed does not count, nor whether a sequence is a tuple or a list.
 
     Args:
-        actual: Trees and tensors, alone or in tuples, lists and dicts.
+        actual: Trees and tensors, alone or in tuples, lists, dicts, dataclasses and classes registered as pytrees.
         expected: What they should be.
         options: `rtol`, `atol`, `equal_nan` and the other keywords of `torch.testing.assert_close`.
     """

@@ -1,36 +1,25 @@
 """Operators and pointwise methods."""
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol, Self, TypeVar, overload
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tdfunc.core.construct import admit
-from tdfunc.core.edit import find
-from tdfunc.core.join import Join, longest
+from tdfunc.core.defaults import with_same_keys
 from tdfunc.core.node import Node
-from tdfunc.core.numbers import numbers_for
-from tdfunc.core.packed import is_packed, may_be_differentiated, parts_of
 from tdfunc.core.pairwise import Special, pointwise
-from tdfunc.core.rows import broadcasts
-from tdfunc.core.sequence import by_position, sequence_kind
 from tdfunc.core.unsigned import signed
-from tdfunc.errors import MismatchError, warn
-from tdfunc.keys import as_path
-from tdfunc.leaves.base import on_device_of, with_ndim
-from tdfunc.leaves.column import Column, as_column
-from tdfunc.leaves.constant import Constant
-from tdfunc.leaves.equality import equal_value
-from tdfunc.leaves.ragged import Ragged, is_jagged
-from tdfunc.typing import Shape
+from tdfunc.tree.operands import as_operand as as_operand
+from tdfunc.tree.operands import by_leading_dims, equal_values, safe_for_gradients, unequal_values
+from tdfunc.tree.operands import call_pointwise as call_pointwise
+from tdfunc.tree.operands import choose_rows as choose_rows
 
 T = TypeVar("T")
 
 _OPERANDS = (Node, Tensor, int, float, complex, torch.SymInt, torch.SymFloat, np.ndarray, np.generic, Mapping)
-_SMOOTH = frozenset([operator.add, operator.sub, operator.mul, torch.add, torch.sub, torch.mul, torch.neg, torch.lerp])
 #: The torch functions that act leaf by leaf, each with its rule for entries that are not tensors.
 POINTWISE: dict[str, Special | None] = {}
 
@@ -44,100 +33,6 @@ class Method(Protocol):
     def __get__(self, instance: T, owner: type) -> Callable[..., T]: ...
 
 
-def as_operand(tree: Node, value: Any) -> Any:
-    """A mapping becomes a tree with the batch size of `tree`, and an array a tensor."""
-    if isinstance(value, (Node, Tensor, int, float)) or value is None:
-        return value
-    if isinstance(value, np.generic):
-        return value.item()
-    if not isinstance(value, (Mapping, np.ndarray)):
-        return value
-    if isinstance(value, np.ndarray):
-        return admit(tree._plain()._make({}, ()), value, 0)
-    return admit(tree._plain()._make({}, tree._batch, None, tree._device), _like_leaves(value, tree), 0)
-
-
-def _like_leaves(value: Any, entry: Any) -> Any:
-    """A mapping with doubles where `entry` has doubles, and children where it has sequences."""
-    if isinstance(entry, Node) and isinstance(value, Mapping) and not isinstance(value, Node):
-        return {key: _like_leaves(part, find(entry, as_path(key))) for key, part in value.items()}
-    if sequence_kind(entry) is not None and isinstance(value, (tuple, list)):
-        return _like_leaves(by_position(value), entry)
-    is_double = isinstance(entry, Tensor) and entry.dtype in (torch.float64, torch.complex128)
-    return numbers_for(value, entry.dtype, cast=False) if is_double else value
-
-
-def by_leading_dims(mask: Any, trees: Sequence[Any]) -> Any:
-    """Line a mask with too few dims up with the leading batch dims, as indexing does."""
-    batch = longest([tree._batch for tree in trees if isinstance(tree, Node)] or [()])
-    if not isinstance(mask, Tensor) or not 0 < mask.ndim < len(batch):
-        return mask
-    if broadcasts(tuple(mask.shape), batch[: mask.ndim]):
-        return with_ndim(mask, len(batch))
-    if broadcasts(tuple(mask.shape), batch) and not torch.compiler.is_compiling():
-        warn(
-            f"masks line up with the leading batch dims, but one of shape {list(mask.shape)} fits the batch size "
-            f"{list(batch)} only from the right, and is used so. Give it a dim for each batch dim, as in mask[None]."
-        )
-    return mask
-
-
-def _for_gradients(op: Any, operand: Any) -> Any:
-    """Unpack a tree that autograd watches, unless `op` has finite slopes.
-
-    An unused leaf gets the gradient 0, and in a shared buffer that would meet a slope like that of `sqrt` at 0 as NaN.
-    """
-    if isinstance(operand, Node) and is_packed(operand) and op not in _SMOOTH and torch.is_grad_enabled():
-        if any([isinstance(part, Tensor) and may_be_differentiated(part) for part in parts_of(operand).values()]):
-            return operand._copy()
-    return operand
-
-
-def call_pointwise(
-    op: Callable[..., Any], tree: Node, args: Sequence[Any], kwargs: Mapping[str, Any], special: Special | None = None
-) -> Any:
-    """`op(*args, **kwargs)`, leaf by leaf. Trees may be given by keyword too."""
-    operands = [_for_gradients(op, as_operand(tree, value)) for value in (*args, *kwargs.values())]
-    if special is choose_rows:
-        operands[0] = by_leading_dims(operands[0], operands)
-    if not kwargs:
-        return pointwise(op, operands, special)
-    n, names = len(args), list(kwargs)
-    return pointwise(lambda *xs: op(*xs[:n], **dict(zip(names, xs[n:], strict=True))), operands, special)
-
-
-def _equal_values(args: Sequence[Any], batch: Shape) -> Any:
-    """Python values are compared, so that `(a == b).all()` does not overlook them."""
-    if not all([isinstance(arg, (Constant, Column)) for arg in args]):
-        return NotImplemented
-    if all([isinstance(arg, Constant) for arg in args]):
-        return torch.full(batch, equal_value(args[0].data, args[1].data), device="cpu")
-    shape = longest([tuple(arg.shape) for arg in args if isinstance(arg, Column)])
-    return as_column(args[0], shape)._matches(as_column(args[1], shape))
-
-
-def _unequal_values(args: Sequence[Any], batch: Shape) -> Any:
-    equal = _equal_values(args, batch)
-    return equal if equal is NotImplemented else ~equal
-
-
-def choose_rows(args: Sequence[Any], batch: Shape) -> Any:
-    """`where` takes each row's string or ragged tensor from the side that the condition names."""
-    condition, *sides = args
-    special = [isinstance(side, (Constant, Column, Ragged)) or (len(batch) > 0 and is_jagged(side)) for side in sides]
-    if isinstance(condition, (Constant, Column)) and all(special):  # a tree of masks passed it through
-        equal = _equal_values(sides, batch)
-        if equal is NotImplemented or not equal.all():
-            raise MismatchError("the two sides differ here, and the condition has no mask for this key. Set one.")
-        return sides[0].clone()
-    if not isinstance(condition, Tensor) or not all(special):
-        return NotImplemented
-    join = Join(
-        lambda xs: torch.where(with_ndim(on_device_of(condition, xs[0]), xs[0].ndim), xs[0], xs[1]), len(batch), batch
-    )
-    return join.entries(sides, [batch, batch])
-
-
 def _method(name: str, special: Special | None = None) -> Method:
     op = getattr(torch, name)
     POINTWISE[name] = special
@@ -146,7 +41,7 @@ def _method(name: str, special: Special | None = None) -> Method:
         return (
             call_pointwise(op, self, (self, *args), kwargs, special)
             if args or kwargs
-            else _for_gradients(op, self)._map(op)
+            else safe_for_gradients(op, self)._map(op)
         )
 
     method.__name__, method.__qualname__ = name, f"Arithmetic.{name}"
@@ -160,7 +55,7 @@ def _operator(
     def method(self: Any, other: Any) -> Any:
         if not isinstance(other, _OPERANDS):
             return NotImplemented
-        self, other = _for_gradients(op, self), _for_gradients(op, as_operand(self, other))
+        self, other = safe_for_gradients(op, self), safe_for_gradients(op, as_operand(self, other))
         return pointwise(op, (other, self) if swap else (self, other), special)
 
     return method
@@ -175,7 +70,8 @@ class Arithmetic(Node):
 
     Trees pair by key. Batch dims broadcast with batch dims, and features with features. A tensor operand broadcasts
     against the batch size. Constants and columns pass through from the first tree, except that `==` and `!=` compare
-    them.
+    them. The methods take `default=` for trees whose keys differ: a number or tensor that stands in for a missing leaf,
+    or `"intersection"` to keep only the keys that all have.
     """
 
     __array_ufunc__ = None  # NumPy then leaves `array + tree` to us
@@ -196,8 +92,8 @@ class Arithmetic(Node):
     __le__ = _operator(operator.le)
     __gt__ = _operator(operator.gt)
     __ge__ = _operator(operator.ge)
-    __eq__ = _operator(operator.eq, special=_equal_values)  # type: ignore[assignment]
-    __ne__ = _operator(operator.ne, special=_unequal_values)  # type: ignore[assignment]
+    __eq__ = _operator(operator.eq, special=equal_values)  # type: ignore[assignment]
+    __ne__ = _operator(operator.ne, special=unequal_values)  # type: ignore[assignment]
     __hash__ = object.__hash__
 
     def __neg__(self) -> Self:
@@ -212,22 +108,45 @@ class Arithmetic(Node):
     def __invert__(self) -> Self:
         return self._map(torch.bitwise_not)
 
-    def where(self, condition: Any, other: Any) -> Self:
-        """The rows of this tree where `condition` holds, and those of `other` elsewhere."""
-        return call_pointwise(torch.where, self, (condition, self, other), {}, choose_rows)
+    def where(self, condition: Tensor | Node, other: object, *, pad: complex | None = None) -> Self:
+        """Choose each row from this tree or from another.
 
-    def masked_fill(self, mask: Tensor, value: Any) -> Self:
-        """A tree with `value` in the rows where `mask` holds. Dtypes stay."""
+        >>> tdfunc.freeze({"x": [1, 2]}, [2]).where(torch.tensor([True, False]), 0)["x"]
+        tensor([1, 0])
+
+        Args:
+            condition: A mask that lines up with the leading batch dims, or a tree with a mask for each leaf.
+            other: A tree, a mapping, a tensor or a number.
+            pad: The value of a leaf that only one of the two trees has, on the other side.
+
+        Returns:
+            The rows of this tree where `condition` holds, and those of `other` elsewhere.
+        """
+        sides = [self, other] if pad is None else with_same_keys([self, as_operand(self, other)], pad)
+        return call_pointwise(torch.where, self, (condition, *sides), {}, choose_rows)
+
+    def masked_fill(self, mask: Tensor, value: complex | Tensor) -> Self:
+        """Put one value into some rows of every tensor.
+
+        Args:
+            mask: Booleans that line up with the leading batch dims.
+            value: A number, or a tensor with no dims.
+
+        Returns:
+            A tree with the same dtypes. Constants and columns stay as they are.
+        """
 
         def fill(x: Tensor, mask: Tensor) -> Tensor:
             if signed(x) is x:
                 return x.masked_fill(mask, value)
-            return torch.where(mask, signed(x.new_full((), value)), signed(x)).view(x.dtype)
+            return torch.where(mask, signed(torch.as_tensor(value, dtype=x.dtype, device=x.device)), signed(x)).view(
+                x.dtype
+            )
 
         return pointwise(fill, (self, by_leading_dims(mask, [self])))
 
-    eq = _method("eq", _equal_values)
-    ne = _method("ne", _unequal_values)
+    eq = _method("eq", equal_values)
+    ne = _method("ne", unequal_values)
     abs = _method("abs")
     acos = _method("acos")
     add = _method("add")
@@ -261,6 +180,9 @@ class Arithmetic(Node):
     isclose = _method("isclose")
     isfinite = _method("isfinite")
     isinf = _method("isinf")
+    isneginf = _method("isneginf")
+    isposinf = _method("isposinf")
+    isreal = _method("isreal")
     isnan = _method("isnan")
     le = _method("le")
     lerp = _method("lerp")
@@ -282,9 +204,10 @@ class Arithmetic(Node):
     pow = _method("pow")
     reciprocal = _method("reciprocal")
     relu = _method("relu")
-    remainder = _method("remainder")
+    remainder = mod = _method("remainder")
     round = _method("round")
     rsqrt = _method("rsqrt")
+    rsub = _method("rsub")
     sigmoid = _method("sigmoid")
     sign = _method("sign")
     sin = _method("sin")

@@ -17,10 +17,9 @@ from tdfunc.core.repeats import copy_from_last, flat_positions, last_writers, ma
 from tdfunc.core.rows import Plan, Write
 from tdfunc.core.unsigned import signed
 from tdfunc.errors import blame
-from tdfunc.leaves.base import Placed, with_ndim
-from tdfunc.leaves.column import Column
-from tdfunc.leaves.constant import Constant
+from tdfunc.leaves.base import Placed, is_python_value, with_ndim
 from tdfunc.leaves.ragged import is_dense
+from tdfunc.typing import Index
 
 Put = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -38,26 +37,44 @@ def _mul(flat: Tensor, positions: Tensor, source: Tensor) -> Tensor:
 
 
 class RowUpdates(Generic[N]):
-    """Some rows of a tree, as `tree.at[index]` gives them. Each method returns an updated copy of the whole tree.
-
-    The value is a tree or mapping with some of the keys, a number, or a tensor that broadcasts to the rows' batch size.
-    """
+    """Some rows of a tree, as `tree.at[index]` gives them. Each method returns an updated copy of the whole tree."""
 
     def __init__(self, tree: N, index: Any) -> None:
         self._tree = tree
         self._items = normalize(index, tree._batch)
         self._lead = indexed_batch(self._items, tree._batch)
 
-    def set(self, value: Any) -> N:
-        """Replace the rows. A row that is indexed twice gets the last of its values."""
+    def set(self, value: object) -> N:
+        """Replace the rows. A row that is indexed twice gets the last of its values.
+
+        Args:
+            value: A tree or mapping with some of the keys, a number, or a tensor that broadcasts to the rows.
+
+        Returns:
+            A copy of the whole tree, which is packed if this one is.
+        """
         return self._apply(_set, value)
 
-    def add(self, value: Any) -> N:
-        """Add to the rows. A row that is indexed twice is added to twice."""
+    def add(self, value: object) -> N:
+        """Add to the rows. A row that is indexed twice is added to twice.
+
+        Args:
+            value: A tree or mapping with some of the keys, a number, or a tensor that broadcasts to the rows.
+
+        Returns:
+            A copy of the whole tree, which is packed if this one is.
+        """
         return self._apply(_add, value)
 
-    def mul(self, value: Any) -> N:
-        """Multiply the rows. A row that is indexed twice is multiplied twice."""
+    def mul(self, value: object) -> N:
+        """Multiply the rows. A row that is indexed twice is multiplied twice.
+
+        Args:
+            value: A tree or mapping with some of the keys, a number, or a tensor that broadcasts to the rows.
+
+        Returns:
+            A copy of the whole tree, which is packed if this one is.
+        """
         return self._apply(_mul, value)
 
     def _kernel(self, put: Put) -> Callable[[Any], Tensor]:
@@ -101,7 +118,7 @@ class RowUpdates(Generic[N]):
                         leaf = kernel((write.target, write.source))
                     elif put is _set:
                         leaf = self._written(write)
-                    elif isinstance(write.target, (Constant, Column)):
+                    elif is_python_value(write.target):
                         continue
                     else:
                         raise TypeError("ragged rows can be set, but not added to or multiplied. Compute, then set.")
@@ -118,5 +135,5 @@ class At(Generic[N]):
     def __init__(self, tree: N) -> None:
         self._tree = tree
 
-    def __getitem__(self, index: Any) -> RowUpdates[N]:
+    def __getitem__(self, index: Index) -> RowUpdates[N]:
         return RowUpdates(self._tree, index)

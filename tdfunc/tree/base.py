@@ -13,17 +13,23 @@ from tdfunc.core.node import Node
 from tdfunc.core.packed import is_packed, unpack_for_writing
 from tdfunc.core.sequence import add_sequence_types
 from tdfunc.keys import as_path
-from tdfunc.tree import dispatch, html, pickling, pytree, text
+from tdfunc.tree import dispatch, html, pickling, pytree, ragged_pytree, text
 from tdfunc.tree.arithmetic import Arithmetic
 from tdfunc.tree.conversions import Converting
+from tdfunc.tree.creation import Creating
 from tdfunc.tree.entries import Editing
-from tdfunc.tree.reading import Reading
+from tdfunc.tree.pieces import Splitting
+from tdfunc.tree.python_rows import PythonRows
 from tdfunc.tree.reductions import Reductions
 from tdfunc.tree.shapes import Shaping
 from tdfunc.tree.subscripts import Indexing
+from tdfunc.typing import BatchSizeOrAuto, Device, DimNames
+
+if TYPE_CHECKING:
+    from tdfunc.mutable.tensordict import TensorDict
 
 
-class Tree(Reading, Editing, Indexing, Shaping, Arithmetic, Reductions, Converting):
+class Tree(PythonRows, Editing, Indexing, Shaping, Splitting, Arithmetic, Reductions, Converting, Creating):
     """What frozen trees, `TensorDict` and tensorclasses have in common: every pure method.
 
     Use it in annotations and with `isinstance`. Every subclass is a pytree node.
@@ -54,8 +60,18 @@ class Tree(Reading, Editing, Indexing, Shaping, Arithmetic, Reductions, Converti
     def __treescope_repr__(self, path: str | None, subtree_renderer: Any) -> Any:
         return html.to_treescope(self, path, subtree_renderer)
 
-    def thaw(self, copy: bool = False) -> Any:
-        """A mutable `TensorDict` with a copy of the nesting. It shares the tensors, unless `copy`."""
+    def thaw(self, copy: bool = False) -> "TensorDict":
+        """Make a mutable tree.
+
+        >>> td = tdfunc.freeze({"x": [1, 2]}, [2]).thaw(copy=True)
+        >>> td["x"] += 1
+
+        Args:
+            copy: Clone the tensors too. Otherwise they are shared, and a write in place changes this tree as well.
+
+        Returns:
+            A `TensorDict` with a copy of the nesting.
+        """
         from tdfunc.mutable.tensordict import TensorDict
 
         return as_plain(self, TensorDict, copy)
@@ -77,6 +93,12 @@ class TensorDictBase(Tree):
 
     It is a `Mapping`, except that `len` and iteration go over the first batch dim. It is also a dataclass whose fields
     are the constructor's arguments, because DDP and FSDP look for tensors only in dicts and dataclasses.
+
+    Args:
+        source: The entries, as for `tdfunc.freeze`.
+        batch_size: The dims that lead every leaf, or `"auto"`.
+        device: Where to move the tensors, now and when more are set.
+        names: A name or `None` for each batch dim.
     """
 
     if not TYPE_CHECKING:
@@ -89,7 +111,11 @@ class TensorDictBase(Tree):
             add_sequence_types(cls)
 
     def __init__(
-        self, source: Any = None, batch_size: Any = None, device: Any = None, names: Sequence[str | None] | None = None
+        self,
+        source: object = None,
+        batch_size: BatchSizeOrAuto | None = None,
+        device: Device | None = None,
+        names: DimNames | None = None,
     ) -> None:
         construct(self, source, batch_size, names, device)
 
@@ -109,4 +135,5 @@ class TensorDictBase(Tree):
 
 
 Mapping.register(TensorDictBase)
+ragged_pytree.register()
 default_collate_fn_map[Tree] = dispatch.collate

@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdfunc.core.batch import as_device, as_sizes, relabel
+from tdfunc.core.batch import as_device, relabel
 from tdfunc.core.foreign.to_arrow import to_arrow, to_pandas
 from tdfunc.core.node import Node
 from tdfunc.core.padding import to_padded
-from tdfunc.core.rows import filler
 from tdfunc.keys import NestedKey
-from tdfunc.leaves.base import Viewing
-from tdfunc.leaves.column import Column, unwrap
+from tdfunc.leaves.base import Viewing, unwrap
+from tdfunc.leaves.column import Column
 from tdfunc.leaves.ragged import Ragged
+from tdfunc.typing import Device
 
 T = TypeVar("T")
 
@@ -25,7 +25,7 @@ def _cast(dtype: torch.dtype) -> Callable[[T], T]:
     def method(self: Any) -> Any:
         return self.to(dtype)
 
-    method.__doc__ = f"Every tensor as `{dtype}`."
+    method.__doc__ = f"Convert every tensor.\n\nReturns:\n    A tree whose tensors have the dtype `{dtype}`."
     return method
 
 
@@ -51,7 +51,18 @@ class Converting(Node):
     """Conversions. Each returns a tree of the same type, unless it says otherwise."""
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
-        """`Tensor.to` on every tensor. A device becomes the result's `device`. A needless move gives this tree."""
+        """Move or convert every tensor.
+
+        >>> tdfunc.freeze({"x": [1, 2]}).to("cpu", torch.float64)["x"]
+        tensor([1., 2.], dtype=torch.float64)
+
+        Args:
+            args: A device, a dtype or a tensor, as for `Tensor.to`, or a tree whose device and dtype to take.
+            kwargs: The keywords of `Tensor.to`.
+
+        Returns:
+            A tree of the same type, or this very tree if a move changes nothing. A device becomes its `device`.
+        """
         if args and isinstance(args[0], Converting):
             return self.to(device=args[0]._device, dtype=args[0].dtype, **kwargs)  # type: ignore[attr-defined]
         target = args[0] if args else kwargs.get("device")
@@ -75,16 +86,27 @@ class Converting(Node):
         """The same as `to("cpu")`."""
         return self.to("cpu")
 
-    def cuda(self, device: Any = None, non_blocking: builtins.bool = False) -> Self:
+    def cuda(self, device: Device | None = None, non_blocking: builtins.bool = False) -> Self:
         """The same as `to("cuda")`, or as `to(device)`."""
         return self.to("cuda" if device is None else device, non_blocking=non_blocking)
 
     def clone(self, recurse: builtins.bool = True) -> Self:
-        """A copy of the tree and its tensors. With `recurse=False`, the same as `copy()`."""
+        """Copy the tree and its tensors.
+
+        Args:
+            recurse: With `False`, share the tensors, as `copy()` does.
+
+        Returns:
+            A tree that shares no tensor with this one.
+        """
         return self._map(torch.clone) if recurse else self._copy()
 
     def copy(self) -> Self:
-        """A copy of the nesting that shares the tensors."""
+        """Copy the nesting.
+
+        Returns:
+            A tree with new nodes and the same tensors. It is not packed.
+        """
         return self._copy()
 
     def __copy__(self) -> Self:
@@ -103,13 +125,12 @@ class Converting(Node):
         return self._map(lambda x: x.pin_memory())
 
     def numpy(self) -> dict[str, Any]:
-        """Nested dicts of NumPy arrays, which share memory with CPU tensors. Columns and ragged rows hold objects."""
-        return _to_numpy(self)
+        """Convert the tree for NumPy.
 
-    def new_zeros(self, *size: Any, dtype: torch.dtype | None = None, device: Any = None) -> Self:
-        """A tree of zeros with the same keys and feature shapes, and the batch size `size`. Columns hold `None`."""
-        zeros = filler(self, self._batch, as_sizes(size), 0, dtype=dtype, device=device)
-        return zeros if device is None else relabel(zeros, None, as_device(device))
+        Returns:
+            Nested dicts of arrays, which share memory with CPU tensors. Columns and ragged rows give object arrays.
+        """
+        return _to_numpy(self)
 
     def to_padded_tensor(
         self, padding: builtins.float = 0.0, mask_key: NestedKey | None = None, side: Literal["left", "right"] = "right"
@@ -151,6 +172,10 @@ class Converting(Node):
         """
         return to_pandas(self, separator)
 
+    def type(self, dst_type: torch.dtype) -> Self:
+        """Convert every tensor, as `Tensor.type` does."""
+        return self._map(lambda x: x.type(dst_type))
+
     float = _cast(torch.float32)
     double = _cast(torch.float64)
     half = _cast(torch.float16)
@@ -158,3 +183,17 @@ class Converting(Node):
     int = _cast(torch.int32)
     long = _cast(torch.int64)
     bool = _cast(torch.bool)
+    float16 = _cast(torch.float16)
+    float32 = _cast(torch.float32)
+    float64 = _cast(torch.float64)
+    int8 = _cast(torch.int8)
+    int16 = _cast(torch.int16)
+    int32 = _cast(torch.int32)
+    int64 = _cast(torch.int64)
+    uint8 = _cast(torch.uint8)
+    uint16 = _cast(torch.uint16)
+    uint32 = _cast(torch.uint32)
+    uint64 = _cast(torch.uint64)
+    complex32 = _cast(torch.complex32)
+    complex64 = _cast(torch.complex64)
+    complex128 = _cast(torch.complex128)

@@ -9,11 +9,14 @@ import torch
 from tdfunc.core.batch import as_device, relabel
 from tdfunc.core.join import cat_nodes, stack_nodes
 from tdfunc.core.node import Node
-from tdfunc.tree.arithmetic import POINTWISE, call_pointwise, choose_rows
+from tdfunc.tree.arithmetic import POINTWISE
+from tdfunc.tree.operands import call_pointwise, choose_rows
 
 _METHODS = frozenset(
     "all amax amin any chunk clone detach flatten flip gather masked_fill masked_select mean movedim narrow numel "
-    "permute repeat_interleave reshape roll squeeze std sum transpose unbind unflatten unsqueeze var".split()
+    "permute repeat_interleave reshape roll squeeze std sum transpose unbind unflatten unsqueeze var "
+    "broadcast_to cummax cummin logsumexp max min moveaxis nanmean nansum prod quantile softmax swapaxes swapdims "
+    "tensor_split tile".split()
 )
 _LIKE = frozenset("empty_like full_like ones_like rand_like randint_like randn_like zeros_like".split())
 # What `tensor + tree` and its kin call, beyond the names of the pointwise methods.
@@ -74,7 +77,7 @@ def torch_function(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> An
     if name in _LIKE:
         tree = args[0]._map(lambda x: func(x, *args[1:], **kwargs))
         return tree if kwargs.get("device") is None else relabel(tree, None, as_device(kwargs["device"]))
-    if name in ("permute", "flip", "reshape"):
+    if name in ("permute", "flip", "reshape", "tile", "broadcast_to"):
         return getattr(args[0], name)(*args[1:], *kwargs.values())
     return getattr(args[0], name)(*args[1:], **kwargs) if name in _METHODS else NotImplemented
 

@@ -1,17 +1,23 @@
 """The methods that change keys and return a new tree."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any, Self
 
 from torch import Tensor
 
-from tdfunc.core.construct import fill, group
+from tdfunc.core.batch import as_batch, as_device, as_names, relabel
+from tdfunc.core.construct import fill
 from tdfunc.core.edit import Edit, find, lookup, pick
+from tdfunc.core.grouping import group
 from tdfunc.core.node import Node
-from tdfunc.core.traverse import walk
+from tdfunc.core.traverse import divide, walk
 from tdfunc.errors import KeyMismatchError, show
 from tdfunc.keys import NestedKey, Path, as_path
+from tdfunc.leaves.base import is_python_value
 from tdfunc.leaves.constant import Constant
+from tdfunc.leaves.shared_values import UnbatchedTensor
+from tdfunc.tree.reading import MISSING
+from tdfunc.typing import BatchSize, Device, DimNames
 
 
 class Editing(Node):
@@ -31,13 +37,20 @@ class Editing(Node):
             and value.shape[: len(self._batch)] == self._batch
         )
 
-    def set(self, key: NestedKey, item: Any) -> Self:
+    def set(self, key: NestedKey, item: object) -> Self:
         """A tree with `item` at `key`. Missing children on the way are made.
 
         >>> t = tdfunc.freeze({"a": {"x": [1, 2]}, "b": {"y": [3, 4]}}, [2])
         >>> u = t.set(("a", "z"), [5, 6])
         >>> ("a", "z") in u, ("a", "z") in t, u["b"] is t["b"]
         (True, False, True)
+
+        Args:
+            key: A string, or a tuple of strings.
+            item: Any value that `tdfunc.freeze` takes. It must fit the batch size.
+
+        Returns:
+            A new tree. A mutable tree changes itself instead, and returns itself.
         """
         if self._frozen and self._fits(key, item):
             data = self._data.copy()
@@ -47,19 +60,49 @@ class Editing(Node):
             edit.put(as_path(key), item)
         return edit.tree
 
-    def set_non_tensor(self, key: NestedKey, value: Any) -> Self:
-        """As `set`, with `value` as a constant even if it is a number or a list."""
+    def set_non_tensor(self, key: NestedKey, value: object) -> Self:
+        """Set a constant, even if the value is a number or a list.
+
+        Args:
+            key: A string, or a tuple of strings.
+            value: The value for all rows.
+
+        Returns:
+            What `set` returns.
+        """
         return self.set(key, Constant(value))
 
     def update(self, source: Any = None, /, **entries: Any) -> Self:
-        """A tree with the entries of `source`, a mapping or a tree. Children that both have are merged."""
+        """Set several entries. Children that both sides have are merged.
+
+        >>> tdfunc.freeze({"n": {"a": "x"}}).update({"n": {"b": "y"}}, c="z").to_dict()
+        {'n': {'a': 'x', 'b': 'y'}, 'c': 'z'}
+
+        Args:
+            source: A mapping, a tree, a dataclass or a named tuple.
+            entries: More entries.
+
+        Returns:
+            A new tree.
+        """
         with self._edit() as edit:
             edit.merge({} if source is None else source)
             edit.merge(entries)
         return edit.tree
 
     def select(self, *keys: NestedKey, strict: bool = True) -> Self:
-        """A tree with only these keys, in this order. Unless `strict`, missing keys are passed over."""
+        """Keep some keys.
+
+        >>> list(tdfunc.freeze({"a": 1, "b": 2, "c": 3}).select("c", "a").keys())
+        ['c', 'a']
+
+        Args:
+            keys: Strings, or tuples of strings.
+            strict: Raise for a key that is missing, rather than pass over it.
+
+        Returns:
+            A tree with only these keys, in this order. It shares the leaves.
+        """
         data, top = self._data, {}
         for key in keys:
             if type(key) is not str or key not in data:
@@ -72,13 +115,54 @@ class Editing(Node):
         return pick(self, found)
 
     def exclude(self, *keys: NestedKey) -> Self:
-        """A tree without these keys. Missing keys are passed over."""
+        """Drop some keys.
+
+        Args:
+            keys: Strings, or tuples of strings. Those that are missing are passed over.
+
+        Returns:
+            A tree with the other keys. It shares the leaves.
+        """
         with Edit(self) as edit:
             edit.remove([as_path(key) for key in keys])
         return edit.tree
 
+    def split_keys(self, *key_sets: Iterable[NestedKey], strict: bool = True) -> tuple[Self, ...]:
+        """Deal the entries out to several trees.
+
+        >>> [list(part.keys()) for part in tdfunc.freeze({"a": 1, "b": 2, "c": 3}).split_keys(["c"], ["a"])]
+        [['c'], ['a'], ['b']]
+
+        Args:
+            key_sets: The keys of each tree.
+            strict: Raise for a key that is missing, rather than pass over it.
+
+        Returns:
+            A tree for each set of keys, and then one with the rest. Children that lose all their keys are dropped.
+        """
+        groups = [[keys] if isinstance(keys, str) else list(keys) for keys in key_sets]
+        taken = {as_path(key) for keys in groups for key in keys}
+        rest = divide(self, lambda path, _: any([path[:n] in taken for n in range(1, len(path) + 1)]))[1]
+        return (*[self.select(*keys, strict=strict) for keys in groups], rest.exclude(*taken))
+
+    def filter_non_tensor_data(self) -> Self:
+        """Drop the constants and columns, at every depth.
+
+        Returns:
+            A tree with the other leaves. Children that lose all their keys are dropped.
+        """
+        return divide(self, lambda _, leaf: is_python_value(leaf) and not isinstance(leaf, UnbatchedTensor))[1]
+
     def rename_key(self, old_key: NestedKey, new_key: NestedKey) -> Self:
-        """A tree with the entry at `old_key` moved to `new_key`, which must be free."""
+        """Move an entry to another key.
+
+        Args:
+            old_key: A key that exists.
+            new_key: A key that does not.
+
+        Returns:
+            A new tree.
+        """
         with Edit(self) as edit:
             edit.rename(as_path(old_key), as_path(new_key), safe=True)
         return edit.tree
@@ -92,6 +176,12 @@ class Editing(Node):
 
         >>> list(tdfunc.freeze({"a": {"b": 1, "c": 2}}).flatten_keys().keys())
         ['a.b', 'a.c']
+
+        Args:
+            separator: What goes between the parts of a path.
+
+        Returns:
+            A flat tree that shares the leaves. Keys that collide raise.
         """
         flat = self._rekeyed()
         paths: dict[str, Path] = {}
@@ -105,13 +195,41 @@ class Editing(Node):
         return flat
 
     def unflatten_keys(self, separator: str = ".") -> Self:
-        """The inverse of `flatten_keys`: split top-level keys at `separator`. Branches merge; a collision raises."""
+        """Undo `flatten_keys`.
+
+        Args:
+            separator: Where to split the top-level keys.
+
+        Returns:
+            A nested tree that shares the leaves. Branches merge, and leaves that collide raise.
+        """
         pairs = [(tuple(key.split(separator)), value) for key, value in self._data.items()]
         return fill(self._rekeyed(), group(pairs))
 
-    def empty(self, recurse: bool = False, *, batch_size: Sequence[int] | None = None) -> Self:
-        """A tree with no leaves. With `recurse` it keeps its children, emptied too."""
-        batch = self._batch if batch_size is None else tuple(batch_size)
+    def empty(
+        self,
+        recurse: bool = False,
+        *,
+        batch_size: BatchSize | None = None,
+        device: Device | None = MISSING,
+        names: DimNames | None = MISSING,
+    ) -> Self:
+        """Make a tree with no leaves.
+
+        Args:
+            recurse: Keep the children, emptied too.
+            batch_size: The batch size of the result, if not this tree's.
+            device: Its device, or `None` for none, if not this tree's.
+            names: Its dim names, if not this tree's.
+
+        Returns:
+            A tree of the same type.
+        """
+        batch = self._batch if batch_size is None else as_batch(batch_size)
         children = self._data.items() if recurse else []
         data = {key: v.empty(True, batch_size=batch_size) for key, v in children if isinstance(v, Editing)}
-        return self._like(data, batch, self._names if batch == self._batch else None)
+        tree = self._like(data, batch, self._names if batch == self._batch else None)
+        if device is MISSING and names is MISSING:
+            return tree
+        labels = None if names is MISSING else as_names(names, batch) or (None,) * len(batch)
+        return relabel(tree, labels, self._device if device is MISSING else as_device(device))

@@ -1,35 +1,41 @@
 """The immutable tree."""
 
-from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from tdfunc.core.construct import construct
 from tdfunc.core.node import Node
 from tdfunc.tree.base import TensorDictBase
+from tdfunc.typing import BatchSizeOrAuto, Device, DimNames
 
 
 class FrozenTensorDict(TensorDictBase):
     """An immutable tree of tensors that share batch dims. `tdfunc.freeze` makes one.
 
     No method changes it or writes into a leaf. Edits return a new tree that shares what they did not touch.
+
+    Args:
+        source: The entries, as for `tdfunc.freeze`.
+        batch_size: The dims that lead every leaf, or `"auto"`.
+        device: Where to move the tensors, now and when more are set.
+        names: A name or `None` for each batch dim.
     """
 
     def _plain(self) -> type[Node]:
         return FrozenTensorDict
 
-    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+    def __setitem__(self, key: object, value: object) -> NoReturn:
         raise self._frozen_error()
 
-    def __delitem__(self, key: Any) -> NoReturn:
+    def __delitem__(self, key: object) -> NoReturn:
         raise self._frozen_error()
 
 
 def freeze(
-    source: Any,
-    batch_size: Any = None,
+    source: object,
+    batch_size: BatchSizeOrAuto | None = None,
     *,
-    names: Sequence[str | None] | None = None,
-    device: Any = None,
+    names: DimNames | None = None,
+    device: Device | None = None,
     copy: bool = False,
 ) -> FrozenTensorDict:
     """Make an immutable tree.
@@ -44,16 +50,20 @@ def freeze(
     })
 
     Args:
-        source: A mapping (tuple keys nest), a tree, a dataclass or a named tuple. Numbers, lists of numbers and NumPy
-            arrays become tensors. A list of other values that is as long as the batch becomes a column, and anything
-            else a constant.
+        source: A mapping (tuple keys nest), a tree, a dataclass, a named tuple, or a table of pandas, Arrow, Hugging
+            Face datasets or h5py, which brings its batch size. Numbers, lists of numbers and NumPy arrays become
+            tensors, and a tuple of tensors or of dicts of them becomes a sequence. A list of other values that is as
+            long as the batch becomes a column, and anything else a constant.
         batch_size: The dims that lead every leaf. `"auto"` takes the longest that do. By default a tree keeps its
             own, and anything else has none.
         names: A name or `None` for each batch dim.
         device: Where to move the tensors, now and when more are set.
         copy: Clone the tensors, so that nobody else can write into them.
+
+    Returns:
+        A `FrozenTensorDict`, which is `source` itself if that is one and nothing else is given.
     """
-    tree = source
+    tree: Any = source
     if type(source) is not FrozenTensorDict or batch_size is not None or names is not None or device is not None:
         tree = object.__new__(FrozenTensorDict)
         construct(tree, source, batch_size, names, device)

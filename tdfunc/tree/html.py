@@ -17,8 +17,8 @@ from tdfunc.core.node import Node
 from tdfunc.core.packed import is_packed
 from tdfunc.core.sequence import sequence_kind
 from tdfunc.core.traverse import walk
+from tdfunc.leaves.base import unwrap
 from tdfunc.leaves.coded import Coded
-from tdfunc.leaves.column import unwrap
 from tdfunc.leaves.constant import Constant
 from tdfunc.tree.text import describe, is_shaped, settings, show_key, show_leaf, show_value
 

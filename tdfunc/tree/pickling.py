@@ -13,9 +13,10 @@ from tdfunc.leaves.base import kept_for_spawn
 from tdfunc.leaves.column import restore_column
 from tdfunc.leaves.constant import Constant
 from tdfunc.leaves.ragged import restore_ragged
+from tdfunc.leaves.shared_values import MetaData, UnbatchedTensor
 from tdfunc.typing import Names, Shape
 
-_NOT_STATE = ("_data", "_batch", "_names", "_device", "_locked", "_on_exit", "_exits")
+_FIELDS = ("_data", "_batch", "_names", "_device")
 
 
 def _own_copy(x: Tensor) -> Tensor:
@@ -33,7 +34,7 @@ def _copies_of_views(node: Node) -> dict[int, Tensor]:
             storage = leaf.untyped_storage()
             if leaf.nbytes < storage.nbytes() and storage.resizable() and not storage.is_shared():
                 views.setdefault(storage.data_ptr(), {})[id(leaf)] = leaf
-    copies = {}
+    copies: dict[int, Tensor] = {}
     for group in views.values():
         leaves = list(group.values())
         if len(leaves) > 1 and sum(x.nbytes for x in leaves) <= leaves[0].untyped_storage().nbytes():
@@ -44,7 +45,7 @@ def _copies_of_views(node: Node) -> dict[int, Tensor]:
 def reduce_tree(node: Node) -> tuple[Any, ...]:
     """`Tree.__reduce__`. A packed tree is stored as plain leaves, so that its layout is no part of the format."""
     packed = is_packed(node)
-    state = {name: value for name, value in vars(node).items() if name not in _NOT_STATE + node._transient}
+    state = {name: value for name, value in vars(node).items() if name not in _FIELDS + node._transient}
     if packed:  # a pickled view would bring its whole buffer along
         node = node._copy()._map(_own_copy)
     elif copies := _copies_of_views(node):
@@ -78,4 +79,6 @@ def restore_tree(
     return pack_node(node) if packed else node
 
 
-torch.serialization.add_safe_globals([restore_tree, restore_column, restore_ragged, Constant])
+torch.serialization.add_safe_globals(
+    [restore_tree, restore_column, restore_ragged, Constant, MetaData, UnbatchedTensor]
+)

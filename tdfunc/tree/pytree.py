@@ -17,7 +17,9 @@ from tdfunc._torch import OPTREE_GLOBAL_NAMESPACE, torch_pytree
 from tdfunc.core.batch import common_prefix, lead_shape, leaf_shapes, rebatch, surviving_device
 from tdfunc.core.node import Node
 from tdfunc.core.sequence import SequenceNode
-from tdfunc.leaves.constant import Constant, same_value
+from tdfunc.leaves.base import unwrap
+from tdfunc.leaves.constant import Constant
+from tdfunc.leaves.equality import same_value
 from tdfunc.typing import Names, Shape
 
 
@@ -44,7 +46,7 @@ class Context(NamedTuple):
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Context) or self.keys != other.keys or self.constants.keys() != other.constants.keys():
             return False
-        return all([same_value(value, other.constants[key]) for key, value in self.constants.items()])
+        return all([same_value(unwrap(value), unwrap(other.constants[key])) for key, value in self.constants.items()])
 
     def __ne__(self, other: object) -> bool:
         return not self.__eq__(other)
@@ -88,7 +90,7 @@ def flatten(node: Node) -> tuple[list[Any], Context]:
         if type(value) is Tensor:
             shapes.append(value.shape)
         elif isinstance(value, Constant):
-            constants[key] = value.data
+            constants[key] = value.data if type(value) is Constant else value
             continue
         else:
             hollow = isinstance(value, Node) and not _has_shaped_leaf(value)
@@ -144,7 +146,7 @@ def unflatten(cls: type[Node], context: Context, children: Iterable[Any]) -> Nod
     """A valid tree from any children, placeholders included."""
     data: dict[str, Any] = dict.fromkeys(context.order)
     for key, value in context.constants.items():
-        data[key] = Constant(value)
+        data[key] = value if isinstance(value, Constant) else Constant(value)
     nested, plain = [], True
     shapes: list[Any] = []
     node = cls._make(data, ())
@@ -179,7 +181,9 @@ def unflatten(cls: type[Node], context: Context, children: Iterable[Any]) -> Nod
 def _dump(context: Context) -> str:
     """Saved programs hold this text, so its fields are fixed."""
     shapes, device = [_concrete(shape) for shape in context.shapes], context.device and str(context.device)
-    return json.dumps(context._replace(shapes=shapes, batch=_concrete(context.batch), device=device)._asdict())
+    constants = {key: unwrap(value) for key, value in context.constants.items()}
+    plain = context._replace(constants=constants, shapes=shapes, batch=_concrete(context.batch), device=device)
+    return json.dumps(plain._asdict())
 
 
 def _parse(text: str) -> Context:
@@ -195,7 +199,9 @@ def _parse(text: str) -> Context:
 def _flatten_with_keys(node: Node) -> tuple[list[tuple[Any, Any]], Context]:
     children, context = flatten(node)
     is_sequence = isinstance(node, SequenceNode)
-    keys = [torch_pytree.SequenceKey(int(key)) if is_sequence else torch_pytree.MappingKey(key) for key in context.keys]
+    keys: list[Any] = [
+        torch_pytree.SequenceKey(int(key)) if is_sequence else torch_pytree.MappingKey(key) for key in context.keys
+    ]
     return list(zip(keys, children, strict=True)), context
 
 

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from types import EllipsisType
+from typing import Any, Self, TypeAlias
 
 import torch
 from torch import Tensor
@@ -10,11 +11,15 @@ from torch import Tensor
 from tdfunc.core.batch import as_names, as_sizes, relabel
 from tdfunc.core.index import probe
 from tdfunc.core.node import Node
+from tdfunc.core.padding import pad
 from tdfunc.core.rows import expand_to
 from tdfunc.core.unsigned import as_bits
 from tdfunc.errors import MismatchError
 from tdfunc.leaves.base import Placed, inserted, removed
 from tdfunc.typing import Dim, Names, Shape
+
+#: One size among several arguments, or all of them in one.
+Sizes: TypeAlias = int | Sequence[int]
 
 
 def _resolve(sizes: Shape, old: Shape) -> Shape:
@@ -37,8 +42,10 @@ def _kept_names(names: Names, old: Shape, new: Shape) -> Names:
 class Shaping(Node):
     """Shape operations. A dim is a position among the batch dims, from either end, or a dim's name."""
 
-    def _dims(self, dims: Dim | Sequence[Dim]) -> list[int]:
-        found = [self._dim(dim) for dim in (dims if isinstance(dims, (list, tuple)) else [dims])]  # type: ignore[arg-type]
+    def _dims(self, *given: Dim | Sequence[Dim]) -> list[int]:
+        """The positions of distinct dims, given as `f(0, 1)` or as `f([0, 1])`."""
+        dims: Any = given[0] if len(given) == 1 and isinstance(given[0], (list, tuple)) else given
+        found = [self._dim(dim) for dim in dims]
         if len(set(found)) != len(found):
             raise ValueError(f"the dims {dims} repeat a dim of the batch size {list(self._batch)}.")
         return found
@@ -55,7 +62,7 @@ class Shaping(Node):
             (lambda names: _kept_names(names, old, new)) if rename is None else rename,
         )
 
-    def reshape(self, *shape: Any) -> Self:
+    def reshape(self, *shape: Sizes) -> Self:
         """Give the batch another shape. One size may be -1.
 
         >>> tdfunc.freeze({"x": torch.zeros(6, 5)}, [6]).reshape(2, -1)["x"].shape
@@ -63,7 +70,7 @@ class Shaping(Node):
         """
         return self._reshape(torch.reshape, _resolve(as_sizes(shape), self._batch))
 
-    def view(self, *shape: Any) -> Self:
+    def view(self, *shape: Sizes) -> Self:
         """As `reshape`, but raises rather than copy a leaf."""
         return self._reshape(lambda x, shape: x.view(shape), _resolve(as_sizes(shape), self._batch))
 
@@ -97,9 +104,9 @@ class Shaping(Node):
         at, old = self._dim(dim, 1), self._batch
         return self._move(lambda x: x.unsqueeze(at), old, (*old[:at], 1, *old[at:]), inserted(at))
 
-    def permute(self, *dims: Any) -> Self:
+    def permute(self, *dims: Dim | Sequence[Dim]) -> Self:
         """Reorder all batch dims."""
-        order, old = self._dims(dims[0] if len(dims) == 1 else dims), self._batch
+        order, old = self._dims(*dims), self._batch
         if len(order) != len(old):
             raise MismatchError(f"permute: {order} does not list every dim of the batch size {list(old)}.")
         return self._move(
@@ -114,6 +121,12 @@ class Shaping(Node):
         a, b = self._dim(dim0), self._dim(dim1)
         return self.permute([b if d == a else a if d == b else d for d in range(len(self._batch))])
 
+    def swapaxes(self, axis0: Dim, axis1: Dim) -> Self:
+        """The same as `transpose`."""
+        return self.transpose(axis0, axis1)
+
+    swapdims = transpose
+
     def movedim(self, source: Dim | Sequence[Dim], destination: Dim | Sequence[Dim]) -> Self:
         """Move batch dims to new positions. The others keep their order."""
         sources, places = self._dims(source), self._dims(destination)
@@ -124,7 +137,9 @@ class Shaping(Node):
             order.insert(place, d)
         return self.permute(order)
 
-    def expand(self, *shape: Any) -> Self:
+    moveaxis = movedim
+
+    def expand(self, *shape: Sizes) -> Self:
         """Broadcast the batch to a larger shape, without copying. -1 keeps a size."""
         try:
             new = tuple(probe(self._batch).expand(as_sizes(shape)).shape)
@@ -135,7 +150,20 @@ class Shaping(Node):
             ) from None
         return self._copy() if new == self._batch else expand_to(self, self._batch, new)
 
-    def repeat(self, *repeats: Any) -> Self:
+    def broadcast_to(self, shape: Sequence[int]) -> Self:
+        """The same as `expand`."""
+        return self.expand(shape)
+
+    def expand_as(self, other: Tensor | Node) -> Self:
+        """`expand` to the shape of a tensor, or to the batch size of a tree."""
+        return self.expand(other._batch if isinstance(other, Node) else tuple(other.shape))
+
+    def tile(self, *dims: Sizes) -> Self:
+        """`repeat`, where counts that are left out in front are 1."""
+        counts = as_sizes(dims)
+        return self.repeat((1,) * (len(self._batch) - len(counts)) + counts)
+
+    def repeat(self, *repeats: Sizes) -> Self:
         """Tile the batch. Extra counts add leading dims."""
         counts, old = as_sizes(repeats), self._batch
         added = len(counts) - len(old)
@@ -160,9 +188,9 @@ class Shaping(Node):
         new = tuple(probe(self._batch).narrow(at, start, length).shape)
         return self._move(lambda x: x.narrow(at, start, length), self._batch, new)
 
-    def flip(self, *dims: Any) -> Self:
+    def flip(self, *dims: Dim | Sequence[Dim]) -> Self:
         """Reverse the rows along these batch dims."""
-        found = self._dims(dims[0] if len(dims) == 1 else dims)
+        found = self._dims(*dims)
         return self._move(as_bits(lambda x: x.flip(found)), self._batch, self._batch)
 
     def roll(self, shifts: int | Sequence[int], dims: Dim | Sequence[Dim] | None = None) -> Self:
@@ -176,34 +204,31 @@ class Shaping(Node):
             raise MismatchError(f"roll: the shifts {list(steps)} and the dims {found} differ in number.")
         return self._move(lambda x: x.roll(steps, found), old, old)
 
-    def split(self, split_size: int | Sequence[int], dim: Dim = 0) -> tuple[Self, ...]:
-        """Cut the batch along `dim` into views of one size (the last may be smaller), or of the listed sizes."""
-        at = self._dim(dim)
-        total, sizes = self._batch[at], as_sizes([split_size])
-        if not isinstance(split_size, (list, tuple)) and (sizes[0] > 0 or not total):
-            step = max(sizes[0], 1)
-            whole = [step for _ in range((total - 1) // step)]  # compiled, this fixes the count but not the sizes
-            sizes = (*whole, total - step * len(whole))
-        if sum(sizes) != total or (sizes and min(sizes) < 0):
-            raise MismatchError(f"split: the sizes {list(sizes)} do not add up to {total}, the size of dim {at}.")
-        before, after = self._batch[:at], self._batch[at + 1 :]
-        news = [(*before, size, *after) for size in sizes]
-        return tuple(self._split(lambda x: x.split_with_sizes(sizes, at), self._batch, news))
+    def pad(self, pad_size: Sequence[int], value: float = 0) -> Self:
+        """Add rows at the ends of batch dims, as `tdfunc.pad` does.
 
-    def chunk(self, chunks: int, dim: Dim = 0) -> tuple[Self, ...]:
-        """Cut the batch along `dim` into at most `chunks` views, as `torch.chunk` does."""
-        total = self._batch[self._dim(dim)]
-        if chunks < 1:
-            raise ValueError(f"chunk needs at least one chunk, not {chunks}.")
-        return self.split((total + chunks - 1) // chunks if total else [0] * chunks, dim)
+        Args:
+            pad_size: `[before, after]` for dim 0, then for dim 1, and so on.
+            value: The value of the added elements. Columns get `None`.
 
-    def unbind(self, dim: Dim = 0) -> tuple[Self, ...]:
-        """The rows along `dim`, as views. `tdfunc.stack` is the inverse."""
-        at, old = self._dim(dim), self._batch
-        return tuple(self._split(lambda x: x.unbind(at), old, [old[:at] + old[at + 1 :]] * old[at], removed(at)))
+        Returns:
+            A tree with the larger batch size.
+        """
+        return pad(self, pad_size, value)
 
     def rename(self, *names: str | None, **renames: str | None) -> Self:
-        """A tree with these dim names, or with old names replaced by keyword. `rename(None)` drops all names."""
+        """Name the batch dims.
+
+        >>> tdfunc.freeze({}, [2, 3]).rename("env", "time").rename(time="step").names
+        ['env', 'step']
+
+        Args:
+            names: A name or `None` for each batch dim. A single `None` drops all names.
+            renames: New names, by the old ones.
+
+        Returns:
+            A tree with the same leaves.
+        """
         new = list(self._names or (None,) * len(self._batch))
         for old, name in renames.items():
             new[self._dim(old)] = name
@@ -211,3 +236,21 @@ class Shaping(Node):
             new = [None] * len(new) if names == (None,) else list(names)
         as_names(new, self._batch)
         return relabel(self, tuple(new), self._device)
+
+    def refine_names(self, *names: str | EllipsisType | None) -> Self:
+        """Name batch dims that have no name yet.
+
+        Args:
+            names: A name or `None` for each batch dim. An ellipsis stands for the dims whose names stay as they are.
+
+        Returns:
+            A tree with these names. A dim that has another name already raises.
+        """
+        old, given = self._names or (None,) * len(self._batch), list(names)
+        if ... in given or "..." in given:
+            at = given.index(... if ... in given else "...")
+            given[at : at + 1] = old[at : at + len(old) - len(given) + 1]
+        new = as_names(given, self._batch) or (None,) * len(old)  # type: ignore[arg-type]
+        if any([a is not None and a != b for a, b in zip(old, new, strict=True)]):
+            raise MismatchError(f"refine_names: cannot change the names {list(old)} to {list(new)}. Use rename.")
+        return relabel(self, new, self._device)

@@ -1,12 +1,13 @@
 """A hashable description of a tree."""
 
 import dataclasses
-from typing import Any
 
 import torch
+from torch import Tensor
 
 from tdfunc.core.node import Node
 from tdfunc.core.sequence import sequence_kind
+from tdfunc.leaves.base import Leaf
 from tdfunc.leaves.constant import Constant
 from tdfunc.tree.text import leaf_kind
 
@@ -30,12 +31,18 @@ class Spec:
     entries: tuple[tuple[str, "Spec"], ...] = ()
 
 
-def spec(tree: Any) -> Spec:
+def spec(tree: Node | Tensor | Leaf) -> Spec:
     """The keys, batch sizes, shapes, dtypes and devices of a tree, as a value to hash and compare. No data is read.
 
     >>> a, b = tdfunc.freeze({"x": [1.0], "y": [2]}, [1]), tdfunc.freeze({"y": [5], "x": [7.0]}, [1])
     >>> tdfunc.spec(a) == tdfunc.spec(b), tdfunc.spec(a) == tdfunc.spec(a.double())
     (True, False)
+
+    Args:
+        tree: A tree, or one of its leaves.
+
+    Returns:
+        A `Spec`, in which the order of keys does not count.
     """
     if isinstance(tree, Node):
         kind, entries = sequence_kind(tree), tuple((key, spec(tree._data[key])) for key in tree._sorted_keys())
@@ -44,5 +51,5 @@ def spec(tree: Any) -> Spec:
         return Spec("constant")
     if not hasattr(tree, "shape"):
         raise TypeError(f"spec describes a tree or a tensor, not a {type(tree).__name__}. Use tdfunc.freeze first.")
-    shape = tuple(size if isinstance(size, int) else -1 for size in tree.shape)
+    shape = tuple(size if isinstance(size, int) else -1 for size in tree.shape)  # type: ignore[union-attr]
     return Spec(leaf_kind(tree), shape, getattr(tree, "dtype", None), getattr(tree, "device", None))

@@ -14,19 +14,19 @@ from tdfunc.core.node import Node
 from tdfunc.core.unsigned import as_bits
 from tdfunc.errors import MismatchError
 from tdfunc.keys import NestedKey, as_path, is_key
-from tdfunc.leaves.base import Entry, Placed, with_ndim
-from tdfunc.leaves.column import unwrap
+from tdfunc.leaves.base import Entry, Placed, unwrap, with_ndim
 from tdfunc.leaves.constant import Constant
 from tdfunc.tree.at import At
+from tdfunc.typing import Dim, Index
 
 
 class Indexing(Node):
     """Indexing by key and by row."""
 
     @overload
-    def __getitem__(self, index: str | tuple[str, ...]) -> Any: ...
+    def __getitem__(self, index: str | tuple[str | tuple[str, ...], ...]) -> Any: ...
     @overload
-    def __getitem__(self, index: Any) -> Self: ...
+    def __getitem__(self, index: Index) -> Self: ...
     def __getitem__(self, index: Any) -> Any:
         """The entry at a key, or the rows at any index that torch takes, applied to the batch dims."""
         entry: Any = self
@@ -41,7 +41,7 @@ class Indexing(Node):
             return index_node(self, index)
         if entry is None:
             entry = lookup(self, as_path(index))
-        return unwrap(entry) if isinstance(entry, Entry) else entry
+        return entry._unwrapped() if isinstance(entry, Entry) else entry
 
     def __getitems__(self, indices: Sequence[int]) -> Self:
         """A `DataLoader`'s whole batch, at one gather for each leaf."""
@@ -64,8 +64,17 @@ class Indexing(Node):
         """
         return At(self)
 
-    def get_at(self, key: NestedKey, index: Any, default: Any = None) -> Any:
-        """`tree[key][index]`, or `default` if the key is missing."""
+    def get_at(self, key: NestedKey, index: Index, default: object = None) -> Any:
+        """Read some rows of one entry.
+
+        Args:
+            key: A string, or a tuple of strings.
+            index: Any index that the entry takes.
+            default: What to give if there is no such key.
+
+        Returns:
+            `tree[key][index]`, or `default`. A constant gives its value.
+        """
         try:
             entry = lookup(self, as_path(key))
         except KeyError:
@@ -75,15 +84,30 @@ class Indexing(Node):
         return entry.data if isinstance(entry, Constant) else entry[index]
 
     def masked_select(self, mask: Tensor) -> Self:
-        """The rows where `mask` is true. The mask covers the leading batch dims, which become one."""
+        """Take the rows where a mask is true.
+
+        Args:
+            mask: Booleans that cover the leading batch dims, which become one.
+
+        Returns:
+            The same as `tree[mask]`.
+        """
         if mask.dtype != torch.bool:
             raise TypeError(f"masked_select takes a boolean mask, not {mask.dtype}. For positions, use tree[index].")
         while mask.ndim > len(self._batch) and mask.shape[-1] == 1:
             mask = mask[..., 0]
         return index_node(self, mask)
 
-    def gather(self, dim: int | str, index: Tensor) -> Self:
-        """Take rows along `dim` as `torch.gather` does. `index` has one dim for each batch dim."""
+    def gather(self, dim: Dim, index: Tensor) -> Self:
+        """Take rows as `torch.gather` does.
+
+        Args:
+            dim: The batch dim along which to take them.
+            index: Positions, with one dim for each batch dim.
+
+        Returns:
+            A tree whose batch size is the shape of `index`.
+        """
         at, n, new = self._dim(dim), len(self._batch), tuple(index.shape)
         if index.ndim != n:
             raise MismatchError(f"gather: the index {list(new)} needs one dim for each in {list(self._batch)}.")
@@ -95,6 +119,13 @@ class Indexing(Node):
             new,
         )
 
-    def order(self, *groups: Any) -> Self:
-        """Turn first-class dims from `functorch.dim` back into leading batch dims. A tuple of dims becomes one."""
+    def order(self, *groups: object) -> Self:
+        """Turn first-class dims from `functorch.dim` back into batch dims.
+
+        Args:
+            groups: The dims, in their new order. A tuple of dims becomes one.
+
+        Returns:
+            A tree with those dims in front.
+        """
         return dims.order(self, groups)

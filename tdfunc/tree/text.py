@@ -5,10 +5,11 @@ from typing import Any
 
 from tdfunc.core.node import Node
 from tdfunc.core.sequence import sequence_kind
-from tdfunc.leaves.base import Entry
+from tdfunc.leaves.base import Entry, unwrap
 from tdfunc.leaves.column import Column
 from tdfunc.leaves.constant import Constant
 from tdfunc.leaves.ragged import Ragged
+from tdfunc.leaves.shared_values import UnbatchedTensor
 
 MAX_KEYS = 30
 MAX_LINES = 100
@@ -68,7 +69,9 @@ def _describe_rows(leaf: Ragged) -> tuple[str, list[str]]:
 
 def show_value(leaf: Any) -> str:
     """A leaf that is not shaped, cut short and on one line."""
-    return " ".join(reprlib.repr(leaf.data if isinstance(leaf, Constant) else leaf).splitlines())
+    if isinstance(leaf, UnbatchedTensor):
+        return repr(leaf)
+    return " ".join(reprlib.repr(unwrap(leaf)).splitlines())
 
 
 def settings(node: Node, device: bool = True) -> str:
