@@ -1,7 +1,7 @@
 """What every group of mutable methods stands on: the lock, `with` blocks, and the two ways to change a tree."""
 
 from collections.abc import Callable
-from typing import Any, Self, TypeAlias
+from typing import Any, ClassVar, Self, TypeAlias
 
 import torch
 
@@ -48,7 +48,7 @@ class Writable(Tree):
     #: Set by the call that returned this tree, in case a `with` block is opened on it. Open blocks move it to `_exits`.
     _on_exit: OnExit | None = None
     _exits: tuple[OnExit, ...] = ()
-    _transient = ("_locked", "_on_exit", "_exits")
+    _transient: ClassVar[tuple[str, ...]] = ("_locked", "_on_exit", "_exits")
 
     def _write(self, index: Index, value: object, allocate: bool) -> Self:
         """Every write into rows passes through here."""
