@@ -21,6 +21,7 @@ from tdfunc.errors import BadKeyError, MismatchError, show
 from tdfunc.keys import NestedKey, Path, as_path
 from tdfunc.leaves.column import Column
 from tdfunc.leaves.constant import Constant, same_value
+from tdfunc.mutable.base import Mutable
 from tdfunc.mutable.functions import default_is_leaf, make_tensordict
 from tdfunc.mutable.tensordict import TensorDict
 from tdfunc.nn.sampling import drawing_from
@@ -78,6 +79,11 @@ def _comparable(tree: Tree, path: Path) -> object:
     if isinstance(leaf, Tensor):
         return leaf.unbind() if leaf.is_nested else leaf
     return (Constant(leaf, batch) if isinstance(leaf, Constant) else leaf).tolist()
+
+
+def save(data: Any, *args: Any, **kwargs: Any) -> Any:
+    """tensordict's `save`, which takes the arguments of `memmap` and returns the mapped tree."""
+    return Mutable.save(data if isinstance(data, Mutable) else TensorDict(data), *args, **kwargs)
 
 
 def _unravel_key_to_tuple(key: object) -> Path:
@@ -166,9 +172,11 @@ EXTRAS: dict[str, object] = {
     "from_pandas": TensorDict.from_pandas,
     "from_parquet": TensorDict.from_parquet,
     "inv_softplus": inv_softplus,
+    "load": TensorDict.load_memmap,
     "logger": logging.getLogger("tensordict"),
     "make_tensordict": make_tensordict,
     "mappings": _Scale,
+    "save": save,
     "unravel_key_to_tuple": _unravel_key_to_tuple,
     "_NESTED_TENSORS_AS_LISTS": _is_tensor,
     # torchrl maps over a prefix of its arguments in this block, so the trees stay whole as it is.

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from tdfunc.compat.missing import lacking
 from tdfunc.nn import arguments
+from tdfunc.transforms.context import SETTINGS
 
 
 class _Blocks(threading.local):
@@ -55,6 +56,7 @@ class _Block(contextlib.ContextDecorator):
 
 AGGREGATE = Switch("composite_lp_aggregate", False, movable=True)
 DISPATCH = Switch("dispatch_td_nn_modules", True, movable=True)
+SETTINGS.append(lambda: (AGGREGATE.read(), DISPATCH.read()))
 _PUBLIC = [
     AGGREGATE,
     Switch("lazy_legacy", False),

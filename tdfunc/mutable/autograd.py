@@ -18,12 +18,12 @@ from tdfunc.tree.base import Tree
 
 
 def _tensors(entry: object) -> list[Tensor]:
-    """The tensors of an entry, ragged rows included."""
+    """The tensors that an entry holds. Unlike `tensors_in`, it gives those behind ragged rows and not slices of them."""
     if isinstance(entry, Node):
         return [x for _, leaf in walk(entry) for x in _tensors(leaf)]
     if isinstance(entry, Ragged):
         return [x for block, _ in entry._samples() for x in _tensors(block)]
-    return [entry] if isinstance(entry, Tensor) else []
+    return [] if entry is None else tensors_in(entry)
 
 
 class Autograd(Writable):

@@ -51,7 +51,7 @@ def _like_leaf(path: Path, leaf: Any, value: Any) -> Any:
         raise MismatchError(
             f"at {show(path)} the state has the shape {list(value.shape)}, and the tree {list(leaf.shape)}."
         )
-    return Constant(value) if isinstance(leaf, Constant) else value
+    return type(leaf)(value) if isinstance(leaf, Constant) else value
 
 
 class Mutable(

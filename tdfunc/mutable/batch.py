@@ -1,6 +1,7 @@
 """Changing the batch size, dim names and device of a tree in place."""
 
-from typing import Any, Self
+from types import EllipsisType
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -71,7 +72,7 @@ class BatchMutation(Writable):
         self.names = Tree.rename(self.empty(), *names, **renames).names
         return self
 
-    def refine_names(self, *names: Any) -> Self:
+    def refine_names(self, *names: str | EllipsisType | None) -> Self:
         """Name the unnamed batch dims, in place as in tensordict. A frozen record gives a new one.
 
         Args:

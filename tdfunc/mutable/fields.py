@@ -236,7 +236,7 @@ class FieldRule:
         if self.static:
             if isinstance(value, Column):
                 raise differing_static_field(self.declared.name)
-            return Constant(value)
+            return value if isinstance(value, Constant) else Constant(value)
         is_record_class = self.kind is not None and issubclass(self.kind, Node) and hasattr(self.kind, "_fields")
         if is_record_class and isinstance(value, dict) and value:
             return self.kind(**value, batch_size=batch)

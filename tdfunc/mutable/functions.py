@@ -13,10 +13,11 @@ from tdfunc.core.node import Node
 from tdfunc.core.traverse import walk
 from tdfunc.errors import MismatchError
 from tdfunc.keys import NestedKey, unravel_key
-from tdfunc.leaves.base import Leaf
+from tdfunc.leaves.base import Leaf, is_python_value
 from tdfunc.leaves.column import Column
 from tdfunc.leaves.constant import Constant
 from tdfunc.leaves.ragged import Ragged
+from tdfunc.leaves.shared_values import UnbatchedTensor
 from tdfunc.mutable.constructors import Sizing
 from tdfunc.mutable.decorator import tensorclass
 from tdfunc.mutable.tensorclass import TensorClass
@@ -258,7 +259,7 @@ def is_non_tensor(data: object) -> bool:
     Returns:
         Whether it is a `NonTensorData` or a `NonTensorStack`.
     """
-    return isinstance(data, (Constant, Column))
+    return is_python_value(data)
 
 
 def default_is_leaf(cls: type) -> bool:
@@ -273,7 +274,7 @@ def default_is_leaf(cls: type) -> bool:
     Returns:
         Whether it is neither a tree, a constant nor a column.
     """
-    return not issubclass(cls, (Node, Constant, Column))
+    return issubclass(cls, UnbatchedTensor) or not issubclass(cls, (Node, Constant, Column))
 
 
 def is_leaf_nontensor(cls: type) -> bool:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from tdfunc._torch import view_base
 from tdfunc.leaves.ragged import is_jagged
@@ -56,6 +57,8 @@ def is_seen_outside(leaf: Any) -> bool:
     """Whether `leaf` lies in a file or in shared memory, where others see its values but not the keys of its tree."""
     if not isinstance(leaf, Tensor):
         return bool(getattr(leaf, "_read_only", None))
+    if is_lazy(leaf):
+        return False
     leaf = leaf.values() if is_jagged(leaf) else leaf
     return bool(region_of(leaf) or (memory_of(leaf) and leaf.is_cpu and leaf.is_shared()))
 

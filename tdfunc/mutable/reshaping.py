@@ -21,6 +21,7 @@ from tdfunc.leaves.constant import Constant
 from tdfunc.mutable.writable import Writable
 from tdfunc.tree.arithmetic import Method
 from tdfunc.tree.base import Tree
+from tdfunc.tree.reading import IsLeaf
 from tdfunc.typing import BatchSize
 
 #: Takes the result of an operation, its source, and its arguments. Gives the result in the form of the source.
@@ -147,6 +148,7 @@ class Reshaping(Writable):
     repeat_interleave = _with_inplace(Tree.repeat_interleave)
     gather = _with_inplace(Tree.gather)
     masked_select = _with_inplace(Tree.masked_select)
+    pad = _with_inplace(Tree.pad)
     contiguous = _with_inplace(Tree.contiguous)
     pin_memory = _with_inplace(Tree.pin_memory)
 
@@ -184,9 +186,7 @@ class Reshaping(Writable):
         _allow_block(result, self, _converted_back)
         return result
 
-    def flatten_keys(
-        self, separator: str = ".", inplace: bool = False, is_leaf: Callable[[type], bool] | None = None
-    ) -> Self:
+    def flatten_keys(self, separator: str = ".", inplace: bool = False, is_leaf: IsLeaf = None) -> Self:
         """Join each leaf's path into one key. The result can open a `with` block, whose changes then come back.
 
         Args:
@@ -197,7 +197,13 @@ class Reshaping(Writable):
         Returns:
             The new tree, or this one.
         """
-        result = super().flatten_keys(separator)
+        whole: dict[Path, Node] = {}
+        for path, child in [] if is_leaf is None else walk(self, branches=True):
+            if isinstance(child, Node) and is_leaf(type(child)) and not any([path[: len(p)] == p for p in whole]):  # type: ignore[misc]
+                whole[path] = child
+        result = Tree.flatten_keys(self.exclude(*whole) if whole else self, separator)
+        for path, child in whole.items():
+            result._data[separator.join(path)] = child
         return self._with_new_keys(result, inplace, _unflattened_keys, separator)
 
     def unflatten_keys(self, separator: str = ".", inplace: bool = False) -> Self:

@@ -1,5 +1,6 @@
 """Removing and renaming keys in place."""
 
+from collections.abc import Iterable
 from typing import Any, Self
 
 from tdfunc.core.edit import Edit, find, lookup
@@ -83,18 +84,20 @@ class KeyMutation(Writable):
         Edit(self, in_place=True).remove(paths + [path for path in parents if is_hollow(find(rest, path))])
         return taken
 
-    def split_keys(self, *key_sets: Any, inplace: bool = False, **options: Any) -> tuple[Self, ...]:
+    def split_keys(
+        self, *key_sets: Iterable[NestedKey], inplace: bool = False, strict: bool = True
+    ) -> tuple[Self, ...]:
         """Divide the entries among several trees.
 
         Args:
             key_sets: The keys of each tree.
             inplace: Remove those entries from this tree, which is then the last of the results.
-            options: Those of a frozen tree's `split_keys`.
+            strict: Raise if a key is missing.
 
         Returns:
             A tree for each set of keys, and one with the other entries.
         """
-        *parts, rest = super().split_keys(*key_sets, **options)
+        *parts, rest = super().split_keys(*key_sets, strict=strict)
         return (*parts, self._become(rest) if inplace else rest)
 
     def filter_empty_(self) -> Self:

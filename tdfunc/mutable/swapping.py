@@ -27,7 +27,7 @@ def tensors_of(module: Module, use_state_dict: bool) -> dict[Path, Any]:
     if use_state_dict:
         state = module.state_dict().items()
         return {tuple(key.split(".")): x if isinstance(x, Tensor) else Constant(x) for key, x in state}
-    return module_tensors(module)
+    return module_tensors(module, allow_lazy=True)
 
 
 def stacked_tensors(modules: Sequence[Module], use_state_dict: bool, expand_identical: bool) -> dict[Path, Any]:

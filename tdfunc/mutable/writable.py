@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar, Self, TypeAlias
 
 import torch
+from torch import Tensor
 
 from tdfunc.core.edit import Edit
 from tdfunc.core.node import Node
@@ -11,6 +12,7 @@ from tdfunc.core.traverse import walk
 from tdfunc.leaves.base import unwrap
 from tdfunc.leaves.column import Column
 from tdfunc.leaves.constant import Constant
+from tdfunc.leaves.shared_values import UnbatchedTensor
 from tdfunc.mutable.guards import is_seen_outside
 from tdfunc.mutable.row_writes import write_rows
 from tdfunc.tree.base import Tree
@@ -80,9 +82,13 @@ class Writable(Tree):
         return Edit(self, in_place=not self._frozen)
 
     def _expose(self, entry: Any) -> Any:
+        if type(entry) is Tensor:
+            return entry
         if isinstance(entry, Column):
             return entry._wrapped()
-        return Constant(entry, self._batch) if isinstance(entry, Constant) else unwrap(entry)
+        if isinstance(entry, Constant) and not isinstance(entry, UnbatchedTensor):
+            return type(entry)(entry, self._batch)
+        return unwrap(entry)
 
     def _become(self, other: Node) -> Self:
         """Take on the contents of `other`. Children stay the same objects, since others may hold them."""

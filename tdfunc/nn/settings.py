@@ -9,6 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from tdfunc.core.node import Node
 from tdfunc.keys import NestedKey, unravel_key
+from tdfunc.transforms.context import SETTINGS
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -83,6 +84,10 @@ def skip_existing() -> bool | list[NestedKey]:
         A bool or a list of keys. It is `False` outside any such block.
     """
     return _local.skipping[-1]
+
+
+# `jit` traces again when these change.
+SETTINGS.append(lambda: (interaction_type(), repr(skip_existing())))
 
 
 def kept_outputs(module: Any, tree: Any) -> tuple[bool, list[NestedKey]]:

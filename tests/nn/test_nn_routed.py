@@ -239,3 +239,95 @@ def test_appending_a_step():
     assert_close(net(X, X)[1], -X * X)
     with pytest.raises(TypeError, match="have names"):
         TensorDictSequential({"first": net}).append(net)
+
+
+def step(source, target, **options):
+    return TensorDictModule(lambda *xs: sum(xs) + 1, source, target, **options)
+
+
+def test_editing_a_sequence_updates_its_keys():
+    net = TensorDictSequential(step("h", "y")).insert(0, step("x", "h")).extend([step("y", "z")])
+    assert (net.in_keys, net.out_keys) == (["x"], ["h", "y", "z"]) and isinstance(net, TensorDictModule)
+    net.select_out_keys("y", "z")[0] = step("w", "h")
+    del net[-1]
+    assert (net.in_keys, net.out_keys, net(w=X).tolist()) == (["w"], ["y"], [3, 4])
+
+
+def test_subsequences_are_found_inside_nested_sequences():
+    first, second, other, last = step("x", "h"), step("h", "y"), step("u", "v"), step("y", "z")
+    inner = TensorDictSequential(first, TensorDictSequential({"second": second, "other": other}))
+    net = TensorDictSequential(inner, last)
+    for options, want in [
+        ({"out_keys": ["h"]}, [first]),
+        ({"out_keys": ["z"]}, [first, second, last]),
+        ({"in_keys": ["h"]}, [second, last]),
+        ({"in_keys": ["x", "u"], "out_keys": ["v"]}, [other]),
+    ]:
+        assert [m for m in net.select_subsequence(**options).modules() if type(m) is TensorDictModule] == want
+    assert net.select_subsequence()[0] is inner and len(inner[1]) == 2
+    inner.select_out_keys("y", "v")
+    assert list(net.select_subsequence(["x"])(TensorDict(x=X)).keys()) == ["x", "y", "z"]
+
+
+@pytest.mark.parametrize("make", [TensorDict, tdfunc.freeze])
+def test_a_sequence_in_place_writes_into_its_input(make):
+    tree = make({"x": X})
+    out = TensorDictSequential(step("x", "h", inplace=False), step(["x", "h"], "y"), inplace=True)(tree)
+    assert list(out.keys()) == ["x", "h", "y"] and (out is tree) == (make is TensorDict)
+
+
+def test_the_in_keys_of_a_subclass_are_normalized():
+    class Declared(TensorDictModuleBase):
+        in_keys = [("a",), ("b", ("c",))]
+
+    assigned = TensorDictModuleBase()
+    assigned.in_keys = (("a",), ("b", ("c",)))
+    assert Declared().in_keys == assigned.in_keys == ["a", ("b", "c")]
+
+
+def test_methods_keywords_and_missing_inputs():
+    class Scaler(nn.Module):
+        def scale(self, x, shift, factor):
+            return x * factor if shift is None else x * factor + shift
+
+    options = {"method": "scale", "method_kwargs": {"factor": 2}, "out_to_in_map": False}
+    module = TensorDictModule(Scaler(), {("n", "a"): "x", "b": "shift"}, "y", strict=False, **options)
+    assert module(TensorDict(n={"a": X}))["y"].tolist() == [2, 4] and module(X, X).tolist() == [3, 6]
+    with pytest.raises(KeyError, match="did not find"):
+        module(TensorDict(b=X))
+
+
+def test_wrappers():
+    wrapper = tdfunc.nn.TensorDictModuleWrapper(pair())
+    assert (wrapper.in_keys, wrapper.out_keys) == (pair().in_keys, pair().out_keys)
+    assert set(copy.deepcopy(wrapper).select_out_keys("sum")(TensorDict(INPUTS)).keys(True, True)) == {
+        "x",
+        ("in", "y"),
+        "sum",
+    }
+    tree = TensorDict(x=X)
+    assert tdfunc.nn.WrapModule(lambda t: TensorDict(y=-t["x"]), inplace=True)(tree) is tree and "y" in tree
+
+
+def test_dispatch():
+    @tdfunc.nn.dispatch(separator="__", source=["a", ("n", "b")], dest=["sum", "_", "rows"])
+    def add(tensordict, factor=1):
+        return tensordict.update(
+            sum=(tensordict["a"] + tensordict["n", "b"]) * factor, rows=torch.ones(tensordict.shape)
+        )
+
+    for got in (add(X, X, 2), add(X, n__b=X, factor=2)):
+        assert_close(got, (4 * X, torch.ones(2)))
+    assert add(tensordict=TensorDict(a=X, n={"b": X}))["rows"].shape == () and add.__name__ == "add"
+    with pytest.raises(TypeError, match="'a' both"):
+        add(X, a=X)
+
+
+def test_reset_parameters_recursive():
+    net = TensorDictSequential(TensorDictModule(nn.Sequential(nn.Linear(2, 2)), "x", "y"))
+    own, outside = tdfunc.from_module(net), torch.zeros_like(tdfunc.from_module(net))
+    before = own.clone()
+    assert (net.reset_parameters_recursive(outside) == outside).all() and outside.all() and (own == before).all()
+    assert net.reset_parameters_recursive() is None and (own != before).all()
+    with pytest.warns(UserWarning, match="nothing was reset"):
+        pair().reset_parameters_recursive()

@@ -150,3 +150,55 @@ def test_params_are_overwritten_outside_autograd(write, expected):
     write(params, TensorDict({"layer": {"w": torch.full([2], 5.0, requires_grad=True)}}, [2]))
     assert params["layer", "w"] is weight and weight.tolist() == expected
     assert weight.is_leaf and weight.requires_grad and torch.is_grad_enabled()
+
+
+def test_params_keep_their_device_until_their_owner_moves():
+    owner = nn.Module()
+    owner.table = TensorDictParams(TensorDict(a={"w": torch.ones(2)}, device="cpu"))
+    assert owner.table.device == owner.table["a"].device == owner.table.clone().device == torch.device("cpu")
+    assert owner.to("meta").table.set(("a", "v"), torch.ones(2))["a", "v"].is_meta and owner.table.device.type == "meta"
+    assert _owner().to("meta").table.device is None
+
+
+@pytest.mark.parametrize("convert", [lambda p: p.clone(), lambda p: p.to("meta"), lambda p: p.double(), copy.deepcopy])
+def test_copies_of_params_keep_ties(convert):
+    params = from_module(tied(), as_module=True)
+    twin = convert(params)
+    assert twin["0", "weight"] is twin["1", "weight"] is not params["0", "weight"]
+
+
+def test_options_of_from_module():
+    net = nn.Sequential(nn.Linear(1, 1), nn.ReLU())
+    net.register_state_dict_post_hook(lambda module, state, *_: state.update({"0.bias": torch.ones(1)}))
+    assert list(from_module(net, filter_empty=False).keys()) == ["0", "1"]
+    assert from_modules(net, net, use_state_dict=True)["0", "bias"].tolist() == [[1], [1]]
+    shared = from_modules(net, net, expand_identical=True)["0", "weight"]
+    assert shared.shape == (2, 1, 1) and shared.data_ptr() == net[0].weight.data_ptr()
+    with pytest.raises(NotImplementedError, match="every step"):
+        from_modules(net, net, lazy_stack=True)
+
+
+def test_from_module_lists_a_lazy_layers_parameters():
+    layer = nn.LazyLinear(2)
+    tree = from_module(layer)
+    with tree.to_module(layer):
+        layer(torch.ones(3))
+    assert tree["weight"].shape == (2, 3)
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_to_module_through_the_state_dict(inplace):
+    net, dest = nn.Linear(1, 1), TensorDict()
+    weight, before = net.weight, net.weight.item()
+    net.register_load_state_dict_pre_hook(lambda module, state, *_: state.update(weight=state["weight"] * 2))
+    with TensorDict(weight=[[3.0]]).to_module(net, use_state_dict=True, inplace=inplace, swap_dest=dest) as old:
+        assert net.weight.item() == 6 and old is dest and old["weight"].item() == before
+    with pytest.raises(KeyError, match="typo"):
+        TensorDict(weight=[[3.0]], typo=1).to_module(net, use_state_dict=True, inplace=inplace)
+    assert net.weight is weight and weight.item() == before
+
+
+def test_plain_tensors_can_stay_plain():
+    net = nn.Linear(1, 1)
+    assert from_module(net).detach().to_module(net, preserve_module_state=False, return_swap=False) is None
+    assert not net(torch.ones(1)).requires_grad
