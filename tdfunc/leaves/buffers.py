@@ -44,7 +44,8 @@ def flat_kind(leaf: Ragged, exact: bool) -> tuple[torch.dtype, Shape] | None:
         return None
     if (table := leaf._flat_table()) is not None:
         return None if table.dim else (table.values.dtype, tuple(table.values.shape[1:]))
-    kinds, empty = set(), set()
+    kinds: set[tuple[torch.dtype, Shape]] = set()
+    empty = kinds.copy()
     for entry, n in leaf._samples():
         if entry is None or not is_dense(entry) or entry.ndim == n:
             return None

@@ -95,6 +95,7 @@ def listed_rows(entry: object, dtype: torch.dtype | None = None) -> Ragged | Non
     Lists of unequal length become such a column, or a constant until their tree has a batch size. Their floats get
     `dtype` if that is a floating-point one.
     """
+    shape: Shape
     if isinstance(entry, Constant) and entry._listed:
         values, shape = entry.data, (len(entry.data),)
     elif isinstance(entry, Column) and not is_text(entry):
@@ -104,7 +105,9 @@ def listed_rows(entry: object, dtype: torch.dtype | None = None) -> Ragged | Non
     if not any([type(value) is list for value in values]) or not set(map(type, values)) <= {list, type(None)}:
         return None
     try:
-        rows = ragged([value or [] for value in values], dtype if dtype and dtype.is_floating_point else None)
+        rows = ragged(lists := [value or [] for value in values])
+        if dtype is not None and dtype.is_floating_point and rows.dtype == torch.get_default_dtype() != dtype:
+            rows = ragged(lists, dtype)
     except (TypeError, ValueError):
         return None
     return rows._with(rows._codes.view(shape))

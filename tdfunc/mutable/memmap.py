@@ -295,7 +295,7 @@ class Memmap(Writable):
             leaf = MemoryMappedTensor.from_tensor(tensor, copy_data=copy_data)
         else:
             leaf = add_tensor(place.path, place.key + path, tensor, not copy_data, existsok)
-        self.unlock_().set(path, leaf)  # type: ignore[attr-defined]
+        self.unlock_().set(path, leaf)
         opened(self, place.path, True, place.key)
         return leaf
 

@@ -80,7 +80,7 @@ def load(
 
 
 @overload
-def allocate(
+def allocate(  # type: ignore[overload-overlap]
     path: FilePath | None, like: Record, batch_size: BatchSize, *, sparse: bool = ..., exists: Exists = ...
 ) -> Record: ...
 @overload

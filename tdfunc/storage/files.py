@@ -132,25 +132,31 @@ def _discard(draft: str) -> None:
             os.unlink(path)
 
 
-def _discard_abandoned(drafts: str) -> None:
+def _discard_abandoned(drafts: str, own: str) -> None:
     """Delete what killed processes left. Locks may not reach other machines, so their drafts go by age."""
-    for name in os.listdir(drafts):
-        draft = os.path.join(drafts, name.removesuffix(".lock"))
+    for name in {name.removesuffix(".lock") for name in os.listdir(drafts)} - {os.path.basename(own)}:
+        draft = os.path.join(drafts, name)
         with contextlib.suppress(OSError):
             with open(draft + ".lock", "r+b") as lock:
                 free = system.try_lock(lock.fileno())
                 age = time.time() - os.stat(draft if os.path.exists(draft) else lock.name).st_mtime
-                known = free and name.startswith(_host()) and os.path.exists(draft)
-            if known or (free is not False and age > _ABANDONED_SECONDS):
+                if not (free and name.startswith(_host())) and (free is False or age < _ABANDONED_SECONDS):
+                    continue
                 _discard(draft)
+            _discard(draft)  # Windows deletes no file that is open
 
 
-def _new_lock(draft: str) -> BinaryIO:
+def _new_draft(drafts: str) -> tuple[str, BinaryIO]:
+    """A name for a draft, and its lock. Another save may sweep the folder or the lock away before it is taken."""
     while True:
+        draft = os.path.join(drafts, f"{_host()}-{secrets.token_hex(8)}")
         with contextlib.suppress(FileExistsError):
-            os.mkdir(os.path.dirname(draft))
-        with contextlib.suppress(FileNotFoundError):  # another save has just removed the empty folder
-            return open(draft + ".lock", "xb")
+            os.mkdir(drafts)
+        with contextlib.suppress(FileNotFoundError):
+            lock = open(draft + ".lock", "xb")
+            if system.try_lock(lock.fileno()) is not False and os.path.exists(lock.name):
+                return draft, lock
+            lock.close()
 
 
 @contextlib.contextmanager
@@ -162,12 +168,10 @@ def replacing(path: str, overwrite: bool = True) -> Iterator[str]:
     """
     os.makedirs(folder := os.path.dirname(path), exist_ok=True)
     drafts = os.path.join(folder, f".tdfunc-drafts-{getattr(os, 'getuid', int)()}")
-    draft = os.path.join(drafts, f"{_host()}-{secrets.token_hex(8)}")
+    draft, lock = _new_draft(drafts)
     try:
-        with naming(path), _new_lock(draft) as lock:
-            while system.try_lock(lock.fileno()) is False:  # another save is looking at it
-                time.sleep(0.01)
-            _discard_abandoned(drafts)
+        with naming(path), lock:
+            _discard_abandoned(drafts, draft)
             open(draft, "xb").close()
             copy_mode(path, draft)
             yield draft

@@ -18,6 +18,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from store_tools import in_child
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.data import DataLoader
@@ -37,13 +38,6 @@ def sample(rows=4):
 
 def sent(value):
     return pickle.loads(ForkingPickler.dumps(value))
-
-
-def in_child(fn):
-    child = multiprocessing.get_context("fork").Process(target=fn)
-    child.start()
-    child.join()
-    return child.exitcode
 
 
 @given(tree=trees(cls=TensorDict, min_batch_dims=1), data=st.data())

@@ -13,8 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
 import tdfunc
-from tdfunc import TensorDict, freeze
-from tdfunc.leaves.lists import ragged
+from tdfunc import TensorDict, freeze, ragged
 from tdfunc.testing import assert_close, indices
 
 LENGTHS = st.lists(st.sampled_from([0, 1, 2, 3, 70]), min_size=1, max_size=6)
@@ -53,7 +52,7 @@ def test_padding_follows_torch(lengths, dtype, side, flat):
     rows = rows_of(lengths, features=(2,))
     typed = [row.to(dtype) for row in rows]
     tree = tree_of(typed) if flat else tdfunc.lazy_stack([{"r": row} for row in typed])
-    out, want = tdfunc.core.padding.to_padded(tree, 0, "real", side), pad_sequence(rows, True, 0, side)
+    out, want = tree.to_padded_tensor(0, "real", side), pad_sequence(rows, True, 0, side)
     assert_close(out["r"], want.to(dtype), rtol=0, atol=0)
     assert_close(out["real", "r"], want != 0)
 
@@ -136,6 +135,7 @@ def test_rows_can_be_written_and_computed_with():
         lambda td: td[0, :, :2],
         lambda td: td[1].permute(1, 0)[::2],
         lambda td: td.permute(2, 1, 0)[1:, :, 0],
+        lambda td: td.reshape(2, 6)[1, 1:5],
         lambda td: td[0, 1, 2],
         lambda td: td.detach(),
         lambda td: td.data[1:],
@@ -197,3 +197,17 @@ def test_many_separate_rows_reach_a_forkserver_worker():
     rows = rows_of([1 + i % 7 for i in range(300)])
     tree = freeze({"r": rows, "i": torch.arange(300)}, [300])
     holds(tdfunc.cat(list(DataLoader(tree, 100, num_workers=1, multiprocessing_context="forkserver"))), rows)
+
+
+def test_even_and_uneven_lists_join():
+    even, uneven = freeze({"ids": [[1, 2], [3, 4]]}, [2]), freeze({"ids": [[5], []]}, [2])
+    joined = tdfunc.cat([even, uneven, freeze({"ids": ragged([[6]])}, [1])])
+    assert [row.tolist() for row in joined["ids"]] == [[1, 2], [3, 4], [5], [], [6]]
+    assert tdfunc.cat([freeze({"ids": [[], []]}, [2]), uneven])["ids"].dtype == torch.int64
+    with pytest.raises(ValueError, match="'ids'"):
+        tdfunc.cat([even, freeze({"ids": ["a"]}, [1])])
+
+
+def test_equal_strings_make_a_column_in_pad_sequence():
+    out = tdfunc.pad_sequence([freeze({"x": torch.ones(n), "label": "cat", "unset": None}) for n in (1, 2)])
+    assert out["label"].tolist() == ["cat", "cat"] and out["unset"] is None

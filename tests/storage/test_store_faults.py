@@ -3,12 +3,10 @@
 import errno
 import functools
 import json
-import multiprocessing
 import operator
 import os
 import resource
 import shutil
-import signal
 import sys
 import threading
 
@@ -16,13 +14,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from store_tools import FORK, files, in_child, killed_at, on_call
 
 import tdfunc
 from tdfunc import freeze
 from tdfunc.storage.store import reader
 from tdfunc.testing import assert_close
-
-FORK = multiprocessing.get_context("fork")
 
 
 def version(n, rows=50):
@@ -36,45 +33,15 @@ def whole(folder):
     return int(tree["n"])
 
 
-def in_child(fn, *args):
-    child = FORK.Process(target=fn, args=args)
-    child.start()
-    child.join()
-    return child.exitcode
-
-
-def files(folder):
-    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
-def on_call(step, action):
-    """Run `action` just before the call, of those into the operating system or a file, that has this number."""
-    left = [step]
-
-    def watch(frame, event, fn):
-        names = ("open", "write", "flush", "fsync", "mkdir", "replace", "unlink", "rmdir", "flock")
-        if event == "c_call" and fn.__name__ in names and "tdfunc" in frame.f_code.co_filename:
-            left[0] -= 1
-            if left[0] == -1:
-                action()
-
-    sys.setprofile(watch)
-
-
 def test_a_kill_before_any_call_of_a_save_leaves_the_old_or_the_new_tree(tmp_path):
-    def killed(step):
-        on_call(step, lambda: os.kill(os.getpid(), signal.SIGKILL))
-        tdfunc.save(version(2), tmp_path)
-
     seen = []
     while True:
         tdfunc.save(version(1), tmp_path)
         assert len(files(tmp_path)) == 4, "a save clears away what a killed one left"
-        code = in_child(killed, len(seen))
-        if code != -signal.SIGKILL:
+        if not killed_at(len(seen), lambda: tdfunc.save(version(2), tmp_path)):
             break
         seen.append(whole(tmp_path))
-    assert code == 0 and seen == sorted(seen) and seen.count(1) > 10 and seen.count(2) > 3
+    assert seen == sorted(seen) and seen.count(1) > 10 and seen.count(2) > 3
 
 
 def test_an_interrupt_before_any_call_of_a_save_leaves_the_old_or_the_new_tree(tmp_path):

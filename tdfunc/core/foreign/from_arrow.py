@@ -98,6 +98,8 @@ def from_arrow(array: Any) -> Any:
         array = _whole(array, pa)
     if types.is_dictionary(array.type):
         array = array.dictionary_decode()
+    if array.type == pa.time64("ns"):
+        array = array.cast(pa.time64("us"))  # raises, where Python's `time` would silently drop the nanoseconds
     kind = array.type
     if array.null_count:
         pass  # a gap is no number, and NaN in its place would round large integers

@@ -44,13 +44,18 @@ def _numbers(tensor: Tensor, pa: Any) -> Any:
 
 
 def python_values(values: list[Any], pa: Any) -> Any:
-    """Python values as an Arrow array."""
+    """Python values as an Arrow array. Arrow infers microseconds for times, which would round those of pandas."""
     try:
-        return pa.array(values)
+        array = pa.array(values)
+        if "[us" in str(kind := array.type) and array.to_pylist() != values:
+            finer = pa.timestamp("ns", kind.tz) if pa.types.is_timestamp(kind) else pa.duration("ns")
+            if (array := pa.array(values, finer)).to_pylist() != values:
+                raise pa.ArrowInvalid("they are times of different kinds")
     except (pa.ArrowException, OverflowError, UnicodeError) as error:
         raise TypeError(
             f"Arrow has no one type for these values ({error}). Convert them, or exclude this key."
         ) from None
+    return array
 
 
 def _column(column: Column, pa: Any) -> Any:

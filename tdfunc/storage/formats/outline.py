@@ -72,6 +72,7 @@ class Outliner:
             return {"kind": "constant", "value": to_json(entry.data)}, entry
         if is_dense(entry):
             return {"kind": "tensor", "dtype": dtype_name(array_of(entry).dtype)}, entry
+        found: Description
         if not isinstance(entry, Column):
             flat, shape = flat_rows(entry)
             found = {"kind": "jagged" if is_jagged(entry) else "rows", "dtype": dtype_name(array_of(flat.values).dtype)}
@@ -148,8 +149,8 @@ def _leaf(leaf: Any, found: Description) -> Any:
             return Column._from_flat([from_json(json.loads(text)) for text in column._flat()], tuple(column.shape))
         case "constant":  # in a table it is repeated in each row, where another tool may have changed it
             value = from_json(found["value"])
-            rows = [] if leaf is None else as_column(leaf, tuple(lead_shape(leaf) or ()))._flat()
-            return Constant(value) if all([row == value for row in rows]) else leaf
+            cells = [] if leaf is None else as_column(leaf, tuple(lead_shape(leaf) or ()))._flat()
+            return Constant(value) if all([cell == value for cell in cells]) else leaf
     rows = _rows(leaf, found)._map(lambda x: _narrowed(x, dtype_named(found["dtype"])))
     rows._jagged = int(found["kind"] == "jagged")
     return rows._settle(rows._codes) if rows._jagged else rows

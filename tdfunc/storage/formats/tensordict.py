@@ -26,7 +26,7 @@ from tdfunc.leaves.ragged import Ragged
 from tdfunc.storage.codec import checks
 from tdfunc.storage.codec.arrays import dtype_named
 from tdfunc.storage.codec.checks import check_node, damaged, field, reading, sizes
-from tdfunc.storage.codec.nodes import Build, Record, check_stored_depth
+from tdfunc.storage.codec.nodes import Build, Record, check_stored_depth, describe_node
 from tdfunc.storage.codec.tables import READ_ONLY, BlockTable, Pack
 from tdfunc.storage.files import check_folder, open_file
 from tdfunc.storage.formats.request import Request
@@ -167,9 +167,8 @@ class Reader:
         node = self.entry(inner, ())
         if not isinstance(node, Node):
             raise ValueError(f"a {name} holds no tree")
-        return self.build(
-            {**entries_of(node), **plain}, batch_of(node), names_or_none(node.names), Record(name, None), root
-        )  # type: ignore[attr-defined]
+        names = names_or_none(describe_node(node)["names"] or ())
+        return self.build({**entries_of(node), **plain}, batch_of(node), names, Record(name, None), root)
 
     def _node(self, at: Path, meta: dict[str, Any], root: bool) -> Node:
         batch, entries = sizes(meta, "shape"), {key: found for key, found in meta.items() if type(found) is dict}

@@ -1,5 +1,6 @@
 """The files of `torch.save`, which are read into memory."""
 
+import errno
 import pickle
 from collections.abc import Mapping
 from typing import Any
@@ -40,7 +41,9 @@ def open_torch(path: str, request: Request) -> Node:
     try:
         with open(path, "rb") as file:
             found = torch.load(file, map_location="cpu", weights_only=not request.allow_pickle)
-    except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError) as error:
+    except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, OSError) as error:
+        if getattr(error, "errno", None) not in (None, errno.EINVAL):  # which is a seek before the start of the file
+            raise
         if "GLOBAL" not in str(error) and "TorchScript" not in str(error):
             raise damaged(path, str(error).splitlines()[0] if str(error) else "it ends too soon") from error
         raise StoreError(

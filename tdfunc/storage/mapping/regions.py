@@ -94,7 +94,8 @@ class Region:
         return hash((self.identity, self.offset if isinstance(self.file, Scratch) else 0))
 
     def _map_open(self, fd: int, dtype: torch.dtype) -> Tensor:
-        return self.over(*(system.map_bytes(fd, self.offset, self.size, self.shared) if self.size else (b"", 0)), dtype)
+        buffer, start = system.map_bytes(fd, self.offset, self.size, self.shared) if self.size else (b"", 0)
+        return self.over(buffer, start, dtype)
 
     def over(self, buffer: Any, start: int, dtype: torch.dtype) -> Tensor:
         """The bytes as a flat tensor, given a buffer that maps them from `start` on."""

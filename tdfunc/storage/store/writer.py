@@ -33,7 +33,7 @@ def _from_list(values: list[Any], stored: Description | None) -> Any:
     if stored is not None and stored["kind"] in ("column", "constant"):
         return column(values)
     array = stored and stored.get("values", stored)
-    dtype = dtype_named(array["dtype"]) if array and "dtype" in array and array["shape"][0] else None
+    dtype = dtype_named(array["dtype"]) if array and "dtype" in array and all(array["shape"]) else None
     if (tensor := from_numbers(values)) is None:
         rows = listed_rows(column(values), dtype) if set(map(type, values)) == {list} else None
         return values if rows is None else rows if dtype is None else rows._map(lambda x: cast_exactly(x, dtype))
