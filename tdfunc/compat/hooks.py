@@ -116,6 +116,10 @@ class _TensorDictHooks:
 
 
 class _RecordHooks:
+    def __getattr__(self: Any, name: str) -> Any:
+        """torchrl wraps this method. Fields are properties here, so it has nothing to find."""
+        return object.__getattribute__(self, name)
+
     @property
     def _tensordict(self: Any) -> Tree:
         """A plain tree over the record's own dict of entries, so that a change to one shows in the other."""
@@ -207,5 +211,5 @@ def attach() -> None:
         (nn.CompositeDistribution, _CompositeHooks),
     ]:
         for name, value in vars(hooks).items():
-            if name == "__init__" or not name.startswith("__"):
+            if name in ("__init__", "__getattr__") or not name.startswith("__"):
                 setattr(target, name, value)

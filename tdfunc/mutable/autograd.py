@@ -9,7 +9,7 @@ from torch import Tensor
 from tdfunc._torch import view_base
 from tdfunc.core.node import Node
 from tdfunc.core.pairwise import map_nodes
-from tdfunc.core.traverse import divide, walk
+from tdfunc.core.traverse import divide, tensors_in, walk
 from tdfunc.errors import MismatchError
 from tdfunc.leaves.base import Viewing
 from tdfunc.leaves.ragged import Ragged
@@ -18,7 +18,7 @@ from tdfunc.tree.base import Tree
 
 
 def _tensors(entry: object) -> list[Tensor]:
-    """The tensors that an entry holds. Unlike `tensors_in`, it gives those behind ragged rows and not slices of them."""
+    """The tensors of an entry. Unlike `tensors_in`, it gives those behind ragged rows, and not slices of them."""
     if isinstance(entry, Node):
         return [x for _, leaf in walk(entry) for x in _tensors(leaf)]
     if isinstance(entry, Ragged):

@@ -71,7 +71,7 @@ class KeyMutation(Writable):
             keys: Their keys.
             default: What the new tree has in place of a missing entry.
             strict: Raise for a missing key, unless there is a `default`. Otherwise the default is `None`.
-            filter_empty: Also remove the children that lose their last leaf.
+            filter_empty: Also remove the children that are left with no leaf.
 
         Returns:
             The new tree.
@@ -79,9 +79,8 @@ class KeyMutation(Writable):
         taken = self.select(*keys, strict=strict and default is MISSING)
         taken.update({key: None if default is MISSING else default for key in keys if key not in self})
         paths = [as_path(key) for key in keys if key in self]
-        rest = self.exclude(*paths)
-        parents = [path[:i] for path in paths for i in range(1, len(path))] if filter_empty else []
-        Edit(self, in_place=True).remove(paths + [path for path in parents if is_hollow(find(rest, path))])
+        rest = walk(self.exclude(*paths), branches=True) if filter_empty else []
+        Edit(self, in_place=True).remove(paths + [path for path, entry in rest if is_hollow(entry)])
         return taken
 
     def split_keys(
