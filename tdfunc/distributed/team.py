@@ -16,6 +16,8 @@ from tdfunc.distributed.wire import as_bytes, as_tensor
 from tdfunc.errors import KeyMismatchError, MismatchError
 from tdfunc.storage.codec.values import dumps
 
+#: Newer versions of torch have renamed this collective, and warn about its old name.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 #: Another rank's error is raised here as the first of these types that it matches.
 _ERRORS = (KeyMismatchError, MismatchError, TypeError, IndexError, ValueError, FileNotFoundError, OSError, RuntimeError)
 
@@ -58,23 +60,26 @@ class Team:
         move(text)
         return json.loads(as_bytes(text))
 
-    def gather(self, data: Tensor, lengths: Sequence[int]) -> list[Tensor]:
-        """Every rank's flat `data`, whose `lengths` are known to all."""
+    def gather(self, data: Tensor, lengths: Sequence[int], kind: str) -> list[Tensor]:
+        """Every rank's flat `data`, whose `lengths` are known to all, on a device of this `kind`."""
         rows = data.new_empty(len(lengths), max(lengths))
         if rows.numel():
-            padded = torch.nn.functional.pad(data, (0, max(lengths) - len(data)))
-            dist.all_gather_into_tensor(rows.view(-1), padded, self.group)
+            _all_gather(rows.view(-1), torch.nn.functional.pad(data, (0, max(lengths) - len(data))), self.group)
+        rows = rows.to(kind)  # all at once, since each copy to the host waits for the device
         return [row[:length] for row, length in zip(rows, lengths, strict=True)]
+
+    def _gather_bytes(self, data: bytes, lengths: Sequence[int]) -> list[bytes]:
+        return [as_bytes(row) for row in self.gather(as_tensor(data).to(self.carrier()), lengths, "cpu")]
 
     def _exchange(self, value: Any) -> list[Any]:
         """Every rank's `value`. Where all are equal, as they mostly are, only digests travel."""
         text = dumps(value)
         stamp = len(text).to_bytes(8) + hashlib.sha256(text).digest()
-        stamps = [as_bytes(x) for x in self.gather(as_tensor(stamp).to(self.carrier()), [len(stamp)] * len(self.ranks))]
+        stamps = self._gather_bytes(stamp, [len(stamp)] * len(self.ranks))
         if set(stamps) == {stamp}:
             return [value] * len(stamps)
-        texts = self.gather(as_tensor(text).to(self.carrier()), [int.from_bytes(x[:8]) for x in stamps])
-        return [json.loads(as_bytes(x)) for x in texts]
+        texts = self._gather_bytes(text, [int.from_bytes(x[:8]) for x in stamps])
+        return [json.loads(x) for x in texts]
 
     @contextlib.contextmanager
     def together(self) -> Iterator[Notes]:

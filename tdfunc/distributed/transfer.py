@@ -130,7 +130,7 @@ def all_gather(tree: T, *, dim: int | str = 0, group: dist.ProcessGroup | None =
     lengths = [{name: length for name, _, length in layout(header)} for header in notes.all]
     for name, kind in {name: kind for header in notes.all for name, kind, _ in layout(header)}.items():
         data = mine.buffers.get(name, torch.empty(0, dtype=torch.uint8, device=team.carrier(kind)))
-        for parcel, part in zip(parcels, team.gather(data, [own.get(name, 0) for own in lengths]), strict=True):
+        for parcel, part in zip(parcels, team.gather(data, [own.get(name, 0) for own in lengths], kind), strict=True):
             parcel.buffers[name] = part
     with team.together():
         classes = _classes(tree)

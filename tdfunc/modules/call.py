@@ -18,6 +18,7 @@ from tdfunc.errors import MismatchError, show
 from tdfunc.modules.copy import Binding
 from tdfunc.modules.state import ModuleTensors, Place, distinct, locate, module_tensors
 from tdfunc.modules.vmap_rules.layers import adapt
+from tdfunc.transforms.context import note_module
 from tdfunc.tree.frozen import FrozenTensorDict
 
 
@@ -55,6 +56,7 @@ def bind(
     module: Module, replaced: dict[int, Tensor], inputs: Any, method: MethodType | None = None
 ) -> tuple[Module, Callable[..., Any]]:
     """A copy of `module` for one call with `inputs`, and the function that runs it, or that runs its `method`."""
+    note_module(module)
     binding = Binding(module, replaced)
     entry = binding.module if method is None else functools.partial(_run_method, binding.module, method)
     return binding.module, adapt(binding.layers, inputs, entry)

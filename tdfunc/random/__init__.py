@@ -7,6 +7,7 @@ from tdfunc._public import publish as _publish
 from tdfunc.random.continuous import normal, truncated_normal, uniform
 from tdfunc.random.discrete import bernoulli, categorical, choice, permutation, randint
 from tdfunc.random.keys import fold_in, key, split
+from tdfunc.random.native import register as _register_native_code
 from tdfunc.random.noise import normal_like, uniform_like
 from tdfunc.random.redirect import use
 
@@ -28,3 +29,4 @@ __all__ = [
 ]
 
 _publish(globals(), __all__)
+_register_native_code()

@@ -7,11 +7,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch._C import _functorch
 from torch.utils import _python_dispatch
 
-TorchDispatchMode = _python_dispatch.TorchDispatchMode
+from tdfunc._torch import TorchDispatchMode, is_intercepted, running_transforms  # noqa: F401
+
 #: The samplers behind `torch.distributions.Gamma` and `Dirichlet`, and the derivative of a gamma sample by its shape.
 standard_gamma, sample_dirichlet = torch._standard_gamma, torch._sample_dirichlet
 standard_gamma_grad = torch._standard_gamma_grad
@@ -19,17 +18,6 @@ standard_gamma_grad = torch._standard_gamma_grad
 POOLING_SAMPLES = "_random_samples"
 #: `(weight, mode)` gives the fan that Kaiming's initialization divides by.
 kaiming_fan = torch.nn.init._calculate_correct_fan
-
-
-def is_plain_eager(tensor: Tensor) -> bool:
-    """Whether no transform, tracer or dispatch mode watches `tensor`, so that NumPy may compute with it."""
-    watched = torch._C._are_functorch_transforms_active() or torch._C._len_torch_dispatch_stack()
-    return type(tensor) is Tensor and not watched and not _functorch.is_functorch_wrapped_tensor(tensor)
-
-
-def vmap_levels() -> int:
-    """How many of the transforms around this code are a vmap."""
-    return sum([level.key() == _functorch.TransformType.Vmap for level in _functorch.get_interpreter_stack() or ()])
 
 
 @contextlib.contextmanager
@@ -82,14 +70,30 @@ def running_checkpoints() -> list[tuple[Any, str]]:
     return found
 
 
-def teach_inductor(op: Any, lower: Callable[..., Any]) -> None:
-    """If inductor is loaded, have it compile `op` as `lower(its module of lowerings, *arguments)` says.
+def teach_inductor(op: Any, element: Callable[..., Any], dtype: torch.dtype) -> None:
+    """If inductor is loaded, have it compute each element of the pointwise `op` as `element(its ops, *operands)`.
 
     Call this from the operator's fake kernel, which runs before each compilation.
     """
     lowering = sys.modules.get("torch._inductor.lowering")
-    if lowering is not None and op not in lowering.lowerings:
-        lowering.register_lowering(op, type_promotion_kind=None)(functools.partial(lower, lowering))
+    if lowering is None or op in lowering.lowerings:
+        return
+
+    @lowering.register_lowering(op, broadcast=True, type_promotion_kind=None)
+    def lower(*operands: Any) -> Any:
+        result = lowering.make_pointwise(functools.partial(element, lowering.ops), override_return_dtype=dtype)(
+            *operands
+        )
+        result.realize()  # or each reader would compute it again
+        return result
+
+
+@contextlib.contextmanager
+def suspended(mode: TorchDispatchMode) -> Iterator[None]:
+    """A block that a dispatch mode does not slow down, provided that no other was opened after it."""
+    is_innermost = _python_dispatch._get_current_dispatch_mode() is mode
+    with _python_dispatch._pop_mode_temporarily() if is_innermost else contextlib.nullcontext():
+        yield
 
 
 #: What both of torch's `weight_norm` compute a weight with.

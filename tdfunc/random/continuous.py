@@ -15,24 +15,27 @@ from tdfunc.random.arguments import (
     result_shape,
     widest_float,
 )
-from tdfunc.random.threefry import random_bits
+from tdfunc.random.threefry import few_bits, random_bits
 from tdfunc.typing import Shape
 
 #: For each dtype, the bits in its mantissa, and how many lower random bits JAX passes over to take them.
 _BITS = {torch.float64: (52, 12), torch.float32: (23, 9), torch.float16: (10, 6), torch.bfloat16: (7, 1)}
 
 
-def unit_interval(key: Tensor, shape: Shape, dtype: torch.dtype, scale: int = 1) -> Tensor:
-    """Uniform multiples of the dtype's epsilon in [0, 1), times `scale`, a power of 2. Nothing is checked."""
-    kept, skipped = _BITS[dtype]
-    bits = random_bits(key, shape, wide=dtype is torch.float64)
-    return ((bits >> skipped) & (2**kept - 1)).to(dtype).mul_(scale * 2.0**-kept)
+def unit_interval(key: Tensor, shape: Shape, dtype: torch.dtype, scale: int = 1, shift: float = 0.0) -> Tensor:
+    """Uniform multiples of the dtype's epsilon in [0, 1), times `scale` plus `shift`, which must need no rounding."""
+    (kept, skipped), wide = _BITS[dtype], dtype is torch.float64
+    mask, step = 2**kept - 1, scale * 2.0**-kept
+    if (bits := few_bits(key, shape, wide)) is not None:
+        return torch.from_numpy(((bits >> skipped & mask) * step + shift).reshape(shape)).to(dtype)
+    drawn = (random_bits(key, shape, wide) >> skipped & mask).to(dtype).mul_(step)
+    return drawn.add_(shift) if shift else drawn
 
 
 def standard_normal(key: Tensor, shape: Shape, dtype: torch.dtype) -> Tensor:
     """`normal`, with nothing checked."""
     just_above_minus_one = 2.0 ** -(_BITS[dtype][0] + 1) - 1
-    return unit_interval(key, shape, dtype, 2).add_(just_above_minus_one).erfinv().mul_(math.sqrt(2))
+    return unit_interval(key, shape, dtype, 2, just_above_minus_one).erfinv().mul_(math.sqrt(2))
 
 
 def gumbel(key: Tensor, shape: Shape, dtype: torch.dtype) -> Tensor:

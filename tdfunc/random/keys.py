@@ -2,12 +2,15 @@
 
 import numbers
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from tdfunc.random.arguments import ShapeLike, as_key, as_shape, describe, is_integer, require
-from tdfunc.random.threefry import WORD, random_bits, threefry
+from tdfunc.random.threefry import WORD, few_bits, random_bits, threefry
 from tdfunc.typing import Device
+
+_WORD_SHIFTS = np.array([32, 0])
 
 
 def _as_int64(value: object, name: str, device: Device | None) -> Tensor:
@@ -57,7 +60,10 @@ def split(key: Tensor, num: ShapeLike = 2) -> Tensor:
     Returns:
         Keys, in a tensor of shape `[*key.shape[:-1], num, 2]`.
     """
-    return _as_keys(random_bits(as_key(key), as_shape(num, "num"), wide=True))
+    key, shape = as_key(key), as_shape(num, "num")
+    if (bits := few_bits(key, shape, wide=True)) is not None:
+        return torch.from_numpy((bits[:, None] >> _WORD_SHIFTS & WORD).reshape(*shape, 2))
+    return _as_keys(random_bits(key, shape, wide=True))
 
 
 def fold_in(key: Tensor, data: int | Tensor) -> Tensor:

@@ -54,15 +54,16 @@ def _cannot_follow(operation: object) -> RuntimeError:
 class _Redirect(TorchFunctionMode):
     """Calls the stand-ins."""
 
-    def __init__(self, stream: KeyStream) -> None:
+    def __init__(self, stream: KeyStream, guard: "_RefuseGenerators") -> None:
         super().__init__()
-        self.stream = stream
+        self.stream, self.guard = stream, guard
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         self.stream.check_writes()
         if func in _STAND_INS:
-            return self._draw(func, args, dict(kwargs))
+            with _torch.suspended(self.guard):
+                return self._draw(func, args, dict(kwargs))
         if func in _BODIES:
             with self:
                 return _BODIES[func](*args, **kwargs)
@@ -138,7 +139,8 @@ def use(key: Tensor) -> Iterator[None]:
         A context manager. Blocks may nest, and the innermost one counts.
     """
     stream = KeyStream(as_single_key(key, "random.use"), use)
-    with opened(stream), _Redirect(stream), _torch.in_this_thread(_RefuseGenerators()):
+    guard = _RefuseGenerators()
+    with opened(stream), _Redirect(stream, guard), _torch.in_this_thread(guard):
         yield
     stream.check_writes()
 

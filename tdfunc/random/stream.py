@@ -18,6 +18,10 @@ _UNMAPPED = (
 )
 
 
+def _vmap_depth() -> int:
+    return sum([name == "Vmap" for _, name, _ in _torch.running_transforms()])
+
+
 class KeyStream(HiddenState):
     """The key of a `use` block. Each draw splits it, takes the second half, and leaves the first for the next draw.
 
@@ -31,12 +35,12 @@ class KeyStream(HiddenState):
         self._use = use
         self.newest: Callable[[], Tensor | None] | None = None
         self.unwritten: Callable[[], Tensor | None] | None = None
-        self._vmap_levels = _torch.vmap_levels()
+        self._vmap_depth = _vmap_depth()
         self._checkpoints = weakref.WeakSet([holder for holder, _ in _torch.running_checkpoints()])
 
     def next_key(self, device: torch.device) -> Tensor:
         """The key for one draw."""
-        if _torch.vmap_levels() > self._vmap_levels:
+        if _vmap_depth() > self._vmap_depth:
             raise RuntimeError(
                 "a draw inside vmap cannot follow a random.use that was opened outside it. Give each member a key from "
                 "random.split, and open random.use inside the mapped function."

@@ -1,11 +1,11 @@
 """Threefry-2x32 with 20 rounds, the hash that turns a key and a counter into two random 32-bit words.
 
-It is one operator, since its 130 steps would cost eager torch 300 us a call, and torch's compiler seconds for each use.
-The rounds are written once, and run on four kinds of word:
+It is one operator, since its 130 steps would cost eager torch 300 us a call, and torch.compile seconds for each use.
+The rounds are written once, and run on several kinds of word:
 
 - On a CPU, NumPy arrays, or for a few counters one long Python integer that holds them side by side.
 - On other devices, int32 tensors.
-- In the compiler, its symbols for one element, so that the hash is fused with what follows it.
+- In `jit` (see `native.py`) and in torch.compile, symbols for one element, so that the hash is fused with what follows.
 """
 
 import functools
@@ -20,6 +20,7 @@ from torch import Tensor
 
 from tdfunc.leaves.base import with_ndim
 from tdfunc.random import _private as _torch
+from tdfunc.transforms.context import is_tracing
 from tdfunc.typing import Shape
 
 #: Keeps the low 32 bits of a wider integer.
@@ -29,11 +30,11 @@ _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 #: Up to this many counters, a Python integer is quicker than NumPy.
 _FEW = 256
 #: NumPy takes this many counters at a time, so that its arrays stay in the cache.
-_BLOCK = 32768
+_BLOCK = 65536
 
 
-def _rounds(
-    key0: Any, key1: Any, counter: Any, rotate: Callable[[Any, int], Any], constant: Callable[[int], Any] = int
+def rounds(
+    key0: Any, key1: Any, counter: Any, *, rotate: Callable[[Any, int], Any], constant: Callable[[int], Any] = int
 ) -> tuple[Any, Any]:
     """The hash of the counter pair `(0, counter)`. `constant` turns a Python number into an operand."""
     schedule = (key0, key1, key0 ^ key1 ^ constant(_PARITY))
@@ -55,7 +56,7 @@ def _side_by_side(count: int) -> tuple[int, int]:
     return sum([1 << 64 * i for i in range(count)]), sum([i << 64 * i for i in range(count)])
 
 
-def _hash_few(key: Tensor, count: int, wide: bool) -> NDArray[Any]:
+def _hash_few(key: Tensor, count: int, wide: bool) -> NDArray[np.int64]:
     """One key, and the counters below `count`. Carries and shifts spill into the unused half of each word's 64 bits."""
     (ones, counters), (key0, key1) = _side_by_side(count), key.tolist()
     mask = WORD * ones
@@ -64,9 +65,9 @@ def _hash_few(key: Tensor, count: int, wide: bool) -> NDArray[Any]:
         x &= mask
         return (x << distance | x >> (32 - distance)) & mask
 
-    first, second = _rounds((key0 & WORD) * ones, (key1 & WORD) * ones, counters, rotate, ones.__mul__)
-    bits = (first & mask) << 32 | second & mask if wide else first ^ second
-    return np.frombuffer(bits.to_bytes(8 * count, "little"), "<i8").astype(np.int64 if wide else np.int32)
+    first, second = rounds((key0 & WORD) * ones, (key1 & WORD) * ones, counters, rotate=rotate, constant=ones.__mul__)
+    bits = (first & mask) << 32 | second & mask if wide else (first ^ second) & mask
+    return np.frombuffer(bits.to_bytes(8 * count, "little"), "<i8")
 
 
 def _rotate_array(x: NDArray[np.uint32], distance: int) -> NDArray[np.uint32]:
@@ -76,29 +77,27 @@ def _rotate_array(x: NDArray[np.uint32], distance: int) -> NDArray[np.uint32]:
     return x
 
 
-def _hash_with_numpy(key: Tensor, counters: Tensor, wide: bool) -> Tensor:
-    words = key.numpy().astype(np.uint32)
-    operands = [words[..., 0], words[..., 1], counters.numpy().view(np.uint32)]
+def _hash_with_numpy(wide: bool, key0: Tensor, key1: Tensor, counters: Tensor) -> Tensor:
+    operands = [key0.numpy().astype(np.uint32), key1.numpy().astype(np.uint32), counters.numpy().view(np.uint32)]
     shape = np.broadcast_shapes(*[x.shape for x in operands])
     operands = [x.reshape(1) if x.size == 1 else np.broadcast_to(x, shape).reshape(-1) for x in operands]
     bits = np.empty(math.prod(shape), np.int64 if wide else np.int32)
     for start in range(0, len(bits), _BLOCK):
         block = slice(start, start + _BLOCK)
-        key0, key1, counter = [x if x.size == 1 else x[block] for x in operands]
-        first, second = _rounds(key0, key1, counter, _rotate_array)
+        first, second = rounds(*[x if x.size == 1 else x[block] for x in operands], rotate=_rotate_array)
         bits[block] = first.astype(np.int64) << 32 | second if wide else (first ^ second).view(np.int32)
     return torch.from_numpy(bits.reshape(shape))
 
 
-def _hash_with_torch(key: Tensor, counters: Tensor, wide: bool) -> Tensor:
+def _hash_with_torch(wide: bool, key0: Tensor, key1: Tensor, counters: Tensor) -> Tensor:
     def rotate(x: Tensor, distance: int) -> Tensor:
         return (x << distance) | ((x >> (32 - distance)) & (2**distance - 1))  # the mask drops copies of the sign bit
 
-    first, second = _rounds(*key.to(torch.int32).unbind(-1), counters, rotate)
+    first, second = rounds(key0.int(), key1.int(), counters, rotate=rotate)
     return (first.long() << 32 | unsigned(second) if wide else first ^ second).contiguous()
 
 
-def _hash_in_compiler(ops: Any, wide: bool, key0: Any, key1: Any, counter: Any) -> Any:
+def _hash_in_inductor(wide: bool, ops: Any, key0: Any, key1: Any, counter: Any) -> Any:
     def constant(number: int) -> Any:
         return ops.constant(number, torch.int32)
 
@@ -106,42 +105,40 @@ def _hash_in_compiler(ops: Any, wide: bool, key0: Any, key1: Any, counter: Any) 
         wrapped = ops.bitwise_right_shift(x, constant(32 - distance)) & constant(2**distance - 1)
         return (x << constant(distance)) ^ wrapped
 
-    first, second = _rounds(key0, key1, counter, rotate, constant)
+    first, second = rounds(
+        ops.to_dtype(key0, torch.int32), ops.to_dtype(key1, torch.int32), counter, rotate=rotate, constant=constant
+    )
     if not wide:
         return first ^ second
     high, low = ops.to_dtype(first, torch.int64), ops.to_dtype(second, torch.int64)
     return high << ops.constant(32, torch.int64) | low & ops.constant(WORD, torch.int64)
 
 
-def _lower(lowering: Any, key: Any, counters: Any, wide: bool) -> Any:
-    """Tells torch's compiler how to compute one element of the result."""
-    words = lowering.unbind(lowering.to_dtype(key, torch.int32), -1)
-    element = functools.partial(_hash_in_compiler, lowering.ops, wide)
-    pointwise = lowering.make_pointwise(element, override_return_dtype=torch.int64 if wide else torch.int32)
-    bits = pointwise(*lowering.broadcast_tensors(*words, counters))
-    bits.realize()  # or each reader would compute it again
-    return bits
+def _trace(wide: bool, key0: Tensor, key1: Tensor, counters: Tensor) -> Tensor:
+    dtype = torch.int64 if wide else torch.int32
+    _torch.teach_inductor(OPERATORS[wide], functools.partial(_hash_in_inductor, wide), dtype)
+    return key0.new_empty(torch.broadcast_shapes(key0.shape, key1.shape, counters.shape), dtype=dtype)
 
 
-def _trace(key: Tensor, counters: Tensor, wide: bool) -> Tensor:
-    _torch.teach_inductor(torch.ops.tdfunc.threefry.default, _lower)
-    shape = torch.broadcast_shapes(key.shape[:-1], counters.shape)
-    return key.new_empty(shape, dtype=torch.int64 if wide else torch.int32)
-
-
-def _hash_members(info: Any, in_dims: tuple[int | None, ...], key: Tensor, counters: Tensor, wide: bool) -> Any:
+def _hash_members(wide: bool, info: Any, in_dims: tuple[int | None, ...], *operands: Tensor) -> tuple[Tensor, int]:
     """The vmap rule: the members' dim goes first, and the others broadcast as they did."""
-    key, counters = [x[None] if d is None else x.movedim(d, 0) for x, d in zip((key, counters), in_dims, strict=False)]
-    ndim = max(key.ndim - 1, counters.ndim)
-    return threefry(with_ndim(key, ndim + 1, 1), with_ndim(counters, ndim, 1), wide), 0
+    moved = [x[None] if dim is None else x.movedim(dim, 0) for x, dim in zip(operands, in_dims, strict=True)]
+    ndim = max([x.ndim for x in moved])
+    return OPERATORS[wide](*[with_ndim(x, ndim, 1) for x in moved]), 0
+
+
+def _define(name: str, wide: bool) -> Any:
+    _library.define(f"{name}(Tensor key0, Tensor key1, Tensor counters) -> Tensor")
+    _library.impl(name, functools.partial(_hash_with_numpy, wide), "CPU")
+    _library.impl(name, functools.partial(_hash_with_torch, wide), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"tdfunc::{name}", functools.partial(_trace, wide), lib=_library)
+    torch.library.register_vmap(f"tdfunc::{name}", functools.partial(_hash_members, wide), lib=_library)
+    return getattr(torch.ops.tdfunc, name).default
 
 
 _library = torch.library.Library("tdfunc", "FRAGMENT")
-_library.define("threefry(Tensor key, Tensor counters, bool wide) -> Tensor")
-_library.impl("threefry", _hash_with_numpy, "CPU")
-_library.impl("threefry", _hash_with_torch, "CompositeExplicitAutograd")
-torch.library.register_fake("tdfunc::threefry", _trace, lib=_library)
-torch.library.register_vmap("tdfunc::threefry", _hash_members, lib=_library)
+#: The pointwise operators, by whether their result is wide.
+OPERATORS = {False: _define("threefry32", False), True: _define("threefry64", True)}
 
 
 def threefry(key: Tensor, counters: Tensor, wide: bool) -> Tensor:
@@ -149,21 +146,29 @@ def threefry(key: Tensor, counters: Tensor, wide: bool) -> Tensor:
 
     They are both words of the hash in an int64 if `wide`, or else their exclusive or in an int32.
     """
-    return torch.ops.tdfunc.threefry.default(key, counters, wide)
+    return OPERATORS[wide](*key.unbind(-1), counters)
 
 
 def random_bits(key: Tensor, shape: Shape, wide: bool = False) -> Tensor:
     """`threefry` for each element of `shape`, numbered in order. The batch dims of `key` come first."""
-    count = math.prod(shape)
-    if key.ndim == 1 and key.is_cpu and not torch.compiler.is_compiling() and _torch.is_plain_eager(key):
-        if count <= _FEW:
-            return torch.from_numpy(_hash_few(key, count, wide).reshape(shape))
-    if count >= 2**31:
+    if math.prod(shape) >= 2**31:
         raise ValueError(
             f"one key gives fewer than 2**31 numbers at once, not {list(shape)}. Split it, and draw parts."
         )
-    counters = torch.arange(count, dtype=torch.int32, device=key.device).view(shape)
+    counters = torch.arange(math.prod(shape), dtype=torch.int32, device=key.device).view(shape)
     return threefry(key if key.ndim == 1 else with_ndim(key, key.ndim + len(shape), key.ndim - 1), counters, wide)
+
+
+def few_bits(key: Tensor, shape: Shape, wide: bool) -> NDArray[np.int64] | None:
+    """`random_bits` as a flat array, for a small eager draw with one key on the CPU, or else `None`.
+
+    Each of torch's operations would cost such a draw as much as the hash does, so its caller goes on with NumPy.
+    """
+    if torch.compiler.is_compiling() or is_tracing() or _torch.is_intercepted() or type(key) is not Tensor:
+        return None
+    if key.ndim > 1 or not key.is_cpu or math.prod(shape) > _FEW or torch.func.debug_unwrap(key) is not key:
+        return None
+    return _hash_few(key, math.prod(shape), wide)
 
 
 def unsigned(words: Tensor) -> Tensor:

@@ -55,7 +55,8 @@ _FULL_PRECISION = (
     *(functional.cross_entropy, functional.nll_loss, functional.binary_cross_entropy_with_logits, functional.kl_div),
     *(functional.mse_loss, functional.l1_loss, functional.smooth_l1_loss, functional.huber_loss),
 )
-_NORMS = {
+#: Each with whether autocast on a GPU gives its result in float32.
+_NORMS: dict[Any, bool] = {
     **dict.fromkeys((functional.layer_norm, torch.layer_norm, functional.group_norm, torch.group_norm), True),
     **dict.fromkeys((functional.batch_norm, functional.instance_norm), False),
 }

@@ -91,12 +91,12 @@ def test_numbers_that_jax_0_10_gave():
     assert_close(random.truncated_normal(key, 0, 2, (2,)), torch.tensor([0.103483, 0.824694]))
 
 
-@given(st.integers(0, 2**64 - 1), st.integers(0, 300), st.booleans())
+@given(st.integers(0, 2**64 - 1), st.integers(0, 256), st.booleans())
 def test_every_kernel_gives_the_same_bits(seed, count, wide):
     key, counters = random.key(seed), torch.arange(count, dtype=torch.int32)
-    want = threefry._hash_with_torch(key, counters, wide)
+    want = threefry._hash_with_torch(wide, *key, counters)
     assert torch.equal(threefry.random_bits(key, (count,), wide), want)
-    assert torch.equal(threefry.threefry(key, counters, wide), want)
+    assert torch.equal(torch.tensor(threefry.few_bits(key, (count,), wide)).to(want.dtype), want)
 
 
 @pytest.mark.filterwarnings("error")
@@ -128,7 +128,7 @@ def test_torch_compile_fuses_the_hash_and_gives_the_same_numbers():
     got, (code,) = run_and_get_code(torch.compile(tdfunc.vmap(draw), fullgraph=True), keys)
     assert_close(got[:2], tdfunc.vmap(draw)(keys)[:2], rtol=0, atol=0)
     assert_close(got[2], tdfunc.vmap(draw)(keys)[2])
-    assert "threefry.default(" not in code
+    assert "= torch.ops.tdfunc" not in code
 
 
 def test_batches_of_seeds_keys_and_numbers():
