@@ -114,6 +114,10 @@ class FlatTable(Table):
             values = values.narrow(self.dim, first, total)
         return FlatTable(values.clone() if copy else values, offsets, self.dim)
 
+    def is_tight(self) -> bool:
+        """Whether the rows fill `values` from end to end."""
+        return self.lengths is None and int(self.bounds[0]) == 0 and int(self.bounds[-1]) == self.values.shape[self.dim]
+
     def row_kind(self) -> tuple[torch.dtype, torch.device, Shape]:
         """What all rows share: their dtype, their device, and their shape with -1 in `dim`."""
         shape = tuple(self.values.shape)

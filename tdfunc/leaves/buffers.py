@@ -25,14 +25,12 @@ def text_bounds(table: Table, codes: Tensor) -> tuple[Tensor, Tensor]:
     return torch.from_numpy(table.offsets[ids]), torch.from_numpy(table.offsets[ids + 1])
 
 
-def text_of(column: Column) -> tuple[Any, np.ndarray] | None:
-    """The UTF-8 of a column's strings and their offsets, if it `is_text`. Strings that lie in order are not copied."""
+def text_of(column: Column) -> tuple[bytearray, np.ndarray] | None:
+    """The UTF-8 of a column's strings and their offsets, if it `is_text`."""
     if not is_text(column):
         return None
-    (starts, ends), text = text_bounds(column._table, column._readable().flatten()), column._table.text.data
-    in_order = len(starts) and torch.equal(starts[1:], ends[:-1])
-    joined = text[int(starts[0]) : int(ends[-1])] if in_order else join_bytes(text, starts, ends)
-    return joined, offsets_of(ends - starts).numpy()
+    starts, ends = text_bounds(column._table, column._readable().flatten())
+    return join_bytes(column._table.text.data, starts, ends), offsets_of(ends - starts).numpy()
 
 
 def flat_kind(leaf: Ragged, exact: bool) -> tuple[torch.dtype, Shape] | None:

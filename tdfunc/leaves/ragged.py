@@ -53,6 +53,8 @@ class Ragged(Coded):
     _jagged = 0
     #: A jagged row of length 0, which tells the other dims when no row is left.
     _blank: Tensor | None = None
+    #: Whether the codes were made to name each row of a `FlatTable` in turn. Only a write can change them.
+    _in_order = False
 
     @classmethod
     def _from_blocks(cls, blocks: Sequence[Block], codes: Tensor, inner: int = 0, jagged: int = 0) -> Self:
@@ -68,7 +70,9 @@ class Ragged(Coded):
     @classmethod
     def _from_flat(cls, table: FlatTable, shape: Shape) -> Self:
         """The rows of `table`, one for each position of `shape`."""
-        return cls._of(_one_row_each(shape), table)
+        leaf = cls._of(_one_row_each(shape), table)
+        leaf._in_order = table.lengths is None
+        return leaf
 
     def _with(self, codes: Tensor, table: Table | None = None) -> Self:
         leaf = super()._with(codes, table)
@@ -108,11 +112,15 @@ class Ragged(Coded):
     def _end_to_end(self, copy: bool = False) -> FlatTable | None:
         """Just these rows, end to end, if they lie in one buffer."""
         table = self._flat_table()
+        if table is not None and self._in_order and not table.objects and not copy and table.is_tight():
+            return table
         return None if table is None else table.take(self._readable().flatten() >> ROW_BITS, copy)
 
     def _holding(self, table: FlatTable) -> Self:
         """The inverse of `_end_to_end`."""
-        return self._with(_one_row_each(tuple(self._codes.shape)), table)
+        leaf = self._with(_one_row_each(tuple(self._codes.shape)), table)
+        leaf._in_order = True
+        return leaf
 
     def _as_jagged(self) -> Any:
         if (flat := self._end_to_end(copy=True)) is None:
@@ -231,6 +239,9 @@ class Ragged(Coded):
             An int64 tensor on the CPU, shaped like the batch size.
         """
         if (table := self._flat_table()) is not None:
+            if self._in_order and not table.objects and is_untracked(table.bounds):
+                bounds = table.bounds.numpy()  # NumPy subtracts integers three times as fast
+                return torch.from_numpy((bounds[1:] - bounds[:-1]).reshape(self._codes.shape))
             return table.segments(self._readable().flatten() >> ROW_BITS)[1].view(self._codes.shape)
         rows, dim = self._rows(), max(self._jagged - 1, 0)
         if not all([row is None or (isinstance(row, Tensor) and row.ndim) for row in rows]):

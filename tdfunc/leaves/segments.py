@@ -1,5 +1,7 @@
 """Runs of a flat buffer, such as the rows of a ragged leaf, gathered with no Python call for each run."""
 
+import itertools
+
 import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
@@ -8,6 +10,8 @@ from tdfunc._torch import transform_level
 
 #: From this mean size on, copying each segment as a whole beats making an index of all elements.
 _LONG_BYTES = 96
+#: With many more alive, the garbage collector would start to run.
+_SLICES_AT_ONCE = 512
 
 
 def offsets_of(lengths: Tensor) -> Tensor:
@@ -24,7 +28,12 @@ def is_untracked(x: object) -> bool:
 
 def join_bytes(memory: memoryview, starts: Tensor, ends: Tensor) -> bytearray:
     """The slices `memory[start:end]`, end to end."""
-    return bytearray().join(map(memory.__getitem__, map(slice, starts.tolist(), ends.tolist())))
+    if len(starts) and torch.equal(starts[1:], ends[:-1]):
+        return bytearray(memory[int(starts[0]) : int(ends[-1])])
+    joined, slices = bytearray(), map(memory.__getitem__, map(slice, starts.tolist(), ends.tolist()))
+    for _ in range(0, len(starts), _SLICES_AT_ONCE):
+        joined += b"".join(itertools.islice(slices, _SLICES_AT_ONCE))
+    return joined
 
 
 def gather_segments(values: Tensor, starts: Tensor, lengths: Tensor, dim: int = 0) -> Tensor:

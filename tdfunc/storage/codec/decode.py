@@ -109,7 +109,7 @@ class Decoder:
         if not values.ndim or len(offsets) != codes.numel() + 1 or offsets[-1] != len(values) or jagged not in (0, 1):
             raise ValueError("the parts of some ragged rows do not belong together")
         leaf = Ragged._of(codes, RowTable(values, offsets))
-        leaf._jagged = jagged
+        leaf._jagged, leaf._in_order = jagged, True
         return leaf
 
     def _jagged(self, found: Any) -> Tensor:
