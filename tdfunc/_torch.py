@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import optree.registry
 import torch
 import torch.utils._pytree as torch_pytree
-from torch import Tensor
+from torch import Tensor, _decomp
 from torch._C import _functorch
 from torch._functorch import eager_transforms as _grad
 from torch._functorch import vmap as _vmap
@@ -286,3 +286,22 @@ class Faker:
                 return op(*args, **kwargs)
         finally:
             fake_tensor.log.disabled = disabled
+
+
+def decompositions_of(ops: Sequence[Any]) -> dict[Any, Callable[..., Any]]:
+    """torch's way to compute each overload of these operations with simpler ones."""
+    return _decomp.get_decompositions(ops)
+
+
+def cpp_compiler() -> str:
+    """The C++ compiler that `torch.compile` would use. The variable `CXX` sets it."""
+    from torch._inductor import config
+
+    return str(config.cpp.cxx if isinstance(config.cpp.cxx, str) else config.cpp.cxx[-1])
+
+
+def compiler_cache_folder() -> str:
+    """Where `torch.compile` keeps what it has built. The variable `TORCHINDUCTOR_CACHE_DIR` sets it."""
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    return cache_dir()

@@ -10,6 +10,8 @@ from torch import Tensor
 from tdfunc.transforms.jit.graph import map_arguments, tensors_in
 from tdfunc.typing import Shape
 
+FAILED_CHECK = "a check of values failed, such as that of a distribution's parameters or of its support"
+
 
 def copy(value: Tensor) -> Tensor:
     """`value`, broadcast and converted to fit the step's result."""
@@ -31,7 +33,7 @@ def reinterpret(whole: Tensor, dtype: torch.dtype) -> Tensor:
 def require_true(valid: Tensor) -> None:
     """A check of values, as `torch.distributions` makes them, put off until there are values."""
     if not valid.all():
-        raise ValueError("a check of values failed, such as that of a distribution's parameters or of its support")
+        raise ValueError(FAILED_CHECK)
 
 
 @dataclasses.dataclass(frozen=True)

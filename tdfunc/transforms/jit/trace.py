@@ -15,6 +15,8 @@ from tdfunc.transforms.history import warn_if_history_grows
 from tdfunc.transforms.jit import backends
 from tdfunc.transforms.jit.differentiable import Differentiable
 from tdfunc.transforms.jit.layers import Kind
+from tdfunc.transforms.jit.native.decompositions import decompositions
+from tdfunc.transforms.jit.replay import ReplayedProgram
 from tdfunc.transforms.jit.signature import SealedTable, Signature, rebuilder
 from tdfunc.transforms.jit.tracer import Tracer
 from tdfunc.transforms.jit.watch import Watch, leads_to_traced
@@ -34,7 +36,7 @@ class Trace:
     """
 
     def __init__(self, fn: Callable[..., Any], call: Any, signature: Signature, watch: Watch, compile: bool) -> None:
-        tracer = Tracer(backends.decompositions(signature.tensors, compile), watch)
+        tracer = Tracer(decompositions() if compile else {}, watch)
         tables = [SealedTable() for _ in signature.tables]
         is_grad_enabled = torch.is_grad_enabled()
         with watch.tracing(), torch.inference_mode(False), torch.set_grad_enabled(is_grad_enabled):
@@ -47,7 +49,7 @@ class Trace:
             self._rebuild = rebuilder(result, tables)
             outputs = [tracer.root.capture(x) for x in returned.tensors]
             _check_results(tracer, returned, outputs)
-        self._link(tracer, placeholders, outputs, backends.compiled if compile else backends.replayed)
+        self._link(tracer, placeholders, outputs, backends.compiled if compile else ReplayedProgram)
 
     def _link(self, tracer: Tracer, placeholders: list[Tensor], outputs: list[Tensor], backend: Any) -> None:
         """Decide where each input comes from and where each output goes, and compile what lies between."""

@@ -1,0 +1,181 @@
+// Matrix products whose sizes and strides are known when they are compiled.
+//
+// The result is made in tiles of a few rows and a few vectors of columns, which stay in registers while the depth is
+// summed over. A *panel* is the part of the right factor that one column of tiles reads.
+namespace td {
+
+#if defined(__AVX512F__)
+constexpr int VECTOR_BYTES = 64, MOST_VECTORS = 4;
+#elif defined(__AVX__)
+constexpr int VECTOR_BYTES = 32, MOST_VECTORS = 2;
+#elif defined(__aarch64__)
+constexpr int VECTOR_BYTES = 16, MOST_VECTORS = 4;
+#else
+constexpr int VECTOR_BYTES = 16, MOST_VECTORS = 2;
+#endif
+
+// Only here may a product and a sum be rounded once. Elsewhere, results are rounded as torch rounds them.
+#ifdef __clang__
+#define TD_FUSED
+#define TD_FUSED_HERE _Pragma("clang fp contract(fast)")
+#else
+#define TD_FUSED __attribute__((optimize("fp-contract=fast")))
+#define TD_FUSED_HERE
+#endif
+#define TD_UNROLLED _Pragma("GCC unroll 16")
+
+constexpr int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+constexpr int64_t pieces(int64_t total, int64_t each) { return (total + each - 1) / each; }
+
+template <class T, int bytes> struct VectorOf {
+  typedef T type __attribute__((vector_size(bytes), aligned(sizeof(T)), may_alias));
+};
+
+// out = left * panel, or out += left * panel.
+template <class T, int rows, int vectors, int64_t row_step, int64_t depth_step, int64_t panel_step, int64_t out_step>
+static TD_NOINLINE TD_FUSED void tile(const T* left, const T* panel, T* out, int64_t depth, bool adds) {
+  TD_FUSED_HERE
+  typedef typename VectorOf<T, VECTOR_BYTES>::type Vector;
+  Vector sums[rows][vectors] = {};
+  _Pragma("GCC unroll 2") for (int64_t k = 0; k < depth; k++, left += depth_step, panel += panel_step) {
+    TD_UNROLLED for (int i = 0; i < rows; i++) {
+      TD_UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] += left[i * row_step] * ((const Vector*)panel)[j];
+    }
+  }
+  if (adds) {
+    TD_UNROLLED for (int i = 0; i < rows; i++) {
+      TD_UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] += ((Vector*)(out + i * out_step))[j];
+    }
+  }
+  TD_UNROLLED for (int i = 0; i < rows; i++) {
+    TD_UNROLLED for (int j = 0; j < vectors; j++) ((Vector*)(out + i * out_step))[j] = sums[i][j];
+  }
+}
+
+// Copies some columns of the right factor into a panel that is `width` wide, with zeros in the rest.
+template <class T, int64_t width, int64_t columns, int64_t depth_step, int64_t column_step>
+static TD_NOINLINE void pack_panel(const T* __restrict right, T* __restrict panel, int64_t depth) {
+  typedef typename VectorOf<T, 4 * sizeof(T)>::type Four;
+  int64_t k = 0;
+  if constexpr (depth_step == 1 && columns == width && width % 4 == 0) {  // transpose squares of 4 by 4
+    for (; k + 4 <= depth; k += 4) {
+      TD_UNROLLED for (int64_t j = 0; j < width; j += 4) {
+        const T* from = right + j * column_step + k;
+        const Four a = *(const Four*)from, b = *(const Four*)(from + column_step);
+        const Four c = *(const Four*)(from + 2 * column_step), d = *(const Four*)(from + 3 * column_step);
+        const Four ab_low = {a[0], b[0], a[1], b[1]}, ab_high = {a[2], b[2], a[3], b[3]};
+        const Four cd_low = {c[0], d[0], c[1], d[1]}, cd_high = {c[2], d[2], c[3], d[3]};
+        *(Four*)(panel + k * width + j) = Four{ab_low[0], ab_low[1], cd_low[0], cd_low[1]};
+        *(Four*)(panel + (k + 1) * width + j) = Four{ab_low[2], ab_low[3], cd_low[2], cd_low[3]};
+        *(Four*)(panel + (k + 2) * width + j) = Four{ab_high[0], ab_high[1], cd_high[0], cd_high[1]};
+        *(Four*)(panel + (k + 3) * width + j) = Four{ab_high[2], ab_high[3], cd_high[2], cd_high[3]};
+      }
+    }
+  }
+  for (; k < depth; k++) {
+    for (int64_t j = 0; j < columns; j++) panel[k * width + j] = right[k * depth_step + j * column_step];
+    for (int64_t j = columns; j < width; j++) panel[k * width + j] = 0;
+  }
+}
+
+// out[b][m][n] = sum over k of left[b * LB + m * LM + k * LK] * right[b * RB + k * RK + n * RN].
+template <class T, int64_t B, int64_t M, int64_t N, int64_t K,
+          int64_t LB, int64_t LM, int64_t LK, int64_t RB, int64_t RK, int64_t RN>
+struct Product {
+  static constexpr int64_t LANES = VECTOR_BYTES / sizeof(T);
+  static constexpr int64_t VECTORS = smaller(MOST_VECTORS, pieces(N, LANES)), WIDTH = VECTORS * LANES;
+  // The rows are shared evenly among the tiles: the first TALL ones have one row more than ROWS.
+  static constexpr int64_t TILES = pieces(M, VECTORS == 1 ? 12 : 6), ROWS = M / TILES, TALL = M % TILES;
+  // A panel of this depth stays in the first cache, and a band of tiles keeps its part of the left factor in the second.
+  static constexpr int64_t DEPTH = pieces(K, pieces(K, 16384 / (WIDTH * sizeof(T))));
+  static constexpr int64_t BAND = pieces(TILES, pieces(TILES, 200000 / ((ROWS + 1) * DEPTH * sizeof(T))));
+  // Far-apart rows would evict each other from the caches, so a factor that has them is copied first.
+  static constexpr bool PACKS_LEFT = N > 2 * WIDTH && LK * sizeof(T) >= 512 && DEPTH * LK * sizeof(T) > 32768;
+  static constexpr bool PACKS_RIGHT = RN != 1 || (TILES > 2 && DEPTH * RK * sizeof(T) > 16384 && RK != WIDTH);
+  static constexpr int64_t PACKED_ROWS = ROWS + (TALL > 0);
+
+  TD_INLINE int64_t first_row(int64_t tile) { return tile * ROWS + smaller(tile, TALL); }
+
+  template <int rows, int64_t columns, int64_t panel_step>
+  TD_INLINE void one_tile(const T* left, const T* panel, T* out, int64_t depth, bool adds) {
+    constexpr int64_t vectors = pieces(columns, LANES), row_step = PACKS_LEFT ? 1 : LM;
+    constexpr int64_t depth_step = PACKS_LEFT ? PACKED_ROWS : LK;
+    if constexpr (columns % LANES == 0) {
+      tile<T, rows, vectors, row_step, depth_step, panel_step, N>(left, panel, out, depth, adds);
+    } else {
+      T whole[rows * WIDTH];
+      tile<T, rows, vectors, row_step, depth_step, panel_step, WIDTH>(left, panel, whole, depth, false);
+      for (int i = 0; i < rows; i++) {
+        for (int j = 0; j < columns; j++) out[i * N + j] = adds ? out[i * N + j] + whole[i * WIDTH + j] : whole[i * WIDTH + j];
+      }
+    }
+  }
+
+  // The tiles from `first` to `last` in one column of tiles.
+  template <int64_t columns>
+  TD_INLINE void one_panel(const T* left, const T* right, T* out, int64_t first, int64_t last, int64_t depth, bool adds) {
+    constexpr bool packs = PACKS_RIGHT || columns % LANES != 0;
+    constexpr int64_t width = pieces(columns, LANES) * LANES, panel_step = packs ? width : RK;
+    alignas(64) T packed[packs ? DEPTH * width : 1];
+    if constexpr (packs) pack_panel<T, width, columns, RK, RN>(right, packed, depth);
+    const T* panel = packs ? packed : right;
+    _Pragma("GCC unroll 1") for (int64_t t = first; t < last; t++) {
+      const T* rows = PACKS_LEFT ? left + (t - first) * DEPTH * PACKED_ROWS : left + first_row(t) * LM;
+      if (t < TALL) one_tile<PACKED_ROWS, columns, panel_step>(rows, panel, out + first_row(t) * N, depth, adds);
+      else one_tile<ROWS, columns, panel_step>(rows, panel, out + first_row(t) * N, depth, adds);
+    }
+  }
+
+  TD_INLINE void pack_left(const T* __restrict left, T* __restrict packed, int64_t first, int64_t last, int64_t depth) {
+    for (int64_t k = 0; k < depth; k++) {
+      for (int64_t t = first; t < last; t++) {
+        const T* from = left + first_row(t) * LM + k * LK;
+        T* to = packed + ((t - first) * DEPTH + k) * PACKED_ROWS;
+        TD_UNROLLED for (int i = 0; i < ROWS; i++) to[i] = from[i * LM];
+        if (t < TALL) to[PACKED_ROWS - 1] = from[ROWS * LM];
+      }
+    }
+  }
+
+  // One band of tiles, in the columns from `start` to `stop`.
+  static TD_NOINLINE void one_band(const T* left, const T* right, T* out, int64_t first, int64_t start, int64_t stop) {
+    const int64_t last = smaller(first + BAND, TILES);
+    alignas(64) T packed[PACKS_LEFT ? BAND * DEPTH * PACKED_ROWS : 1];
+    _Pragma("GCC unroll 1") for (int64_t k = 0; k < K; k += DEPTH) {
+      const int64_t depth = smaller(DEPTH, K - k);
+      if constexpr (PACKS_LEFT) pack_left(left + k * LK, packed, first, last, depth);
+      const T* rows = PACKS_LEFT ? packed : left + k * LK;
+      _Pragma("GCC unroll 1") for (int64_t n = start; n < stop; n += WIDTH) {
+        const T* columns = right + k * RK + n * RN;
+        if constexpr (N % WIDTH != 0) {
+          if (n + WIDTH > N) {
+            one_panel<N % WIDTH>(rows, columns, out + n, first, last, depth, k > 0);
+            break;
+          }
+        }
+        if constexpr (N >= WIDTH) one_panel<WIDTH>(rows, columns, out + n, first, last, depth, k > 0);
+      }
+    }
+  }
+
+  static TD_NOINLINE void run(const T* left, const T* right, T* out, int threads) {
+    constexpr int64_t bands = pieces(TILES, BAND), panels = pieces(N, WIDTH);
+    if constexpr (B * M * N * K >= 1 << 19) {
+      if (threads > 1) {  // the columns are divided too, unless the bands alone keep all threads equally busy
+        const int64_t parts = B * bands % threads && B * bands < 8 * threads ? smaller(threads, panels) : 1;
+        _Pragma("omp parallel for num_threads(threads)") for (int64_t job = 0; job < B * bands * parts; job++) {
+          const int64_t b = job / parts / bands, first = job / parts % bands * BAND, part = job % parts;
+          const int64_t start = part * panels / parts * WIDTH, stop = (part + 1) * panels / parts * WIDTH;
+          one_band(left + b * LB, right + b * RB, out + b * M * N, first, start, stop);
+        }
+        return;
+      }
+    }
+    _Pragma("GCC unroll 1") for (int64_t job = 0; job < B * bands; job++) {
+      const int64_t b = job / bands;
+      one_band(left + b * LB, right + b * RB, out + b * M * N, job % bands * BAND, 0, N);
+    }
+  }
+};
+
+}  // namespace td

@@ -1,0 +1,111 @@
+"""Running a compiled graph."""
+
+import ctypes
+import itertools
+import math
+import struct
+import threading
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from tdfunc import _torch
+from tdfunc.transforms.jit import operations, replay
+from tdfunc.transforms.jit.graph import Buffer, Call, Graph, View, map_arguments
+from tdfunc.transforms.jit.native.build import load_library
+from tdfunc.transforms.jit.native.lowering import lower
+from tdfunc.transforms.jit.native.source import Source
+
+_CALL_PYTHON = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.POINTER(ctypes.c_void_p))
+#: A workspace up to this size is kept for the next call, since fresh memory is slow to touch.
+_LARGEST_KEPT_WORKSPACE = 1 << 28
+#: The error for each `Failure` in scalars.h.
+_FAILURES = {
+    1: (IndexError, "an index is out of range"),
+    2: (RuntimeError, "an integer was divided by zero"),
+    4: (ValueError, operations.FAILED_CHECK),
+}
+
+
+def _tensor_at(address: int, buffer: Buffer) -> Tensor:
+    """The memory at an address as a tensor with the layout of `buffer`. It is not copied."""
+    size = math.prod(buffer.shape) * buffer.dtype.itemsize
+    if not size:
+        return replay.allocate(buffer)
+    flat = torch.frombuffer((ctypes.c_char * size).from_address(address), dtype=buffer.dtype)
+    return flat.as_strided(buffer.shape, buffer.strides)
+
+
+def _run_in_torch(step: Call, addresses: Any) -> None:
+    """Run a step on the buffers whose addresses follow the first, and fill its results, whose addresses come last."""
+    remaining = (addresses[i] for i in itertools.count(1))
+
+    def read(view: View) -> Tensor:
+        return replay.view_of(_tensor_at(next(remaining), view.buffer), view)
+
+    results = replay.call(step, map_arguments(read, View, step.args), map_arguments(read, View, step.kwargs))
+    for buffer, tensor in zip(step.results, results, strict=False):
+        _tensor_at(next(remaining), buffer).copy_(tensor)
+
+
+class _Caller:
+    """What compiled code calls to reach Python. An exception cannot pass through C++, so it waits here."""
+
+    def __init__(self, steps: list[Call]) -> None:
+        self.errors = errors = dict[int, BaseException]()
+
+        def call_python(number: int, addresses: Any) -> None:
+            try:
+                if number >= 0:
+                    _run_in_torch(steps[number], addresses)
+                addresses[0] = 1
+            except BaseException as error:
+                errors[threading.get_ident()] = error
+
+        self.pointer = _CALL_PYTHON(call_python)
+
+
+class NativeProgram:
+    """A graph of CPU tensors as a compiled function. Threads may share it, and it releases the GIL."""
+
+    def __init__(self, graph: Graph) -> None:
+        source = Source(lower(graph))
+        self._run = load_library(source.text).run
+        self._origins, self._workspace_size = source.origins, source.workspace_size
+        self._caller = _Caller([call.step for call in source.torch_calls])
+        self._calls_torch = bool(source.torch_calls) or any(buffer.dtype.is_complex for buffer in graph.inputs)
+        self._pack = struct.Struct(f"{len(graph.inputs) + len(graph.outputs)}P").pack
+        # `empty_like` is the quickest way to allocate. It makes a contiguous tensor for one that has no memory.
+        self._models = [torch.empty((), dtype=view.dtype, device="cpu").expand(view.shape) for view in graph.outputs]
+        self._workspaces: list[tuple[Tensor, ctypes.c_void_p]] = []
+
+    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        if not self._calls_torch:
+            return self._call(inputs)
+        with _torch.plain_kernels():
+            return self._call([x.resolve_conj() for x in inputs])
+
+    def _call(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        if not all(map(Tensor.is_contiguous, inputs)) or any(map(Tensor.is_neg, inputs)):
+            inputs = [x.detach().resolve_neg().contiguous() for x in inputs]
+        outputs = list(map(torch.empty_like, self._models))
+        try:
+            workspace = self._workspaces.pop()
+        except IndexError:
+            memory = torch.empty(self._workspace_size, dtype=torch.uint8, device="cpu")
+            workspace = memory, ctypes.c_void_p(memory.data_ptr())
+        addresses = self._pack(*map(Tensor.data_ptr, inputs), *map(Tensor.data_ptr, outputs))
+        status = self._run(addresses, workspace[1], torch.get_num_threads(), self._caller.pointer)
+        if self._workspace_size <= _LARGEST_KEPT_WORKSPACE:
+            self._workspaces.append(workspace)
+        if status:
+            self._raise(status)
+        return outputs
+
+    def _raise(self, status: int) -> NoReturn:
+        if status < 0:  # with no error noted, the signal came before `call_python` could catch it
+            raise self._caller.errors.pop(threading.get_ident(), KeyboardInterrupt())
+        kind, problem = next(failure for bit, failure in _FAILURES.items() if status & bit)
+        raise kind(f"{problem}, inside tdfunc.jit at {self._origins[status // 8]}")
