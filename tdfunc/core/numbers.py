@@ -35,6 +35,12 @@ def _flattened(values: Any) -> list[Any]:
     return [number for item in values for number in _flattened(item)]
 
 
+def _has_shape(values: Any, shape: tuple[int, ...]) -> bool:
+    if not shape or not isinstance(values, (list, tuple, range)):
+        return False
+    return len(values) == shape[0] and all([_has_shape(item, shape[1:]) for item in values])
+
+
 def _stacked(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
     if isinstance(values, (list, tuple, range)):
         return torch.stack([_stacked(item, dtype, device) for item in values])
@@ -56,7 +62,9 @@ def from_numbers(values: Any, dtype: torch.dtype | None = None, device: str | No
     try:
         tensors = [item for item in data_in(values) if isinstance(item, Tensor)]
         if not tensors:
-            return torch.tensor(values, dtype=dtype, device=device)
+            tensor = torch.tensor(values, dtype=dtype, device=device)
+            # torch takes the shape from the first row, and checks the others only if that one has elements.
+            return tensor if tensor.numel() or _has_shape(values, tuple(tensor.shape)) else None
         dtypes = [x.dtype if isinstance(x, Tensor) else torch.tensor(x).dtype for x in _flattened(values)]
         return _stacked(values, dtype or functools.reduce(torch.promote_types, dtypes), tensors[0].device)
     except (ValueError, TypeError, RuntimeError):

@@ -12,6 +12,8 @@ from tdfunc.core.batch import as_device, relabel
 from tdfunc.core.foreign.to_arrow import to_arrow, to_pandas
 from tdfunc.core.node import Node
 from tdfunc.core.padding import to_padded
+from tdfunc.core.traverse import replace_leaves, walk
+from tdfunc.errors import MismatchError, blame
 from tdfunc.keys import NestedKey
 from tdfunc.leaves.base import Viewing, unwrap
 from tdfunc.leaves.column import Column
@@ -45,6 +47,16 @@ def _to_numpy(entry: Any) -> Any:
 
 def _objects(values: list[Any], shape: tuple[int, ...]) -> np.ndarray:
     return np.fromiter(values, dtype=object, count=len(values)).reshape(shape)
+
+
+def _densified(leaf: Ragged, layout: torch.layout) -> Tensor:
+    rows = leaf._rows()
+    differ = all([isinstance(row, Tensor) for row in rows]) and len({row.shape for row in rows}) > 1
+    if not differ or len(leaf.batch_size) != 1:
+        return leaf._dense()
+    if layout != torch.jagged:
+        raise MismatchError(f"{leaf!r} has rows of different shapes. Pass layout=torch.jagged, or pad them.")
+    return torch.nested.as_nested_tensor(rows, layout=torch.jagged)
 
 
 class Converting(Node):
@@ -151,6 +163,24 @@ class Converting(Node):
             A tree of the same type and batch size.
         """
         return to_padded(self, padding, mask_key, side)
+
+    def densify(self, layout: torch.layout = torch.strided) -> Self:
+        """Turn ragged rows into tensors, without padding.
+
+        Args:
+            layout: With `torch.jagged`, rows that differ in one dim become a jagged tensor. Otherwise they raise.
+
+        Returns:
+            A tree with no `Ragged` leaf. Rows that agree in shape are a dense tensor.
+        """
+        leaves = {}
+        for path, leaf in walk(self):
+            try:
+                leaves[path] = _densified(leaf, layout) if isinstance(leaf, Ragged) else leaf
+            except Exception as error:
+                blame(error, *path)
+                raise
+        return replace_leaves(self, leaves)
 
     def to_arrow(self) -> Any:
         """This tree as an Arrow table, which shares contiguous CPU tensors. It needs the extra `arrow`.

@@ -68,6 +68,11 @@ class Describing(Node):
         return self.batch_size if dim is None else self._batch[self._dim(dim)]
 
     @property
+    def depth(self) -> int:
+        """How many children lie above the deepest leaf. A flat tree has the depth 0."""
+        return max([0] + [len(path) - 1 for path, _ in walk(self)])
+
+    @property
     def names(self) -> list[str | None]:
         """A name or `None` for each batch dim."""
         return list(self._names or (None,) * len(self._batch))

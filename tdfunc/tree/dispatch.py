@@ -10,6 +10,7 @@ from tdfunc.core.batch import as_device, relabel
 from tdfunc.core.join import cat_nodes, stack_nodes
 from tdfunc.core.node import Node
 from tdfunc.tree.arithmetic import POINTWISE
+from tdfunc.tree.higher_order import call_higher_order, is_higher_order
 from tdfunc.tree.operands import call_pointwise, choose_rows
 
 _METHODS = frozenset(
@@ -57,6 +58,8 @@ _NAMES = {getattr(torch, name): name for name in (*_METHODS, *_LIKE, *_FUNCTIONS
 
 def torch_function(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """`Tree.__torch_function__`."""
+    if is_higher_order(func):
+        return call_higher_order(func, args, kwargs)
     name = func.__name__ if isinstance(func, FunctionType) else _NAMES.get(func, "")
     if "out" in kwargs:
         out, result = kwargs["out"], torch_function(func, args, {k: v for k, v in kwargs.items() if k != "out"})

@@ -175,6 +175,17 @@ class Reading(Describing):
         """
         return all(isinstance(value, Reading) and value.is_empty() for value in self._data.values())
 
+    def is_non_tensor(self, key: NestedKey) -> bool:
+        """Tell Python values from tensors and children.
+
+        Args:
+            key: A key that exists.
+
+        Returns:
+            Whether its entry is a constant or a column.
+        """
+        return is_python_value(lookup(self, as_path(key)))
+
     def entry_class(self, key: NestedKey) -> type:
         """Tell what kind of entry a key has.
 

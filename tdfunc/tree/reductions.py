@@ -111,12 +111,34 @@ class Reductions(Node):
     max = _extreme("max")
 
     @overload
-    def norm(self, p: float = 2, dim: Dims = None, keepdim: bool = False, *, reduce: Literal[True]) -> Tensor: ...
+    def norm(
+        self,
+        p: float = 2,
+        dim: Dims = None,
+        keepdim: bool = False,
+        *,
+        dtype: torch.dtype | None = None,
+        reduce: Literal[True],
+    ) -> Tensor: ...
     @overload
     def norm(
-        self, p: float = 2, dim: Dims = None, keepdim: bool = False, *, reduce: Literal[False] = False
+        self,
+        p: float = 2,
+        dim: Dims = None,
+        keepdim: bool = False,
+        *,
+        dtype: torch.dtype | None = None,
+        reduce: Literal[False] = False,
     ) -> Self: ...
-    def norm(self, p: float = 2, dim: Dims = None, keepdim: bool = False, *, reduce: bool = False) -> Self | Tensor:
+    def norm(
+        self,
+        p: float = 2,
+        dim: Dims = None,
+        keepdim: bool = False,
+        *,
+        dtype: torch.dtype | None = None,
+        reduce: bool = False,
+    ) -> Self | Tensor:
         """The vector norm of each leaf, or of all together.
 
         >>> tdfunc.freeze({"a": [3.0, 0.0], "b": [4.0, 1.0]}, [2]).norm(dim="feature", reduce=True)
@@ -126,12 +148,13 @@ class Reductions(Node):
             p: The order of the norm.
             dim: Batch dims; `"feature"` for the dims that follow the batch; or `None` for everything.
             keepdim: Keep the reduced dims, with size 1.
+            dtype: The dtype to compute in.
             reduce: Pool all leaves.
 
         Returns:
             A tree of norms, or with `reduce=True` one tensor.
         """
-        return reduce_node(functools.partial(torch.linalg.vector_norm, ord=p), self, dim, keepdim, reduce)
+        return reduce_node(functools.partial(torch.linalg.vector_norm, ord=p, dtype=dtype), self, dim, keepdim, reduce)
 
     def quantile(
         self,

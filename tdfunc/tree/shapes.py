@@ -70,9 +70,11 @@ class Shaping(Node):
         """
         return self._reshape(torch.reshape, _resolve(as_sizes(shape), self._batch))
 
-    def view(self, *shape: Sizes) -> Self:
+    def view(self, *shape: Sizes, size: Sequence[int] | None = None) -> Self:
         """As `reshape`, but raises rather than copy a leaf."""
-        return self._reshape(lambda x, shape: x.view(shape), _resolve(as_sizes(shape), self._batch))
+        return self._reshape(
+            lambda x, shape: x.view(shape), _resolve(as_sizes(shape if size is None else size), self._batch)
+        )
 
     def flatten(self, start_dim: Dim = 0, end_dim: Dim = -1) -> Self:
         """Merge the batch dims from `start_dim` to `end_dim`, both included."""
@@ -172,13 +174,15 @@ class Shaping(Node):
         new = tuple([count * size for count, size in zip(counts, (1,) * added + old, strict=True)])
         return self._move(lambda x: x.repeat(counts + (1,) * (x.ndim - len(old))), old, new, inserted(0, added))
 
-    def repeat_interleave(self, repeats: int | Tensor, dim: Dim | None = None) -> Self:
+    def repeat_interleave(
+        self, repeats: int | Tensor, dim: Dim | None = None, *, output_size: int | None = None
+    ) -> Self:
         """Repeat each row along `dim`, by one count or by a count for each. With no `dim`, flatten the batch first."""
         if dim is None:
-            return self.flatten().repeat_interleave(repeats, 0)
+            return self.flatten().repeat_interleave(repeats, 0, output_size=output_size)
         at = self._dim(dim)
         device = repeats.device if isinstance(repeats, Tensor) else "cpu"
-        rows = torch.arange(self._batch[at], device=device).repeat_interleave(repeats)
+        rows = torch.arange(self._batch[at], device=device).repeat_interleave(repeats, output_size=output_size)
         placed, new = Placed(rows), self._sized(at, rows.shape[0])
         return self._move(as_bits(lambda x: x.index_select(at, placed.on_device_of(x))), self._batch, new)
 

@@ -3,7 +3,7 @@ import operator
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from oracle import leaves, same, tensor_trees
 
@@ -18,6 +18,7 @@ SCALARS = [2, 0.5, True, torch.tensor(3), torch.tensor(0.25, dtype=torch.float64
 
 @given(tensor_trees(), st.sampled_from(OPERATORS), st.sampled_from(SCALARS))
 def test_operators_act_on_each_leaf_with_torchs_type_promotion(tree, op, scalar):
+    assume(op is not operator.sub or scalar is not True)  # torch refuses it
     number = scalar.item() if isinstance(scalar, np.generic) else scalar
     same(leaves(op(tree, scalar)), {key: op(x, number) for key, x in leaves(tree).items()})
     same(leaves(op(scalar, tree)), {key: op(number, x) for key, x in leaves(tree).items()})

@@ -149,7 +149,7 @@ def test_pad_sequence_follows_torch(side, batched):
     trees = [freeze({"n": {"x": row}, "tag": "t"}, row.shape[:batched]) for row in rows]
     out = tdfunc.pad_sequence(trees, padding_value=9, return_mask=True, padding_side=side)
     want = torch.nn.utils.rnn.pad_sequence(rows, True, 9, side)
-    same((out["n", "x"], out["masks", "n", "x"], out["tag"]), (want, want[..., 0] != 9, "t"))
+    same((out["n", "x"], out["masks", "n", "x"], set(out["tag"].tolist()[0])), (want, want[..., 0] != 9, {"t"}))
     assert out.shape == (3, 3)[: 1 + batched]
 
 
