@@ -13,8 +13,11 @@ from tdfunc.compat.missing import lacking
 from tdfunc.compat.switches import AGGREGATE
 from tdfunc.core.traverse import entries_of, walk, with_entries
 from tdfunc.keys import NestedKey
+from tdfunc.leaves.ragged import Ragged
+from tdfunc.mutable.apply import Applying
 from tdfunc.mutable.base import Mutable
 from tdfunc.mutable.functions import LazyStackedTensorDict
+from tdfunc.mutable.reshaping import Reshaping
 from tdfunc.mutable.tensorclass import TensorClass
 from tdfunc.mutable.tensordict import TensorDict
 from tdfunc.nn.base import suffixed
@@ -25,7 +28,35 @@ from tdfunc.tree.reading import MISSING
 from tdfunc.typing import BatchSize, Device, DimNames
 
 
+def _as_asked(
+    entry: Any,
+    as_list: bool = False,
+    as_padded_tensor: bool = False,
+    as_nested_tensor: bool = False,
+    padding_side: str = "right",
+    padding_value: float = 0.0,
+    layout: torch.layout | None = None,
+) -> Any:
+    """Ragged rows in the form that the options of tensordict's `get` ask for."""
+    if not isinstance(entry, Ragged) or not (as_list or as_padded_tensor or as_nested_tensor):
+        return entry
+    if as_list:
+        return entry.tolist()
+    if as_nested_tensor:
+        return torch.nested.as_nested_tensor(entry.tolist(), layout=layout)
+    if padding_side == "right":
+        return TensorDict({"rows": entry}, entry.batch_size).to_padded_tensor(padding_value)["rows"]
+    return torch.nn.utils.rnn.pad_sequence(entry.tolist(), True, padding_value, padding_side)
+
+
 class _TreeHooks:
+    def get(self: Any, key: NestedKey, default: object = None, **options: Any) -> Any:
+        """`get` with tensordict's options for ragged rows, which raises if its default is `NO_DEFAULT`."""
+        entry = Tree.get(self, key, default)
+        if entry is MISSING:
+            return self[key]
+        return _as_asked(entry, **options) if options else entry
+
     def _get_str(self: Any, key: str, default: object = MISSING) -> Any:
         entry = entries_of(self).get(key)
         if entry is None:
@@ -43,23 +74,27 @@ class _TreeHooks:
     ) -> Any:
         return self.set(key, value, inplace=inplace)
 
-    def _fast_apply(
-        self: Any,
-        fn: Callable[..., object],
-        *others: Tree,
-        named: bool = False,
-        nested_keys: bool = False,
-        filter_empty: bool | None = False,
-        **options: Any,
-    ) -> Any:
-        """`apply` or `named_apply`, where `device=None` clears the device and a result with no leaves may be `None`."""
-        apply = functools.partial(self.named_apply, nested_keys=nested_keys) if named else self.apply
-        result = apply(fn, *others, filter_empty=filter_empty, **options)
+    @functools.wraps(Applying.apply)
+    def apply(self: Any, *args: Any, named: bool = False, nested_keys: bool = False, **options: Any) -> Any:
+        if named:
+            return self.named_apply(*args, nested_keys=nested_keys, **options)
+        return Applying.apply(self, *args, **options)
+
+    def _fast_apply(self: Any, *args: Any, filter_empty: bool | None = False, **options: Any) -> Any:
+        """`apply`, where `device=None` clears the device and a result with no leaves may be `None`."""
+        result = self.apply(*args, filter_empty=filter_empty, **options)
         if options.get("out") is not None or options.get("inplace"):
             return result
         if filter_empty and result.is_empty():
             return None
         return result.clear_device_() if options.get("device", MISSING) is None else result
+
+    def contiguous(self: Any, *, canonical: bool = False, inplace: bool = False) -> Any:
+        """With `canonical`, even dims of size 1 get the strides of a new tensor, as some recurrent kernels require."""
+        if not canonical:
+            return Reshaping.contiguous(self, inplace=inplace)
+        result = self.apply(lambda x: x.contiguous().view(-1).view(x.shape), filter_empty=False)
+        return self.update(result) if inplace else result
 
     def _has_names(self: Any) -> bool:
         return any(self.names)

@@ -101,6 +101,11 @@ def _maybe_correct_neg_dim(dim: int, shape: Sequence[int] | None, ndim: int | No
     return range(len(shape or ()) if ndim is None else ndim)[dim]
 
 
+def _shape(value: Any) -> torch.Size:
+    """The shape, with -1 where the rows of a jagged tensor differ."""
+    return torch.Size([size if isinstance(size, int) else -1 for size in value.shape])
+
+
 def _is_non_tensor(cls: type) -> bool:
     return issubclass(cls, (Constant, Column))
 
@@ -178,6 +183,7 @@ EXTRAS: dict[str, object] = {
     "mappings": _Scale,
     "save": save,
     "unravel_key_to_tuple": _unravel_key_to_tuple,
+    "_ACCEPTED_CLASSES": (Tensor, Tree),
     "_NESTED_TENSORS_AS_LISTS": _is_tensor,
     # torchrl maps over a prefix of its arguments in this block, so the trees stay whole as it is.
     "_exclude_td_from_pytree": contextlib.nullcontext,
@@ -185,6 +191,7 @@ EXTRAS: dict[str, object] = {
     "_is_non_tensor": _is_non_tensor,
     "_maybe_correct_neg_dim": _maybe_correct_neg_dim,
     "_set_skip_existing_None": functools.partial(nn.set_skip_existing, None),
+    "_shape": _shape,
     "_unravel_key_to_tuple": _unravel_key_to_tuple,
     "_use_generator": drawing_from,
 }

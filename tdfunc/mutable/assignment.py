@@ -36,6 +36,13 @@ def _resized_for(kept: N, source: Node) -> N:
     return kept
 
 
+def _differs_in_batch_size(tree: Node, source: Node) -> bool:
+    children = [(tree._data.get(key), child) for key, child in source._data.items() if isinstance(child, Node)]
+    return tree._batch != source._batch or any(
+        [isinstance(a, Node) and _differs_in_batch_size(a, b) for a, b in children]
+    )
+
+
 def _is_replaced(entry: object, is_leaf: Callable[[type], bool] | None) -> bool:
     return not isinstance(entry, Node) or (is_leaf is not None and is_leaf(type(entry)))
 
@@ -147,6 +154,7 @@ class RowMutation(Writable):
             return super().update(input_dict_or_td, **entries)
         source = self._as_tree(input_dict_or_td, entries, keys_to_update, inplace)
         source = source.clone() if clone else source
+        update_batch_size = update_batch_size and _differs_in_batch_size(self, source)
         if inplace and update_batch_size:
             raise TypeError("a write in place cannot change the batch size. Drop inplace or update_batch_size.")
         if update_batch_size or (is_leaf is not None and not inplace):
@@ -258,6 +266,32 @@ class RowMutation(Writable):
             This tree.
         """
         return self._write(mask, value, allocate=False)
+
+    def where(
+        self,
+        condition: Tensor | Node,
+        other: object,
+        *,
+        pad: complex | None = None,
+        out: Self | None = None,
+        update_batch_size: bool = False,
+    ) -> Self:
+        """Choose each row from this tree or from another.
+
+        Args:
+            condition: A mask that lines up with the leading batch dims, or a tree with a mask for each leaf.
+            other: A tree, a mapping, a tensor or a number.
+            pad: The value of a leaf that only one of the two trees has, on the other side.
+            out: A tree to update with the result. A locked one is written in place.
+            update_batch_size: Let `out` take the result's batch size.
+
+        Returns:
+            The rows of this tree where `condition` holds and those of `other` elsewhere, in a new tree or in `out`.
+        """
+        result = super().where(condition, other, pad=pad)
+        if out is None:
+            return result
+        return out.update_(result) if out.is_locked else out.update(result, update_batch_size=update_batch_size)
 
     def fill_(self, key: NestedKey, value: float) -> Self:
         """Fill the tensor at `key`, or all tensors under it, with a number.

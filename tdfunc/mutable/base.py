@@ -1,20 +1,12 @@
-"""The base of all mutable trees, with the methods that export and restore their state."""
+"""The base of all mutable trees, put together from one mixin for each group of methods."""
 
-from collections import OrderedDict
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
-import torch
 from torch import Tensor
 
 from tdfunc.core.packed import pack_node, unpack_for_writing
-from tdfunc.core.sequence import by_position
 from tdfunc.core.traverse import entries_of, replace_leaves, walk
-from tdfunc.errors import KeyMismatchError, MismatchError, show
-from tdfunc.keys import Path
 from tdfunc.leaves.coded import Coded
-from tdfunc.leaves.column import Column, column
-from tdfunc.leaves.constant import Constant
 from tdfunc.leaves.ragged import is_dense
 from tdfunc.mutable.apply import Applying
 from tdfunc.mutable.assignment import RowMutation
@@ -24,6 +16,7 @@ from tdfunc.mutable.in_place import ValueMutation
 from tdfunc.mutable.joining import Joining
 from tdfunc.mutable.memmap import Memmap
 from tdfunc.mutable.reshaping import Reshaping
+from tdfunc.mutable.state import State
 from tdfunc.mutable.structure import KeyMutation
 from tdfunc.mutable.tables import Tables
 from tdfunc.tree.base import as_plain
@@ -33,29 +26,18 @@ if TYPE_CHECKING:
     from tdfunc.mutable.tensordict import TensorDict
 
 
-def _flat_state(state: Mapping[str, Any], leaves: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
-    for key, value in state.items():
-        if isinstance(value, (tuple, list)) and prefix + key not in leaves:
-            value = by_position(value)
-        nested = isinstance(value, Mapping) and prefix + key not in leaves
-        flat.update(_flat_state(value, leaves, f"{prefix}{key}.") if nested else {prefix + key: value})
-    return flat
-
-
-def _like_leaf(path: Path, leaf: Any, value: Any) -> Any:
-    """A stored value as the kind of leaf that it came from, which a list alone does not tell."""
-    if isinstance(leaf, Column):
-        return column(value, leaf.shape) if leaf.shape else Constant(value)
-    if isinstance(leaf, Tensor) and isinstance(value, Tensor) and not leaf.is_nested and leaf.shape != value.shape:
-        raise MismatchError(
-            f"at {show(path)} the state has the shape {list(value.shape)}, and the tree {list(leaf.shape)}."
-        )
-    return type(leaf)(value) if isinstance(leaf, Constant) else value
-
-
 class Mutable(
-    Tables, Joining, KeyMutation, BatchMutation, RowMutation, Reshaping, Applying, Autograd, Memmap, ValueMutation
+    Tables,
+    Joining,
+    KeyMutation,
+    BatchMutation,
+    RowMutation,
+    Reshaping,
+    Applying,
+    Autograd,
+    State,
+    Memmap,
+    ValueMutation,
 ):
     """What `TensorDict` and tensorclasses share."""
 
@@ -132,48 +114,3 @@ class Mutable(
         tensors = [leaf for _, leaf in walk(self) if is_dense(leaf) and leaf.numel()]
         kinds = {(x.dtype, x.device, x.requires_grad) for x in tensors}
         return bool(self._locked) and len({x.untyped_storage().data_ptr() for x in tensors}) == len(kinds) > 0
-
-    def state_dict(
-        self, destination: dict[str, Any] | None = None, prefix: str = "", keep_vars: bool = False, flatten: bool = True
-    ) -> dict[str, Any]:
-        """The leaves in a dict, as a module gives its state.
-
-        Args:
-            destination: The dict to add them to.
-            prefix: Goes in front of each key.
-            keep_vars: Do not detach the tensors.
-            flatten: Join each path with dots. Otherwise the dicts are nested.
-
-        Returns:
-            `destination`, or a new `OrderedDict`.
-        """
-        tree = self.thaw() if keep_vars else self.thaw().detach()
-        entries = (tree.flatten_keys() if flatten else tree).to_dict()
-        state = OrderedDict() if destination is None else destination
-        state.update((prefix + key, value) for key, value in entries.items())
-        return state
-
-    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Self:
-        """Restore what `state_dict` gave, flat or nested, all or none.
-
-        Args:
-            state_dict: The state.
-            strict: Raise for a key that only one side has.
-            assign: Put its tensors in the place of this tree's, rather than copy into those.
-
-        Returns:
-            This tree.
-        """
-        self.flatten_keys()  # refuses keys that collide
-        own = {".".join(path): (path, leaf) for path, leaf in walk(self)}
-        given = _flat_state(state_dict, own)
-        if strict and own.keys() != given.keys():
-            raise KeyMismatchError(
-                f"load_state_dict: the state lacks {[key for key in own if key not in given]}, and the tree lacks "
-                f"{[key for key in given if key not in own]}. Pass strict=False to load the rest."
-            )
-        entries = {path: _like_leaf(path, leaf, given[key]) for key, (path, leaf) in own.items() if key in given}
-        if assign:
-            return self.update(entries)
-        with torch.no_grad():
-            return self.update_(entries)

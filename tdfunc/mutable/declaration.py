@@ -16,6 +16,7 @@ CASTINGS = ("autocast", "nocast", "tensor_only")
 _HOOKS = ("__init_subclass__", "__new__")
 #: The names that no field can have even with `shadow`: the constructor's arguments, and what assignment calls.
 _NEEDED_NAMES = frozenset(["batch_size", "device", "names", "set"])
+_INSTANCE_NAMES = frozenset(["_data", "_batch", "_names", "_device", "_init_vars", "_arguments", "_fields"])
 
 # `dataclasses.replace` passes these back to the constructor, while `dataclasses.fields` does not list them.
 HIDDEN: Any = dataclasses.make_dataclass(
@@ -56,10 +57,12 @@ def _names_around(cls: type) -> dict[str, object]:
 
 
 def check_name(cls: type, name: str, shadow: bool) -> None:
-    if name.startswith("_") or name in (_NEEDED_NAMES if shadow else RESERVED_NAMES):
+    """Refuse a field that would hide something that trees need."""
+    bases = [base for base in cls.__mro__ if base.__module__.partition(".")[0] == "tdfunc"]
+    private = name.startswith("_") and (name in _INSTANCE_NAMES or any([name in vars(base) for base in bases]))
+    if private or name in (_NEEDED_NAMES if shadow else RESERVED_NAMES):
         raise AttributeError(
-            f"{cls.__name__} cannot have a field named {name!r}: trees have an attribute of that name, or it starts "
-            "with an underscore. Rename the field."
+            f"{cls.__name__} cannot have a field named {name!r}: trees have such an attribute. Rename the field."
         )
 
 

@@ -1,12 +1,13 @@
 """tensordict's way to move tensors out of a module and into one. Unlike `nn.call`, the latter changes the module."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
+from tdfunc._torch import MODULES, PARAMETERS
 from tdfunc.core.join import stack_nodes
 from tdfunc.core.traverse import from_paths, walk
 from tdfunc.errors import MismatchError, show
@@ -96,6 +97,48 @@ def _snapshot(places: list[Place], copy: bool) -> list[Place]:
     return [(path, table, kind, x.detach().clone() if copy and x is not None else x) for path, table, kind, x in held]
 
 
+def _owner(module: Module, path: Path) -> Any:
+    """The submodule that holds the tensor at `path`, or `None`."""
+    owner: Any = module
+    for name in path[:-1]:
+        owner = None if owner is None else vars(owner)[MODULES].get(name)
+    return owner
+
+
+def _locate_with_attributes(module: Module, tree: Tree) -> list[Place]:
+    """`locate`, which also finds the tensors that a module has as plain attributes."""
+    try:
+        return locate(module, tree, [])
+    except KeyError:
+        tables = {path: vars(owner) for path, _ in walk(tree) if (owner := _owner(module, path)) is not None}
+        plain = [
+            (path, table, False, tree[path])
+            for path, table in tables.items()
+            if isinstance(table.get(path[-1]), Tensor)
+        ]
+    return locate(module, tree.exclude(*[place[0] for place in plain]), plain)
+
+
+def _register_by_type(module: Module, places: list[Place]) -> Callable[[], None]:
+    """Make the plain tensors among the parameters attributes, and the reverse. Gives what undoes that."""
+    moves = []
+    for path, table, is_parameter, new in places:
+        if is_parameter != isinstance(new, Parameter) and (owner := _owner(module, path)) is not None:
+            if is_parameter or table is vars(owner):
+                moves.append((path[-1], table, vars(owner) if is_parameter else vars(owner)[PARAMETERS], list(table)))
+    for name, source, target, _ in moves:
+        if name in source:  # a layer that is used twice has two paths
+            target[name] = source.pop(name)
+
+    def undo() -> None:
+        for name, source, target, order in moves:
+            source[name] = target.pop(name, None)
+            for key in [key for key in order if key in source]:  # an optimizer's state goes by this order
+                source[key] = source.pop(key)
+
+    return undo
+
+
 def _load_state(tree: Tree, module: Module, inplace: bool) -> None:
     state = {".".join(path): unwrap(leaf) for path, leaf in walk(tree)}
     if not all([isinstance(x, Parameter) or _is_data(x) for x in state.values() if isinstance(x, Tensor)]):
@@ -110,7 +153,7 @@ def swap(
     """Put the tensors of `tree` into `module`. Gives those that it had, and what puts them back."""
     require_module(module)
     write = _copy_into if inplace else _put_into
-    places = locate(module, module_tensors(module) if use_state_dict else tree, [])
+    places = locate(module, module_tensors(module), []) if use_state_dict else _locate_with_attributes(module, tree)
     if not (inplace or use_state_dict):
         places = _planned(module, places, as_parameters)
     before = _snapshot(places, copy=inplace)
@@ -122,4 +165,13 @@ def swap(
             raise
     else:
         write(places)
-    return {path: x for path, _, _, x in before if x is not None}, lambda tree, failed: write(before)
+    old = {path: x for path, _, _, x in before if x is not None}
+    if as_parameters or inplace or use_state_dict or torch.compiler.is_compiling():
+        return old, lambda tree, failed: write(before)
+    register_again = _register_by_type(module, places)
+
+    def undo(tree: Tree, failed: bool) -> None:
+        register_again()
+        write(before)
+
+    return old, undo

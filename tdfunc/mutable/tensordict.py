@@ -157,7 +157,7 @@ class TensorDict(Mutable, TensorDictBase):
             swap_dest: A tree to update with the old tensors, and to return.
             use_state_dict: Go through `module.load_state_dict`, so that its hooks run.
             non_blocking: Has no effect. Copies always block.
-            preserve_module_state: With `False`, a plain tensor does not become a parameter where it replaces one.
+            preserve_module_state: With `False`, a plain tensor that replaces a parameter becomes a plain attribute.
 
         Returns:
             The tensors that the module had under these keys.

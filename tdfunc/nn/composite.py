@@ -59,7 +59,8 @@ class CompositeDistribution(Distribution, Mapping[NestedKey, Distribution]):
     >>> dist.log_prob(dist.mean.set("fire", 1.0)).to_dict()
     {'move_log_prob': tensor(-0.9189), 'fire_log_prob': tensor(-0.6931)}
 
-    It is also a mapping from each key to its distribution.
+    It is also a mapping from each key to its distribution. As in tensordict, `has_rsample` is false, so a probabilistic
+    module draws without gradients. `rsample` gives them for the parts that allow it.
 
     Args:
         params: For each name, a child with the keyword arguments of its distribution. Its batch size is the
@@ -134,11 +135,6 @@ class CompositeDistribution(Distribution, Mapping[NestedKey, Distribution]):
     def _applied(self, method: str, values: Tree) -> TensorDict:
         results = {suffixed(key, f"_{method}"): getattr(part, method)(values[key]) for key, part in self.dists.items()}
         return TensorDict(results, values.batch_size)
-
-    @property
-    def has_rsample(self) -> bool:  # type: ignore[override]
-        """Whether gradients pass through the samples of any part."""
-        return any(part.has_rsample for part in self.dists.values())
 
     def sample(self, sample_shape: Sequence[int] = ()) -> TensorDict:  # type: ignore[override]
         """Draw from every part.

@@ -15,7 +15,7 @@ from tdfunc.leaves.constant import Constant
 from tdfunc.mutable.base import Mutable
 from tdfunc.mutable.tensordict import TensorDict
 from tdfunc.nn.base import Keys, TensorDictModuleBase, as_keys, suffixed, write
-from tdfunc.nn.composite import CompositeDistribution, draw, renamed, statistic
+from tdfunc.nn.composite import CompositeDistribution, renamed, statistic
 from tdfunc.nn.distributions import Delta
 from tdfunc.nn.settings import IGNORED, InteractionType, interaction_type, skip_existing
 from tdfunc.tree.base import Tree
@@ -183,15 +183,15 @@ class ProbabilisticTensorDictModule(TensorDictModuleBase):
             source = source.long()
         return torch.Generator(devices[0] if devices else "cpu").manual_seed(int(source)), store_next_seed
 
-    def _draw(self, dist: Distribution, existing: Any) -> tuple[Any, Any]:
+    def _draw(self, dist: Distribution, existing: Any, with_gradients: bool) -> tuple[Any, Any]:
         """One part's value, unless it is `existing`, and its log-probability if that is wanted."""
         kind, shape = interaction_type() or self.default_interaction_type, self.num_samples or torch.Size()
         if existing is None and kind is InteractionType.RANDOM:
             # A distribution that squashes its samples cannot always score them afterwards, so it may do both at once.
-            joint = getattr(dist, "rsample_and_log_prob" if dist.has_rsample else "sample_and_log_prob", None)
+            joint = getattr(dist, "rsample_and_log_prob" if with_gradients else "sample_and_log_prob", None)
             if joint is not None and self.return_log_prob:
                 return joint(shape)
-            value = draw(dist, shape)
+            value = dist.rsample(shape) if with_gradients else dist.sample(shape)
         else:
             value = statistic(dist, kind, self.n_empirical_estimate) if existing is None else existing
             value = value.expand(shape + value.shape) if shape else value
@@ -209,13 +209,14 @@ class ProbabilisticTensorDictModule(TensorDictModuleBase):
         return parts
 
     def _step(self, tree: Mutable, kept: list[NestedKey]) -> Mutable:
-        parts, outputs = self._parts(self.get_dist(tree)), []
+        dist, outputs = self.get_dist(tree), []
+        parts = self._parts(dist)
         names = dict(zip(self.dist_sample_keys, self.log_prob_keys, strict=True))
         generator, after = self._resolve_generator(tree)
         with drawing_from(generator):
             for key, part in parts.items():
                 stays = key in kept or (skip_existing() is True and key in tree and key not in self.in_keys)
-                value, score = self._draw(part, tree[key] if stays else None)
+                value, score = self._draw(part, tree[key] if stays else None, dist.has_rsample)
                 outputs.append((key, value))
                 if self.return_log_prob:
                     outputs.append((names.get(key, suffixed(key, "_log_prob")), score))

@@ -228,3 +228,17 @@ def test_merging_leaves_its_inputs_alone():
 def test_is_consolidated(td):
     assert td.consolidate().is_consolidated() and not td.is_consolidated() and not td.clone().lock_().is_consolidated()
     assert td.consolidate(inplace=True, share_memory=True) is td and td.is_consolidated() and td.is_shared()
+
+
+@pytest.mark.parametrize("flatten", [True, False])
+def test_an_empty_tree_takes_a_whole_state(td, flatten, tmp_path):
+    td["pair"] = (td["x"], {"y": td["x"]})
+    td["finer"] = TensorDict(z=td["x"], batch_size=[2, 3, 4])
+    torch.save(td.state_dict(flatten=flatten), tmp_path / "state.pt")
+    same(TensorDict().load_state_dict(torch.load(tmp_path / "state.pt"), strict=False), td)
+
+
+def test_where_into_out(td):
+    rows, child = torch.tensor([True, False]), td["n"]
+    assert td.where(rows, td.replace(new=td["x"]) * 0 + 1, pad=5, out=td, update_batch_size=True) is td
+    assert td["n"] is child and child["y"][1].tolist() == [1, 1, 1] and td["new"][:, 0, 0].tolist() == [5, 1]

@@ -198,7 +198,15 @@ def test_to_module_through_the_state_dict(inplace):
     assert net.weight is weight and weight.item() == before
 
 
-def test_plain_tensors_can_stay_plain():
-    net = nn.Linear(1, 1)
-    assert from_module(net).detach().to_module(net, preserve_module_state=False, return_swap=False) is None
-    assert not net(torch.ones(1)).requires_grad
+def test_plain_tensors_can_take_the_place_of_parameters():
+    layer = nn.Linear(1, 1)
+    net, before = nn.Sequential(layer, layer), list(layer.named_parameters())
+    own = from_module(net)
+    with own.select(("0", "weight"), ("1", "weight")).detach().to_module(net, preserve_module_state=False):
+        assert list(layer.state_dict()) == ["bias"] and not layer.weight.requires_grad
+    assert list(layer.named_parameters()) == before
+    assert own.detach().to_module(net, preserve_module_state=False, return_swap=False) is None
+    with (own * 0).to_module(net):
+        assert not list(net.parameters()) and net(torch.ones(1)) == 0
+    own.to_module(net, preserve_module_state=False)
+    assert list(layer.named_parameters()) == before and "weight" not in vars(layer)

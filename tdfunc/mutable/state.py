@@ -1,0 +1,119 @@
+"""`state_dict` and `load_state_dict`."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from tdfunc.core.edit import Edit
+from tdfunc.core.node import Node
+from tdfunc.core.sequence import SEQUENCE_KINDS, as_sequence, by_position, sequence_kind
+from tdfunc.core.traverse import walk
+from tdfunc.errors import KeyMismatchError, MismatchError, show
+from tdfunc.keys import Path
+from tdfunc.leaves.base import Entry
+from tdfunc.leaves.column import Column, column
+from tdfunc.leaves.constant import Constant
+from tdfunc.mutable.writable import Writable
+
+
+def _flat_state(state: Mapping[str, Any], is_leaf: Callable[[str], bool], prefix: str = "") -> dict[str, Any]:
+    """A nested state with dotted keys. A leaf's value may be a dict or a list too, so `is_leaf` tells by the key."""
+    flat = {}
+    for key, value in state.items():
+        if isinstance(value, (Mapping, tuple, list)) and not is_leaf(prefix + key):
+            flat.update(
+                _flat_state(value if isinstance(value, Mapping) else by_position(value), is_leaf, f"{prefix}{key}.")
+            )
+        else:
+            flat[prefix + key] = value
+    return flat
+
+
+def _description(node: Node) -> dict[str, object]:
+    kind = sequence_kind(node)
+    return {"batch_size": list(node._batch)} | ({} if kind is None else {"sequence": kind.__name__})
+
+
+def _like_leaf(path: Path, leaf: Any, value: Any) -> Any:
+    """A stored value as the kind of leaf that it came from, which a list alone does not tell."""
+    if isinstance(leaf, Column):
+        return column(value, leaf.shape) if leaf.shape else Constant(value)
+    if isinstance(leaf, Tensor) and isinstance(value, Tensor) and not leaf.is_nested and leaf.shape != value.shape:
+        raise MismatchError(
+            f"at {show(path)} the state has the shape {list(value.shape)}, and the tree {list(leaf.shape)}."
+        )
+    return type(leaf)(value) if isinstance(leaf, Constant) else value
+
+
+def _rebuilt(blank: Node, state: Mapping[str, Any]) -> Node:
+    """The tree that a state came from. Its `_metadata` has the `_description` of each node, by dotted path."""
+    nodes = {name: node for name, node in getattr(state, "_metadata", {}).items() if "batch_size" in node}
+    tree = blank._like({}, tuple(nodes[""]["batch_size"]) if "" in nodes else blank._batch, None)
+    with Edit(tree) as edit:
+        for name in [name for name in nodes if name]:
+            child, kind = tree._plain()._make({}, tuple(nodes[name]["batch_size"])), nodes[name].get("sequence")
+            edit.put(tuple(name.split(".")), child if kind is None else as_sequence(child, SEQUENCE_KINDS[kind]))
+        for key, value in _flat_state(state, lambda name: name not in nodes).items():
+            is_constant = nodes and not isinstance(value, (Tensor, Entry, list))
+            edit.put(tuple(key.split(".")), Constant(value) if is_constant else value)
+    return edit.tree
+
+
+class State(Writable):
+    """A tree's leaves in the form in which a module gives its state."""
+
+    def state_dict(
+        self, destination: dict[str, Any] | None = None, prefix: str = "", keep_vars: bool = False, flatten: bool = True
+    ) -> dict[str, Any]:
+        """The leaves in a dict, as a module gives its state.
+
+        Args:
+            destination: The dict to add them to.
+            prefix: Goes in front of each key.
+            keep_vars: Do not detach the tensors.
+            flatten: Join each path with dots. Otherwise the dicts are nested.
+
+        Returns:
+            `destination`, or a new `OrderedDict`, which also keeps the batch sizes.
+        """
+        tree = self.thaw() if keep_vars else self.thaw().detach()
+        entries = (tree.flatten_keys() if flatten else tree).to_dict()
+        state: Any = destination
+        if state is None:
+            state = OrderedDict()
+            nodes = [(path, node) for path, node in [((), self), *walk(self, branches=True)] if isinstance(node, Node)]
+            state._metadata = {".".join(path): _description(node) for path, node in nodes}
+        state.update((prefix + key, value) for key, value in entries.items())
+        return state
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Self:
+        """Restore what `state_dict` gave, flat or nested, all or none.
+
+        Args:
+            state_dict: The state.
+            strict: Raise for a key that only one side has. Otherwise such keys are passed over, except that a tree
+                with no keys takes all of them, and the state's batch size.
+            assign: Put its tensors in the place of this tree's, rather than copy into those.
+
+        Returns:
+            This tree.
+        """
+        if not strict and not self._data:
+            restored = _rebuilt(self, state_dict)
+            return self._become(restored if assign else restored._map(torch.clone))
+        self.flatten_keys()  # refuses keys that collide
+        own = {".".join(path): (path, leaf) for path, leaf in walk(self)}
+        given = _flat_state(state_dict, own.__contains__)
+        if strict and own.keys() != given.keys():
+            raise KeyMismatchError(
+                f"load_state_dict: the state lacks {[key for key in own if key not in given]}, and the tree lacks "
+                f"{[key for key in given if key not in own]}. Pass strict=False to load the rest."
+            )
+        entries = {path: _like_leaf(path, leaf, given[key]) for key, (path, leaf) in own.items() if key in given}
+        if assign:
+            return self.update(entries)
+        with torch.no_grad():
+            return self.update_(entries)  # type: ignore[attr-defined]
