@@ -246,11 +246,11 @@ class Memmap(Writable):
         return self._reload(self._place.path, self._place.key, {"mode": mode, "allow_pickle": allow_pickle})
 
     @property
-    def saved_path(self) -> pathlib.Path:
-        """The path that this tree was mapped from. A child has that of its root."""
-        if self._place is None or self._place.path is None:
+    def saved_path(self) -> pathlib.Path | None:
+        """The path that this tree was mapped from, or `None` for a temporary store. A child has that of its root."""
+        if self._place is None and not Memmap.is_memmap(self):
             raise AttributeError("this tree has no saved_path. Call memmap_(prefix) or load_memmap first.")
-        return pathlib.Path(self._place.path)
+        return None if self._place is None or self._place.path is None else pathlib.Path(self._place.path)
 
     def make_memmap(
         self, key: NestedKey, shape: BatchSize, *, dtype: torch.dtype | None = None, **options: Any

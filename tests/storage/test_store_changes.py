@@ -291,6 +291,7 @@ def test_tensordicts_names_for_files(tmp_path):
     other.add_(1)
     assert TensorDict(old=1).load_(tmp_path)["n", "x"].sum() == tdfunc.load_memmap(tmp_path)["n", "x"].sum() == 14
     assert tdfunc.memmap(TensorDict(batch_size=[2])).make_memmap("x", [2]).filename is None
+    assert TensorDict(x=1).memmap().saved_path is None
     for make, message in [
         (lambda: td.make_memmap(("n", "x"), [3]), "exists"),
         (lambda: td.make_memmap("z", [4]), "batch dimension"),
