@@ -1,9 +1,9 @@
-"""Train an ensemble whose members are divided among the ranks, each member with its own learning rate.
+"""Train an ensemble whose members are divided among the ranks, each member with its own key and learning rate.
 
     torchrun --nproc-per-node 2 --master-addr 127.0.0.1 examples/sharded_ensemble.py --checkpoint ensemble
 
-Members do not depend on each other, so the ranks talk only before and after training. The result is the same for any
-number of ranks.
+Members do not depend on each other, so the ranks talk only before and after training. A member's initial weights,
+training points and dropout masks all come from its key, so the result is the same for any number of ranks.
 """
 
 import argparse
@@ -12,34 +12,40 @@ import torch
 import torch.distributed as dist
 
 import tdfunc
-from tdfunc import nn, optim
+from tdfunc import nn, optim, random
 from tdfunc.distributed import all_gather, save_checkpoint, scatter
 
 
 def make_model():
-    return torch.nn.Sequential(torch.nn.Linear(1, 32), torch.nn.Tanh(), torch.nn.Linear(32, 1))
+    return torch.nn.Sequential(torch.nn.Linear(1, 32), torch.nn.Tanh(), torch.nn.Dropout(0.02), torch.nn.Linear(32, 1))
 
 
 def make_members(count):
-    """One row for each member: its parameters, and its learning rate."""
-    torch.manual_seed(0)
-    params = tdfunc.stack([nn.parameters(make_model()) for _ in range(count)])
-    return tdfunc.freeze({"params": params, "lr": torch.logspace(-3, -1.5, count)}, [count])
+    """One row for each member: its key, and its learning rate."""
+    return tdfunc.freeze({"key": random.split(random.key(0), count), "lr": torch.logspace(-3, -1.5, count)}, [count])
 
 
 def train(members, steps, device="cpu"):
     """Fit a sine wave. Nothing here knows about ranks."""
     model, opt = make_model().to(device), optim.adam(lr=members["lr"])
-    x = torch.linspace(-3, 3, 64, device=device)[:, None]
 
-    def loss(params):
+    def loss(params, x):
         return torch.nn.functional.mse_loss(nn.call(model, params, x), x.sin())
 
-    params = members["params"]
+    def noisy_loss(params, key):
+        with random.use(key):  # for the points, and for the model's dropout
+            return loss(params, 6 * torch.rand(64, 1, device=device) - 3)
+
+    init_keys, train_keys = random.split(members["key"]).unbind(1)
+    params = nn.init(make_model, init_keys).to(device)
     state = opt.init(params)
-    for _ in range(steps):
-        params, state = opt.step(params, tdfunc.vmap(tdfunc.grad(loss))(params), state)
-    return members.update({"params": params, "state": state, "loss": tdfunc.vmap(loss)(params)})
+    for step in range(steps):
+        grads = tdfunc.vmap(tdfunc.grad(noisy_loss))(params, random.fold_in(train_keys, step))
+        params, state = opt.step(params, grads, state)
+
+    model.eval()
+    losses = tdfunc.vmap(loss, (0, None))(params, torch.linspace(-3, 3, 64, device=device)[:, None])
+    return members.update({"params": params, "state": state, "loss": losses})
 
 
 def main():

@@ -5,7 +5,7 @@ with the rows of all ranks, as `"name:values"`.
 """
 
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -14,10 +14,9 @@ from torch import Tensor
 from torch.distributed import checkpoint as dcp
 from torch.distributed.tensor import DTensor
 
-from tdfunc.core.construct import require_tree
 from tdfunc.core.node import Node
 from tdfunc.core.traverse import batch_of, entries_of, walk
-from tdfunc.distributed.outline import outline, refill
+from tdfunc.distributed.outline import open_pytree, outline, refill
 from tdfunc.distributed.shards import RowLoader, RowRange, RowSaver
 from tdfunc.distributed.team import Alone, Team
 from tdfunc.distributed.transfer import all_gather
@@ -25,11 +24,12 @@ from tdfunc.distributed.wire import check_dense, fingerprint
 from tdfunc.errors import KeyMismatchError, MismatchError, show
 from tdfunc.keys import Path
 from tdfunc.leaves.ragged import is_jagged
+from tdfunc.transforms.structure import PyTree
 from tdfunc.tree.base import Tree
 from tdfunc.tree.frozen import FrozenTensorDict
 from tdfunc.typing import FilePath
 
-T = TypeVar("T", bound=Tree)
+T = TypeVar("T")
 
 
 def _is_tensor(leaf: Any) -> bool:
@@ -60,26 +60,31 @@ class _CheckedTrees:
     """The trees of one call, checked against those of the other ranks.
 
     Attributes:
+        trees: What was given under each name, as a tree.
+        restore: For each name, the function that turns such a tree back into the structure that was given.
         tensors: The path, from the tree's name on, and the tensor for each key of the checkpoint.
         shares: This rank's rows of each sharded tree.
         rows: The same, for each key of the checkpoint.
     """
 
-    def __init__(self, verb: str, trees: Mapping[str, Tree], path: Any, sharded: Collection[str], group: Any) -> None:
+    def __init__(self, verb: str, trees: Mapping[str, PyTree], path: Any, sharded: Collection[str], group: Any) -> None:
         call, saving = f"{verb}({str(path)!r}, sharded={sorted(sharded)})", verb == "save_checkpoint"
         self.team = team = Team(call, group) if dist.is_initialized() else Alone(call)
         self.tensors: dict[str, tuple[Path, Tensor]] = {}
+        self.trees: dict[str, Tree] = {}
+        self.restore: dict[str, Callable[[Tree], PyTree]] = {}
         with team.together() as notes:
             if isinstance(trees, Node) or not isinstance(trees, Mapping):
                 raise TypeError(f'{verb} takes a dict of trees by name, such as {{"params": params}}.')
             if isinstance(sharded, str) or not set(sharded) <= set(trees):
                 raise ValueError(f"{verb}: `sharded` is a list of names among {list(trees)}, not {sharded!r}.")
             places: dict[str, str] = {}
-            for name, tree in trees.items():
+            for name, given in trees.items():
+                tree, self.restore[name] = open_pytree(given, verb)
                 self._add(verb, name, tree)
                 cut, by_value = name in sharded, saving and len(team.ranks) > 1
                 places |= outline(tree, lambda leaf: _describe(leaf, cut, by_value), cut, (name,))  # noqa: B023
-            notes.mine = [places, {name: trees[name].size(0) for name in sharded}]
+            notes.mine = [places, {name: self.trees[name].size(0) for name in sharded}]
         remedy = "If each rank has rows of its own, name the tree in `sharded`; if not, make the trees alike."
         team.compare([places for places, _ in notes.all], remedy)
         counts = {name: [own[name] for _, own in notes.all] for name in sorted(sharded)}
@@ -87,20 +92,20 @@ class _CheckedTrees:
         self.rows = {key: self.shares[at[0]] for key, (at, _) in self.tensors.items() if at[0] in self.shares}
 
     def _add(self, verb: str, name: str, tree: Tree) -> None:
-        require_tree(tree, verb)
+        self.trees[name] = tree
         if not isinstance(name, str) or "." in name or ":" in name:
             raise ValueError(f"{verb}: a tree's name is a string without '.' or ':', not {name!r}.")
         for path, leaf in walk(tree, (name,)):
             if _is_tensor(leaf) and self.tensors.setdefault(".".join(path), (path, leaf))[0] != path:
                 raise KeyMismatchError(f"{verb}: {show(path)} and another key join to one name. Rename one of them.")
 
-    def expect(self, like: Mapping[str, Tree], saved: dcp.Metadata) -> None:
+    def expect(self, saved: dcp.Metadata) -> None:
         """Add the tensors that only the checkpoint has, and refuse those that differ. torch would cast them."""
         stored = {k: v for k, v in saved.state_dict_metadata.items() if isinstance(v, dcp.TensorStorageMetadata)}
         for key, item in stored.items():
             path = (saved.planner_data or {}).get(key, (key,))
-            if path[0] in like and key not in self.tensors:
-                tree, shape = like[path[0]], item.size
+            if path[0] in self.trees and key not in self.tensors:
+                tree, shape = self.trees[path[0]], item.size
                 if path[0] in self.shares:
                     self.rows[key], shape = self.shares[path[0]], torch.Size([len(tree), *shape[1:]])
                 device = next((x.device for _, x in walk(tree) if _is_tensor(x)), tree.device)
@@ -119,7 +124,7 @@ def _check(path: Path, stored: str | None, wanted: str) -> None:
         )
 
 
-def _restore(name: str, like: T, leaves: dict[Path, Any], values: Tree, share: RowRange | None) -> T:
+def _restore(name: str, like: Tree, leaves: dict[Path, Any], values: Tree, share: RowRange | None) -> Tree:
     """A tree like `like`, of this rank's tensors `leaves` and its part of `values`."""
     stored, text = dict(walk(values, (name,))), "Python values or ragged rows for the batch size {}"
     batch = [share.total, *like.batch_size[1:]] if share else list(like.batch_size)
@@ -132,7 +137,7 @@ def _restore(name: str, like: T, leaves: dict[Path, Any], values: Tree, share: R
 
 
 def save_checkpoint(
-    trees: Mapping[str, Tree],
+    trees: Mapping[str, PyTree],
     path: FilePath,
     *,
     sharded: Collection[str] = (),
@@ -149,7 +154,7 @@ def save_checkpoint(
     tensor([1., 2.])
 
     Args:
-        trees: The trees by name, such as `{"params": params, "state": state}`.
+        trees: The trees, tensors or other pytrees by name, such as `{"params": params, "key": key}`.
         path: A folder that all ranks see. Overwriting is not atomic, so use a new one each time.
         sharded: The names of the trees of which each rank has some rows of the first batch dim, as `scatter` leaves
             them. They are stored as `all_gather` would join them, though each rank writes only its own tensors.
@@ -160,7 +165,7 @@ def save_checkpoint(
     for (*branch, last), x in checked.tensors.values():  # nested, so that the checkpoint records the paths
         functools.reduce(lambda level, key: level.setdefault(key, {}), branch, state)[last] = x.detach()
     for name in sorted(trees):
-        if walk(values := _without_tensors(trees[name])):
+        if walk(values := _without_tensors(checked.trees[name])):
             gathers = name in sharded and len(checked.team.ranks) > 1
             state[f"{name}:values"] = (all_gather(values, group=group) if gathers else values,)  # a tuple stays whole
     dcp.save(state, checkpoint_id=path, planner=RowSaver(checked.rows), process_group=group)
@@ -196,14 +201,14 @@ def load_checkpoint(
     checked = _CheckedTrees("load_checkpoint", like, path, sharded, group)
     with checked.team.together():
         saved = dcp.FileSystemReader(path).read_metadata()
-        checked.expect(like, saved)
+        checked.expect(saved)
         state: dict[str, Any] = {key: torch.empty_like(x) for key, (_, x) in checked.tensors.items()}
         state |= {key: None for name in like if (key := f"{name}:values") in saved.state_dict_metadata}
     dcp.load(state, checkpoint_id=path, planner=RowLoader(checked.rows), process_group=group)
     with checked.team.together():
         trees = {}
-        for name, tree in like.items():
+        for name, tree in checked.trees.items():
             leaves = {at[1:]: state[key] for key, (at, _) in checked.tensors.items() if at[0] == name}
             (values,) = state.get(f"{name}:values", [FrozenTensorDict()])
-            trees[name] = _restore(name, tree, leaves, values, checked.shares.get(name))
+            trees[name] = checked.restore[name](_restore(name, tree, leaves, values, checked.shares.get(name)))
         return trees

@@ -4,12 +4,21 @@ from collections.abc import Callable, Mapping
 from operator import itemgetter
 from typing import Any
 
+from tdfunc.core.construct import require_tree
 from tdfunc.core.node import N, Node
 from tdfunc.core.packed import packed_as
 from tdfunc.core.traverse import batch_of, replace_leaves, walk
 from tdfunc.errors import blame
 from tdfunc.keys import Path
+from tdfunc.transforms.structure import PyTree, as_tree, leaves_of
 from tdfunc.tree.base import Tree
+
+
+def open_pytree(value: PyTree, verb: str) -> tuple[Tree, Callable[[Tree], PyTree]]:
+    """Any pytree that holds tensors as one tree, and the function that turns such a tree back."""
+    if not leaves_of(value):
+        require_tree(value, verb)
+    return as_tree(value)
 
 
 def outline(tree: Node, describe: Callable[[Any], str], skip: int = 0, prefix: Path = ()) -> dict[str, str]:

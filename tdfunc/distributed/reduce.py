@@ -1,6 +1,7 @@
 """Reducing a tree across ranks."""
 
 import functools
+import numbers
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
@@ -8,20 +9,20 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tdfunc.core.construct import require_tree
 from tdfunc.core.node import Node
-from tdfunc.core.packed import Packed
+from tdfunc.core.packed import parts_of
+from tdfunc.core.packing_text import packing_text
 from tdfunc.core.traverse import walk
-from tdfunc.distributed.outline import outline, refill
+from tdfunc.distributed.outline import open_pytree, outline, refill
 from tdfunc.distributed.team import Team
 from tdfunc.distributed.wire import check_dense, cut, fingerprint
 from tdfunc.keys import Path
 from tdfunc.leaves.column import Column
 from tdfunc.leaves.constant import Constant
 from tdfunc.leaves.ragged import Ragged, is_jagged
-from tdfunc.tree.base import Tree
+from tdfunc.transforms.structure import map_structure
 
-T = TypeVar("T", bound=Tree)
+T = TypeVar("T")
 F = TypeVar("F")
 _untraced: Callable[[F], F] = torch.compiler.disable  # with a type, so that signatures survive it
 
@@ -60,21 +61,17 @@ def _describe_tensor(op: str, dtype: torch.dtype, shape: torch.Size, device: tor
 
 def _packing(tree: Node, op: str) -> str | None:
     """A text that is equal on ranks whose packed buffers pair up, or `None` if the leaves must be read one by one."""
-    packed = tree._data
-    if type(packed) is not Packed or packed.parts.keys() != packed.layout.shapes.keys():
+    text = packing_text(tree)
+    if text is None or any(
+        x.is_meta or x.dtype not in _RULES or op not in _RULES[x.dtype][1] for x in parts_of(tree).values()
+    ):
         return None
-    if not all(x.dtype in _RULES and op in _RULES[x.dtype][1] and not x.is_meta for x in packed.parts.values()):
-        return None
-    # The layout's own signature will not do: it has device indices and the addresses of classes.
-    parts = {part: f"{x.dtype} on {x.device.type} ({i})" for i, (part, x) in enumerate(packed.parts.items())}
+    return text
 
-    def places(node: Node, plan: dict[str, Any]) -> list[Any]:
-        return [type(node).__qualname__, node._batch, node._names] + [
-            (key, parts[at], packed.layout.shapes[at][slot]) if isinstance(at, str) else (key, places(at, slot))
-            for key, (at, slot) in plan.items()
-        ]
 
-    return repr(places(tree, packed.layout.plan))
+def _refuse_number(leaf: object) -> None:
+    if isinstance(leaf, numbers.Number):
+        raise TypeError(f"all_reduce would pass over the Python number {leaf}. Make it a tensor, or use tdfunc.freeze.")
 
 
 def _reduce(team: Team, xs: list[Tensor], op: str) -> list[Tensor]:
@@ -106,28 +103,30 @@ def all_reduce(
     >>> dist.destroy_process_group()
 
     Args:
-        tree: This rank's part. Keys, batch sizes, shapes and dtypes must agree between ranks.
+        tree: This rank's part: a tree or any other pytree. Keys, batch sizes, shapes and dtypes must agree between
+            ranks.
         op: How to combine. Integers have no `"mean"`. Booleans have only `"min"` (all) and `"max"` (any), and complex
             numbers only `"sum"` and `"mean"`.
         group: The process group, if not the default one.
 
     Returns:
-        A new tree like `tree`, packed if that is.
+        New tensors in the structure of `tree`. A packed tree stays packed.
     """
     team, describe = Team(f"all_reduce(op={op!r})", group), functools.partial(_describe, op)
     with team.together() as notes:
-        require_tree(tree, "all_reduce")
+        node, restore = open_pytree(tree, "all_reduce")
+        map_structure(_refuse_number, tree)
         if not isinstance(op, str) or op not in _OPS:
             raise ValueError(f"all_reduce: op is one of {list(_OPS)}, not {op!r}.")
-        notes.mine = _packing(tree, op) or outline(tree, describe)
+        notes.mine = _packing(node, op) or outline(node, describe)
     if any(isinstance(note, str) for note in notes.all):
         if all(note == notes.mine for note in notes.all):
-            return tree._map(lambda buffer: _reduce(team, [buffer], op)[0])
+            return restore(node._map(lambda buffer: _reduce(team, [buffer], op)[0]))
         with team.together() as notes:  # they are packed differently, and may still pair up by key
-            notes.mine = outline(tree, describe)
+            notes.mine = outline(node, describe)
     team.compare(notes.all, "Make the trees alike on all ranks, or exclude this key.")
 
-    leaves: dict[Path, Any] = dict(walk(tree))
+    leaves: dict[Path, Any] = dict(walk(node))
     groups: dict[tuple[torch.dtype, str], list[Path]] = {}
     for path in sorted(leaves):
         if isinstance(leaf := leaves[path], Tensor):
@@ -136,4 +135,4 @@ def all_reduce(
             leaves[path] = leaf._map(lambda x: x)
     for paths in groups.values():
         leaves.update(zip(paths, _reduce(team, [leaves[path] for path in paths], op), strict=True))
-    return refill(tree, leaves)
+    return restore(refill(node, leaves))

@@ -16,8 +16,6 @@ from tdfunc.distributed.wire import as_bytes, as_tensor
 from tdfunc.errors import KeyMismatchError, MismatchError
 from tdfunc.storage.codec.values import dumps
 
-#: Newer versions of torch have renamed this collective, and warn about its old name.
-_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 #: Another rank's error is raised here as the first of these types that it matches.
 _ERRORS = (KeyMismatchError, MismatchError, TypeError, IndexError, ValueError, FileNotFoundError, OSError, RuntimeError)
 
@@ -64,7 +62,9 @@ class Team:
         """Every rank's flat `data`, whose `lengths` are known to all, on a device of this `kind`."""
         rows = data.new_empty(len(lengths), max(lengths))
         if rows.numel():
-            _all_gather(rows.view(-1), torch.nn.functional.pad(data, (0, max(lengths) - len(data))), self.group)
+            # Newer versions of torch have renamed this collective, and warn about its old name.
+            all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+            all_gather(rows.view(-1), torch.nn.functional.pad(data, (0, max(lengths) - len(data))), self.group)
         rows = rows.to(kind)  # all at once, since each copy to the host waits for the device
         return [row[:length] for row, length in zip(rows, lengths, strict=True)]
 

@@ -35,12 +35,13 @@ class _Recipe:
 
     make_module: Callable[[], Module]
     trainable: bool
+    default_device: torch.device
     kinds: dict[Path, tuple[torch.dtype, torch.Size, torch.device]] | None = None
     traced: bool = False
 
     def draw(self, key: Tensor) -> list[Tensor]:
         """The parameters of one module."""
-        with use(key):
+        with self.default_device, use(key):
             module = self.make_module()
         found = distinct(module_tensors(module, (_torch.PARAMETERS,)))
         found = {path: x for path, x in found.items() if x.requires_grad or not self.trainable}
@@ -113,7 +114,7 @@ def init(make_module: Callable[[], Module], key: Tensor, *, trainable: bool = Fa
             f"{type(make_module).__name__}."
         )
     keys, number = as_key(key), next(_numbers)
-    recipe = _recipes[number] = _Recipe(make_module, trainable)
+    recipe = _recipes[number] = _Recipe(make_module, trainable, torch.get_default_device())
     try:
         tensors = torch.ops.tdfunc.initialize(keys, number)
     finally:

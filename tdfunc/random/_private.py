@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch._functorch import pyfunctorch
 from torch.utils import _python_dispatch
 
 from tdfunc._torch import TorchDispatchMode, is_intercepted, running_transforms  # noqa: F401
@@ -33,14 +34,11 @@ def in_this_thread(mode: TorchDispatchMode) -> Iterator[None]:
 @contextlib.contextmanager
 def outside_modes() -> Iterator[None]:
     """A block that computes with real tensors, unseen by the transforms and tracers around it."""
-    from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
-    from torch.overrides import _pop_mode_temporarily
-
     with contextlib.ExitStack() as stack:
         while torch._C._len_torch_function_stack():
-            stack.enter_context(_pop_mode_temporarily())
+            stack.enter_context(torch.overrides._pop_mode_temporarily())
         stack.enter_context(_python_dispatch._disable_current_modes())
-        stack.enter_context(temporarily_clear_interpreter_stack())
+        stack.enter_context(pyfunctorch.temporarily_clear_interpreter_stack())
         # An operator's kernel runs with autograd and function modes switched off.
         nothing = torch._C.DispatchKeySet(torch._C.DispatchKey.Undefined)
         autocast = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU).add(torch._C.DispatchKey.AutocastCUDA)
@@ -81,9 +79,8 @@ def teach_inductor(op: Any, element: Callable[..., Any], dtype: torch.dtype) -> 
 
     @lowering.register_lowering(op, broadcast=True, type_promotion_kind=None)
     def lower(*operands: Any) -> Any:
-        result = lowering.make_pointwise(functools.partial(element, lowering.ops), override_return_dtype=dtype)(
-            *operands
-        )
+        pointwise = lowering.make_pointwise(functools.partial(element, lowering.ops), override_return_dtype=dtype)
+        result = pointwise(*operands)
         result.realize()  # or each reader would compute it again
         return result
 

@@ -149,3 +149,14 @@ def test_bad_arguments_write_nothing(tmp_path, trees, sharded, message):
     with pytest.raises((TypeError, ValueError, IndexError), match=message):
         save_checkpoint(trees, tmp_path, sharded=sharded)
     assert not list(tmp_path.iterdir())
+
+
+def test_sequences_and_other_pytrees(tmp_path):
+    def trees(seed):
+        layers = [{"w": torch.full([2], seed)}, (torch.full([3], -seed), f"run {seed}")]
+        return {"plain": layers, "tree": freeze({"layers": layers}), "key": tdfunc.random.key(seed)}
+
+    save_checkpoint(trees(1), tmp_path)
+    got = load_checkpoint(tmp_path, trees(2))
+    assert_close(got, trees(1))
+    assert type(got["plain"]) is type(got["tree"]["layers"]) is list and got["tree"]["layers"][1][1] == "run 1"

@@ -1,6 +1,7 @@
 """Each rank can build every rank's input, so the oracle is the same operation in one process."""
 
 import contextlib
+import doctest
 import pathlib
 import pickle
 import warnings
@@ -14,7 +15,7 @@ from rank_pool import on_ranks
 
 import tdfunc
 from tdfunc import NonTensorData, TensorDict, freeze
-from tdfunc.core.packed import Packed
+from tdfunc.core.packed import is_packed
 from tdfunc.distributed import all_gather, all_reduce, broadcast, recv, scatter, send
 from tdfunc.testing import assert_close
 
@@ -66,6 +67,9 @@ def samples(n):
         "record in a frozen tree": freeze({"step": step}, [n]),
         "ragged": tdfunc.lazy_stack(rows)[2:],
         "jagged": freeze({"x": jagged}, [n + 1])[1:],
+        "sequences": freeze({"layers": ({"w": torch.randn(n, 2)}, (torch.randn(n), "relu"))}, [n]),
+        "mutable sequences": TensorDict({"pair": (torch.randn(n), torch.randn(n, 2))}, [n]),
+        "flat ragged": freeze({"x": tdfunc.ragged([torch.randn(i % 3) for i in range(n + 1)])}, [n + 1])[1:],
         "no leaves": freeze({}, [n, 2]),
     }
 
@@ -74,7 +78,7 @@ def assert_intact(got, want):
     assert_close(got, want, rtol=0, atol=0)
     assert got.device == want.device
     assert list(got.keys(True)) == list(want.keys(True))
-    assert (type(got._data) is Packed) == (type(want._data) is Packed)
+    assert is_packed(got) == is_packed(want)
     nodes = [(got, want)] + [(got[k], want[k]) for k in want.keys(True) if isinstance(want[k], tdfunc.Tree)]
     assert all(type(a) is type(b) and a._frozen == b._frozen for a, b in nodes)
 
@@ -192,7 +196,7 @@ def test_all_reduce_matches_a_stack(op):
 @on_ranks(2)
 def test_all_reduce_keeps_every_dense_kind():
     for name, tree in samples(3).items():
-        if name not in ("ragged", "jagged"):
+        if name not in ("ragged", "flat ragged", "jagged"):
             tree = tree.exclude("flag") if "flag" in tree else tree
             assert_intact(all_reduce(tree), tree + tree)
 
@@ -374,3 +378,23 @@ def test_all_reduce_in_a_compiled_step():
     step = torch.compile(lambda tree: all_reduce(tree * 2) + 1, backend="eager")
     for i in range(2):
         assert step(freeze({"x": [dist.get_rank() + i]}))["x"].tolist() == [3 + 4 * i]
+
+
+@on_ranks(2)
+def test_all_reduce_takes_any_pytree():
+    def grads(x):
+        return [{"w": torch.ones(2) * x, "unit": "m"}, (torch.tensor(x), tdfunc.pack(freeze({"b": [x, 2 * x]}, [2])))]
+
+    got = all_reduce(grads(dist.get_rank() + 1.0))
+    assert_close(got, grads(3.0))
+    assert type(got) is list and type(got[1]) is tuple and all_reduce(torch.ones(1)) == 2
+    with pytest.raises(TypeError, match="Python number 3"):
+        all_reduce({"loss": torch.ones(()), "count": 3})
+
+
+@on_ranks(2)
+def test_the_examples_of_send_and_recv():
+    scope = {"tdfunc": tdfunc, "send": send, "recv": recv}
+    for example in doctest.DocTestParser().get_examples(send.__doc__ + recv.__doc__):
+        exec(example.source, scope)
+    assert scope[f"on_rank_{dist.get_rank()}"]() == only(1, 1)

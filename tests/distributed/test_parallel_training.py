@@ -42,6 +42,7 @@ def test_the_example_on_two_ranks_gives_the_members_of_one_process(tmp_path):
     example = runpy.run_path(str(EXAMPLE))
     want = example["train"](example["make_members"](5), 10)
     assert_close(load_checkpoint(tmp_path, {"members": want * 0})["members"], want)
+    assert_close(example["train"](example["make_members"](5)[3:4], 10), want[3:4])
 
 
 @on_ranks(2)
