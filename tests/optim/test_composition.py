@@ -175,6 +175,40 @@ def test_the_state_stays_on_the_device_of_the_parameters(make):
     assert all(x.is_meta for tree in run(make(RATES), params, [params] * 2) for x in tree.values(True, True))
 
 
+@every_kind
+@pytest.mark.parametrize("form", FORMS)
+def test_a_jitted_scan_of_steps_equals_the_eager_loop(make, form):
+    params, gradients = form(population()), [form(population()) for _ in range(4)]
+
+    def train(lr, params, gradients):
+        opt = make(lr)
+        carry = params, opt.init(params)
+        return tdfunc.scan(lambda c, grads: (opt.step(c[0], grads, c[1]), None), carry, gradients)[0]
+
+    got = tdfunc.jit(train, compile=False)(RATES, params, tdfunc.stack(gradients))
+    assert_close(got, run(make(RATES), params, gradients))
+
+
+def test_a_jitted_step_skips_and_follows_its_hyperparameters():
+    rates, params, gradients = RATES.clone(), population(), [spoiled(population(), bad) for bad in ([], [1], [], [])]
+    opt = recipe(rates, 2)
+    step = tdfunc.jit(opt.step, compile=False)
+    for _ in range(2):
+        assert_close(run(opt, params, gradients, step=step), run(opt, params, gradients))
+        rates.mul_(2)
+
+
+def test_a_missed_gradient_in_a_jitted_scan_points_to_groups():
+    opt, params = optim.adam(), population()
+
+    def train(params):
+        carry = params, opt.init(params)
+        return tdfunc.scan(lambda c, _: (opt.step(c[0], c[0].exclude("table"), c[1]), None), carry, length=5)
+
+    with pytest.raises(ValueError, match="missed.*groups"):
+        tdfunc.jit(train, compile=False)(params)
+
+
 @pytest.mark.parametrize("name", ["custom", "recipe"])
 def test_torch_compile_traces_a_whole_step(name):
     opt, params, gradients = EVERY_KIND[name](RATES), population(), [population()] * 2
