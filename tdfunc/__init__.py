@@ -11,7 +11,7 @@ from tdfunc._public import publish as _publish
 from tdfunc.core.padding import pad, pad_sequence
 from tdfunc.errors import BadKeyError as _BadKeyError  # noqa: F401
 from tdfunc.errors import KeyMismatchError, MismatchError, StoreError
-from tdfunc.keys import NestedKey, unravel_key
+from tdfunc.keys import NestedKey, unravel_key, unravel_key_list
 from tdfunc.leaves.column import Column as NonTensorStack
 from tdfunc.leaves.column import column
 from tdfunc.leaves.column import restore_column as _restore_column  # noqa: F401
@@ -19,6 +19,7 @@ from tdfunc.leaves.constant import Constant as NonTensorData
 from tdfunc.leaves.lists import ragged
 from tdfunc.leaves.ragged import Ragged
 from tdfunc.leaves.ragged import restore_ragged as _restore_ragged  # noqa: F401
+from tdfunc.leaves.shared_values import MetaData, UnbatchedTensor
 from tdfunc.mutable.decorator import tensorclass
 from tdfunc.mutable.fields import field
 from tdfunc.mutable.functions import (
@@ -71,6 +72,7 @@ __all__ = [
     "KeyMismatchError",
     "LazyStackedTensorDict",
     "MemoryMappedTensor",
+    "MetaData",
     "MismatchError",
     "NestedKey",
     "NonTensorData",
@@ -82,6 +84,7 @@ __all__ = [
     "TensorDict",
     "TensorDictBase",
     "Tree",
+    "UnbatchedTensor",
     "Writer",
     "allocate",
     "cat",
@@ -130,6 +133,7 @@ __all__ = [
     "tensorclass",
     "unbind",
     "unravel_key",
+    "unravel_key_list",
     "update_store",
     "value_and_grad",
     "vdot",
@@ -145,7 +149,7 @@ _publish(globals(), ["_BadKeyError", "_Context", "_restore_column", "_restore_ra
 _install_legacy_paths()
 
 if _TYPE_CHECKING:
-    from tdfunc import compat, distributed, nn, optim, testing  # noqa: F401
+    from tdfunc import compat, distributed, nn, optim, random, testing  # noqa: F401
 else:
 
     def __getattr__(name: str) -> _Any:

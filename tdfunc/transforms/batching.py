@@ -16,9 +16,9 @@ from tdfunc.leaves.constant import same_value
 from tdfunc.transforms.stacking import NUMBERS, cat_leaves, stack_outputs
 from tdfunc.transforms.structure import PyTree, map_structure, open_container, refuse_hidden_tensors, zip_structures
 from tdfunc.transforms.vmap import has_rows, mapped_dim, mapped_size, rows_at
-from tdfunc.tree.arithmetic import call_pointwise, choose_rows
 from tdfunc.tree.base import Tree
 from tdfunc.tree.frozen import FrozenTensorDict, freeze
+from tdfunc.tree.operands import call_pointwise, choose_rows
 from tdfunc.typing import Dim
 
 T = TypeVar("T", bound=Tree)
@@ -30,17 +30,26 @@ def _as_trees(items: Iterable[Any]) -> list[Any]:
     return [freeze(x) if not isinstance(x, Node) and (isinstance(x, Mapping) or is_record(x)) else x for x in items]
 
 
+def _into(out: Any, result: Any) -> Any:
+    if out is None:
+        return result
+    if out.shape != result.shape:
+        raise MismatchError(f"out has the batch size {list(out.shape)}, and the result {list(result.shape)}.")
+    out[()] = result
+    return out
+
+
 def _are_other_pytrees(items: Sequence[object]) -> bool:
     return len(items) > 0 and (isinstance(items[0], Tensor) or open_container(items[0]) is not None)
 
 
 @overload
-def stack(trees: Iterable[T], dim: int = 0) -> T: ...
+def stack(trees: Iterable[T], dim: int = 0, *, out: Tree | None = None) -> T: ...
 @overload
-def stack(trees: Iterable[Mapping[Any, Any]], dim: int = 0) -> FrozenTensorDict: ...
+def stack(trees: Iterable[Mapping[Any, Any]], dim: int = 0, *, out: Tree | None = None) -> FrozenTensorDict: ...
 @overload
-def stack(trees: Iterable[object], dim: int = 0) -> PyTree: ...
-def stack(trees: Iterable[Any], dim: int = 0) -> Any:
+def stack(trees: Iterable[object], dim: int = 0, *, out: Tree | None = None) -> PyTree: ...
+def stack(trees: Iterable[Any], dim: int = 0, *, out: Tree | None = None) -> Any:
     """Join trees along a new batch dim. `unbind` is the inverse.
 
     >>> rows = [tdfunc.freeze({"x": i, "word": word}) for i, word in enumerate(["a", "b"])]
@@ -50,22 +59,23 @@ def stack(trees: Iterable[Any], dim: int = 0) -> Any:
     Args:
         trees: Trees or other pytrees with equal keys and shapes. Constants that differ become a column.
         dim: Where the new batch dim goes.
+        out: A mutable tree to write the result into, which is then returned.
 
     Returns:
         A tree of the first one's type. Dicts, named tuples and dataclasses give a frozen tree. Any other pytree, such
         as a tuple of trees, keeps its structure.
     """
     if isinstance(trees, Tree):
-        return trees.movedim(0, dim)
+        return _into(out, trees.movedim(0, dim))
     items = _as_trees(trees)
-    return stack_outputs(items, dim) if _are_other_pytrees(items) else stack_nodes(items, dim)
+    return _into(out, stack_outputs(items, dim) if _are_other_pytrees(items) else stack_nodes(items, dim))
 
 
 @overload
-def lazy_stack(trees: Iterable[T], dim: int = 0) -> T: ...
+def lazy_stack(trees: Iterable[T], dim: int = 0, *, out: Tree | None = None) -> T: ...
 @overload
-def lazy_stack(trees: Iterable[object], dim: int = 0) -> FrozenTensorDict: ...
-def lazy_stack(trees: Iterable[Any], dim: int = 0) -> Any:
+def lazy_stack(trees: Iterable[object], dim: int = 0, *, out: Tree | None = None) -> FrozenTensorDict: ...
+def lazy_stack(trees: Iterable[Any], dim: int = 0, *, out: Tree | None = None) -> Any:
     """Join trees whose keys or leaf shapes differ along a new batch dim.
 
     >>> t = tdfunc.lazy_stack([tdfunc.freeze({"x": torch.zeros(n, 4)}) for n in (2, 3)])
@@ -75,14 +85,17 @@ def lazy_stack(trees: Iterable[Any], dim: int = 0) -> Any:
     Args:
         trees: Trees of one batch size, or dicts, named tuples or dataclasses.
         dim: Where the new batch dim goes.
+        out: A mutable tree to write the result into, which is then returned.
 
     Returns:
         A tree in which the entries that differ are ragged rows. Those that agree are stacked, and so copied, at once.
     """
-    return trees.movedim(0, dim) if isinstance(trees, Tree) else stack_nodes(_as_trees(trees), dim, lazy=True)
+    if isinstance(trees, Tree):
+        return _into(out, trees.movedim(0, dim))
+    return _into(out, stack_nodes(_as_trees(trees), dim, lazy=True))
 
 
-def cat(trees: Iterable[V], dim: Dim = 0) -> V:
+def cat(trees: Iterable[V], dim: Dim = 0, *, out: Tree | None = None) -> V:
     """Join trees along a batch dim that they have. `split` is the inverse.
 
     >>> t = tdfunc.freeze({"x": [1, 2]}, [2])
@@ -92,14 +105,15 @@ def cat(trees: Iterable[V], dim: Dim = 0) -> V:
     Args:
         trees: Trees or other pytrees with equal keys, whose shapes differ only in `dim`.
         dim: The batch dim, or its name.
+        out: A mutable tree to write the result into, which is then returned.
 
     Returns:
         A value with the type and structure of the first.
     """
     items: list[Any] = list(trees)
     if _are_other_pytrees(items):
-        return zip_structures(lambda path, *leaves: cat_leaves(leaves, dim), items)
-    return cat_nodes(items, dim)
+        return _into(out, zip_structures(lambda path, *leaves: cat_leaves(leaves, dim), items))
+    return _into(out, cat_nodes(items, dim))
 
 
 def split(tree: T, split_size: int | Sequence[int], dim: Dim = 0) -> tuple[T, ...]:

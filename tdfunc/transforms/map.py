@@ -12,9 +12,9 @@ from tdfunc.errors import MismatchError
 from tdfunc.keys import Path
 from tdfunc.leaves.base import Entry
 from tdfunc.transforms.structure import PyTree, describe, leaves_of, refuse_hidden_tensors, zip_structures
-from tdfunc.tree.arithmetic import as_operand
 from tdfunc.tree.base import Tree
 from tdfunc.tree.frozen import FrozenTensorDict
+from tdfunc.tree.operands import as_operand
 from tdfunc.typing import BatchSize
 
 T = TypeVar("T", bound=Tree)

@@ -18,7 +18,9 @@ from tdfunc.core.traverse import batch_of
 from tdfunc.errors import MismatchError
 from tdfunc.leaves.base import inserted, removed
 from tdfunc.leaves.coded import Coded
+from tdfunc.transforms.autocast import AUTOCAST, is_autocasting
 from tdfunc.transforms.context import captured
+from tdfunc.transforms.rerouting import Rerouted
 from tdfunc.transforms.stacking import cat_leaves
 from tdfunc.transforms.structure import PyTree, map_structure, named_after, protected, tensors_of
 from tdfunc.typing import Dim, Shape
@@ -102,7 +104,12 @@ def _run(
 
     _torch.load_vmap_rules()
     with _torch.vmap_level(size, randomness) as level:
-        out = fn(*map_structure(enter, args, in_dims), **(protected(kwargs) if kwargs else kwargs))
+        args, kwargs = map_structure(enter, args, in_dims), protected(kwargs) if kwargs else kwargs
+        if is_autocasting():
+            with Rerouted(AUTOCAST):
+                out = fn(*args, **kwargs)
+        else:
+            out = fn(*args, **kwargs)
         single = isinstance(out, (Tensor, Node)) and isinstance(out_dims, tuple) and len(out_dims) == 1
         return map_structure(leave, out, out_dims[0] if single else out_dims)
 

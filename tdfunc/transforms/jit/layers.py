@@ -63,7 +63,7 @@ class Transforms:
     def wrap(self, plain: Tensor, kind: Kind, first_mapped_dim: int = 0) -> Tensor:
         """A plain tensor as one of this kind. It is a leaf at each level at which it is tracked."""
         with _torch.without_transforms():
-            x = plain.requires_grad_() if 0 in kind.tracked else plain
+            x = _torch.require_grad(plain) if 0 in kind.tracked else plain
             for level, size in self.sizes.items():
                 if size is None:
                     x = _torch.track_for_grad(x, level) if level in kind.tracked else _torch.wrap_for_grad(x, level)

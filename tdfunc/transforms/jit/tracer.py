@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tdfunc import _torch
+from tdfunc.core.packed import own_views
 from tdfunc.transforms import context
 from tdfunc.transforms.jit import errors, operations
 from tdfunc.transforms.jit.functions import TracedFunctions
@@ -44,7 +45,7 @@ class Tracer(Recorder):
         torch.set_autocast_cache_enabled(False)  # a cast that was made in one scope is not there in the next
         context.current.tracer = self
         try:
-            with torch.autograd.set_multithreading_enabled(False), self, TracedFunctions(self):
+            with torch.autograd.set_multithreading_enabled(False), own_views(), self, TracedFunctions(self):
                 yield
         finally:
             context.current.tracer = None
@@ -57,7 +58,8 @@ class Tracer(Recorder):
         self.scope = Scope(self, outer, captures)
         self.steps = self.scope.steps
         try:
-            yield self.scope
+            with own_views():
+                yield self.scope
         finally:
             self.scope, self.steps = outer, outer.steps
 

@@ -91,9 +91,7 @@ def _arguments_by_name(step: Call) -> dict[str, Any] | None:
         return dict(zip(inspect.signature(step.op).parameters, step.args, strict=True))
     if isinstance(step.op, operations.OnCopies):
         return None
-    declared = _torch.schema_of(step.op).arguments
-    given = dict(zip([argument.name for argument in declared], step.args, strict=False)) | step.kwargs
-    return {argument.name: given.get(argument.name, argument.default_value) for argument in declared}
+    return _torch.named_arguments(step.op, step.args, step.kwargs)
 
 
 def _lower_natively(values: Values, step: Call) -> bool:
