@@ -113,3 +113,7 @@ def ignoring_new_saved_tensors_hooks() -> Iterator[None]:
         autograd._saved_tensors_hooks_set_tracing(ignored)
         if refusal is not None:
             autograd._saved_tensors_hooks_disable(refusal)
+
+
+#: The `autograd.Function` with which `torch.distributions.Dirichlet` samples, and the derivative that it uses.
+DirichletFunction, dirichlet_grad = torch.distributions.dirichlet._Dirichlet, torch._dirichlet_grad

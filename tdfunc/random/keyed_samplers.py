@@ -182,6 +182,16 @@ def _dirichlet(stream: KeyStream, input: Tensor) -> Tensor:
     return (gammas / gammas.sum(-1, keepdim=True)).to(input.dtype).clamp(limits.tiny, 1 - limits.eps / 2)
 
 
+def differentiable_dirichlet(concentration: Tensor) -> Tensor:
+    """What `torch.distributions.Dirichlet` samples with, and its gradient, in operations that transforms can follow."""
+    fixed = concentration.detach()
+    drawn = _torch.sample_dirichlet(fixed)
+    if not (torch.is_grad_enabled() and may_be_differentiated(concentration)):
+        return drawn
+    change = (concentration - fixed) * _torch.dirichlet_grad(drawn, fixed, fixed.sum(-1, True).expand_as(fixed))
+    return drawn + change - drawn * change.sum(-1, True)
+
+
 def _init_uniform(stream: KeyStream, tensor: Tensor, a: float, b: float) -> Tensor:
     with torch.no_grad():
         return _in_place(_uniform, stream, tensor, a, b)

@@ -18,10 +18,10 @@ from tdfunc._torch import is_vmapped
 from tdfunc.random import _private as _torch
 from tdfunc.random.arguments import as_single_key
 from tdfunc.random.keyed_layers import LAYERS
-from tdfunc.random.keyed_samplers import SAMPLERS
+from tdfunc.random.keyed_samplers import SAMPLERS, differentiable_dirichlet
 from tdfunc.random.stream import KeyStream
 from tdfunc.transforms.context import current, opened
-from tdfunc.transforms.rerouting import body_of
+from tdfunc.transforms.rerouting import body_of, rerouted_under_transforms
 
 _STAND_INS = SAMPLERS | LAYERS
 #: These allocate memory that is about to be filled, perhaps with a draw for each member of a vmap.
@@ -141,7 +141,8 @@ def use(key: Tensor) -> Iterator[None]:
     stream = KeyStream(as_single_key(key, "random.use"), use)
     guard = _RefuseGenerators()
     with opened(stream), _Redirect(stream, guard), _torch.in_this_thread(guard):
-        yield
+        with rerouted_under_transforms(_torch.DirichletFunction, differentiable_dirichlet):
+            yield
     stream.check_writes()
 
 

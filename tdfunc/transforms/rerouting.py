@@ -1,12 +1,17 @@
-"""Running code with stand-ins for some of torch's functions, in one thread, without patching torch."""
+"""Running code with stand-ins for some of torch's functions."""
 
-from collections.abc import Callable, Mapping
+import collections
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Mapping
 from types import FunctionType
 from typing import Any, TypeAlias
 
 import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+
+from tdfunc import _torch
 
 StandIns: TypeAlias = Mapping[Any, Callable[..., Any]]
 
@@ -39,3 +44,31 @@ class Rerouted(TorchFunctionMode):
             with self:
                 return _attention_body(*args, **(kwargs or {}))
         return self.stand_ins.get(func, func)(*args, **(kwargs or {}))
+
+
+_lock = threading.Lock()
+#: How many blocks of `rerouted_under_transforms` are open for each class, in all threads.
+_open_blocks: collections.Counter[type] = collections.Counter()
+
+
+@contextlib.contextmanager
+def rerouted_under_transforms(function_class: Any, stand_in: Callable[..., Any]) -> Iterator[None]:
+    """A block in which an `autograd.Function` of the old style calls `stand_in` under `vmap` and `grad`.
+
+    Such a function refuses transforms before any mode is asked. So while a block is open its class has another `apply`,
+    which differs from torch's only where that would raise.
+    """
+
+    def apply(cls: Any, *args: Any) -> Any:
+        return stand_in(*args) if _torch.is_transformed() else super(function_class, cls).apply(*args)
+
+    with _lock:
+        _open_blocks[function_class] += 1
+        function_class.apply = classmethod(apply)
+    try:
+        yield
+    finally:
+        with _lock:
+            _open_blocks[function_class] -= 1
+            if not _open_blocks[function_class]:
+                del function_class.apply

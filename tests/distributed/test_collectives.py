@@ -243,7 +243,8 @@ def test_message_count_does_not_grow_with_the_leaves():
             {f"{d}{i}": torch.ones(2, dtype=d) for d in (torch.float32, torch.int64) for i in range(leaves)}, 2
         )
         with contextlib.ExitStack() as stack:
-            names = ("broadcast", "all_reduce", "all_gather_single", "send", "recv")
+            names = ("broadcast", "all_reduce", "all_gather_single", "all_gather_into_tensor", "send", "recv")
+            names = [name for name in names if hasattr(dist, name)]
             spies = [stack.enter_context(mock.patch.object(dist, name, wraps=getattr(dist, name))) for name in names]
             collective(tree)
         return sum(spy.call_count for spy in spies)

@@ -43,6 +43,7 @@ STEPS = {
     "action": lambda key, x: x + torch.distributions.Categorical(logits=x).sample(),
     "temporary": lambda key, x: x + torch.zeros(4).uniform_(),
     "poisson": lambda key, x: x + torch.poisson(torch.full([4], 2.0)),
+    "beta": lambda key, x: torch.distributions.Beta(x.sigmoid() + 1, 2.0).rsample(),
     "scan": _scanned,
     "scan over keys": _scanned_over_keys,
     "cond": lambda key, x: cond(torch.rand(()) < 0.5, lambda x: x * torch.rand(4), lambda x: -x, x),

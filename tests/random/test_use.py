@@ -105,7 +105,6 @@ DRAWS = {
     "Beta": lambda: dist.Beta(0.5, 2.0).sample([N]),
     "Dirichlet": lambda: dist.Dirichlet(PROBS + 0.5).sample([N])[:, 2],
 }
-NOT_MAPPED = ("Beta", "Dirichlet")
 
 
 @pytest.mark.parametrize("name", DRAWS)
@@ -120,7 +119,7 @@ def test_a_draw_has_torchs_distribution_and_leaves_its_generator_alone(name):
     assert (shares[0] - shares[1]).abs().max() < 1.95 * math.sqrt(2 / len(ours))  # Kolmogorov and Smirnov's 0.1% level
 
 
-@pytest.mark.parametrize("name", [name for name in DRAWS if name not in NOT_MAPPED])
+@pytest.mark.parametrize("name", DRAWS)
 def test_a_member_draws_the_same_under_vmap(name):
     draw = keyed(DRAWS[name])
     assert_close(vmap(draw)(KEYS), torch.stack([draw(key) for key in KEYS]))
@@ -161,6 +160,12 @@ def test_gradients_of_reparameterized_samples():
     for make, slope in [(lambda x: dist.Normal(3 * x, x), 3.0), (lambda x: dist.Gamma(x, 2.0), 0.5)]:
         slopes = vmap(tdfunc.grad(mean_of(make), 1), (0, None))(KEYS, torch.tensor(1.5))
         assert_close(slopes, torch.full([3], slope), rtol=0.05, atol=0)
+
+
+def test_a_beta_policy_has_torchs_gradient_under_transforms():
+    loss, shapes = keyed(lambda shapes: dist.Beta(*shapes).rsample([3]).square().sum()), torch.tensor([0.7, 2.0])
+    got = vmap(tdfunc.grad(loss, 1), (0, None))(KEYS, shapes)
+    assert_close(got[1], torch.autograd.grad(loss(KEYS[1], shapes.requires_grad_()), shapes)[0])
 
 
 class Recurrent(nn.Module):
