@@ -35,11 +35,9 @@ class _Alias(ModuleType):
         module = importlib.import_module("tdfunc.nn" if self.__name__.startswith("tensordict.nn") else "tdfunc")
         if name == "__all__":
             return module.__all__
-        if name in self._extras:
-            return self._extras[name]
-        if name in module.__all__:
-            return getattr(module, name)
-        raise AttributeError(lacking(f"{self.__name__}.{name}"))
+        if name not in self._extras and name not in module.__all__:
+            raise AttributeError(lacking(f"{self.__name__}.{name}"))
+        return vars(self).setdefault(name, self._extras[name] if name in self._extras else getattr(module, name))
 
 
 class _CallableAlias(_Alias):

@@ -83,7 +83,7 @@ def _comparable(tree: Tree, path: Path) -> object:
 
 def save(data: Any, *args: Any, **kwargs: Any) -> Any:
     """tensordict's `save`, which takes the arguments of `memmap` and returns the mapped tree."""
-    return Mutable.save(data if isinstance(data, Mutable) else TensorDict(data), *args, **kwargs)
+    return (data if isinstance(data, Mutable) else TensorDict(data)).memmap(*args, **kwargs)
 
 
 def _unravel_key_to_tuple(key: object) -> Path:

@@ -57,7 +57,7 @@ class _Tables(MutableMapping[str, Any]):
             table.pop(key, None)
 
 
-class TensorDictParams(TensorDict, Module):
+class TensorDictParams(TensorDict, Module):  # type: ignore[misc]
     """A `TensorDict` that is a module too: assign it to an attribute, and its tensors are parameters and buffers.
 
     >>> owner = torch.nn.Module()
@@ -189,7 +189,7 @@ class TensorDictParams(TensorDict, Module):
         return type(self), (), {**self.__dict__, "_on_exit": None, "_exits": ()}
 
 
-class _ParamsSequence(SequenceNode, TensorDictParams):
+class _ParamsSequence(SequenceNode, TensorDictParams):  # type: ignore[misc]
     """A tuple or a list inside `TensorDictParams`."""
 
     @classmethod

@@ -232,8 +232,12 @@ class TensorDictModuleBase(Module):
 
 def write(tree: Mutable, outputs: Sequence[tuple[NestedKey, object]], kept: list[NestedKey]) -> Mutable:
     """Set several keys of a mutable tree, all or none."""
+    outputs = [(key, value) for key, value in outputs if key != IGNORED and key not in kept]
+    if not tree.is_locked and all([tree._fits(key, value) for key, value in outputs]):  # nothing can fail
+        for key, value in outputs:
+            tree.set(key, value)
+        return tree
     with tree._edit() as edit:
         for key, value in outputs:
-            if key != IGNORED and key not in kept:
-                edit.put(as_path(key), value)
+            edit.put(as_path(key), value)
     return tree

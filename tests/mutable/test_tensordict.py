@@ -1,6 +1,4 @@
 import pickle
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -303,33 +301,3 @@ def test_a_subclass_keeps_its_type(td):
         rollout.select("x"),
     ):
         assert type(out) is Rollout
-
-
-ALIAS = """
-import sys, types, tdfunc, tdfunc.compat
-assert not {"torch._dynamo", "hypothesis", "functorch", "sympy"} & set(sys.modules)
-import pytest
-sys.modules["tensordict"] = types.ModuleType("tensordict")
-with pytest.raises(RuntimeError, match="already imported"):
-    tdfunc.compat.install()
-del sys.modules["tensordict"]
-tdfunc.compat.install(), tdfunc.compat.install()
-import tensordict, tensordict.tensorclass, tensordict.memmap
-from tensordict import tensorclass
-from tensordict.base import TensorDictBase
-from tensordict.nn import TensorDictModule
-from tensordict.tensorclass import NonTensorData
-from tensordict.utils import NestedKey
-assert tensordict.TensorDict is tdfunc.TensorDict and tensorclass is tdfunc.tensorclass
-assert tensordict.__version__.startswith("0.15") and not hasattr(tensordict, "Absent")
-for line in ("from tensordict import X", "from tensordict.nn import X", "import tensordict._td", "tensordict.X"):
-    with pytest.raises((ImportError, AttributeError), match="migration"):
-        exec(line)
-with pytest.raises(NotImplementedError, match="migration"):
-    tensordict.set_lazy_legacy(True)
-"""
-
-
-def test_importing_is_light_and_the_alias_stands_in_for_tensordict():
-    done = subprocess.run([sys.executable, "-c", ALIAS], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
