@@ -182,6 +182,7 @@ def deep(levels):
         (lambda text: "[]", "no JSON object"),
         (lambda text: "[" * 100_000, "nests too deeply"),
         (lambda text: text + " " * (32 << 20), "limit is 33554432"),
+        (lambda text: text.replace('"1"', "[" + "[]," * (2 << 20) + "1]"), "cannot be read.*limit of 2097152"),
         (lambda text: json.dumps(json.loads(text) | {"tree": deep(101)}), "limit of 100 levels"),
         (lambda text: text.replace('"version":2', '"version":3'), "version 3.* Upgrade"),
         (lambda text: text.replace('"generation":"', '"generation":"../'), "outside"),

@@ -159,6 +159,9 @@ def test_save_refuses_what_load_would(tmp_path, monkeypatch):
     monkeypatch.setattr(checks, "MAX_MANIFEST_BYTES", 1000)
     with pytest.raises(ValueError, match="limit is 1000"):
         tdfunc.save({"s": "x" * 1000}, tmp_path)
+    with pytest.raises(ValueError, match="limit of 62"):
+        tdfunc.save({"s": NonTensorData([[]] * 62)}, tmp_path)
+    assert reloaded({"s": '\\"[' * 70})["s"] == '\\"[' * 70
     monkeypatch.setattr(checks, "MAX_FILES", 1)
     with pytest.raises(ValueError, match="at most 1 arrays"):
         tdfunc.save({"a": 1, "b": 2}, tmp_path)

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,6 +14,10 @@ MAX_MANIFEST_BYTES = 32 << 20
 #: Linux allows a process 65,530 mappings by default.
 MAX_FILES = 50_000
 MAX_DIMS = 64
+_BYTES_PER_CONTAINER = 16
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?')
+#: That version had no limit on lists and objects.
+_VERSION_1 = b'{"format":"tdfunc","version":1,'
 _MISREADINGS = (ValueError, TypeError, LookupError, ArithmeticError, RuntimeError)
 
 
@@ -53,6 +58,17 @@ def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _DECODER = json.JSONDecoder(object_pairs_hook=_distinct)
 
 
+def check_containers(text: bytes, limit: int) -> None:
+    """Refuse JSON with so many lists and objects that parsing it would take memory out of proportion to `limit`."""
+
+    def is_over(part: bytes) -> bool:
+        return part.count(b"[") + part.count(b"{") > most
+
+    most = limit // _BYTES_PER_CONTAINER
+    if len(text) > most and is_over(text) and is_over(_STRING.sub(b"", text)):
+        raise UnsupportedError(f"it has more lists and objects than the limit of {most}")
+
+
 def read_json(read: Callable[[int], bytes], size: int, file: str, limit: int = MAX_MANIFEST_BYTES) -> dict[str, Any]:
     """The JSON object in the `size` bytes that `read` gives."""
     # JSON has no cycles, and looking for them among millions of new lists takes ten times as long as making the lists.
@@ -60,10 +76,12 @@ def read_json(read: Callable[[int], bytes], size: int, file: str, limit: int = M
     with reading(file):
         if size > limit:
             raise UnsupportedError(f"it describes its tree in {size} bytes, and the limit is {limit}")
+        if not (text := read(size)).startswith(_VERSION_1):
+            check_containers(text, limit)
         try:
             if pause:
                 gc.disable()
-            found = _DECODER.decode(read(size).decode("utf-8-sig", "surrogatepass"))
+            found = _DECODER.decode(text.decode("utf-8-sig", "surrogatepass"))
         finally:
             if pause:
                 gc.enable()

@@ -33,8 +33,8 @@ def describe_node(node: Any) -> Description:
     found: Description = {"kind": "tree", "batch_size": list(batch_of(node)), "names": names and list(names)}
     if (kind := sequence_kind(node)) is not None:
         found["sequence"] = kind.__name__
-    elif not isinstance(node, node._plain()):
-        found["class"] = {"name": type(node).__name__, "fields": list(node._fields)}
+    elif (fields := node._declared_keys()) is not None:
+        found["class"] = {"name": type(node).__name__, "fields": fields}
     if is_packed(node):
         found["packed"] = True
     return found | {"entries": {}}

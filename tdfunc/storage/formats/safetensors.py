@@ -14,7 +14,7 @@ from tdfunc.errors import KeyMismatchError, StoreError, show
 from tdfunc.leaves.constant import Constant
 from tdfunc.leaves.ragged import is_dense
 from tdfunc.storage.codec.arrays import Array, Stored, dtype_name, dtype_named, write_array
-from tdfunc.storage.codec.checks import UnsupportedError, field, read_json, reading, sizes
+from tdfunc.storage.codec.checks import UnsupportedError, check_containers, field, read_json, reading, sizes
 from tdfunc.storage.codec.decode import Decoder
 from tdfunc.storage.codec.encode import Encoder
 from tdfunc.storage.codec.values import dumps
@@ -54,6 +54,7 @@ def write_safetensors(tree: Node, draft: str) -> None:
     """Export the tensors under their dotted paths. The rest of the tree goes into the file's metadata."""
     names, encoder = _names(tree), Encoder()
     layout = dumps({"format": "tdfunc", "version": VERSION, "tensors": names, "tree": encoder.entry(tree)})
+    check_containers(layout, MAX_HEADER_BYTES)
     header: dict[str, Any] = {"__metadata__": {"format": "pt", "tdfunc": layout.decode()}}
     arrays, end = dict(zip(names, [write.array for write in encoder.writes], strict=True)), 0
     widest_first = sorted(arrays, key=lambda name: -arrays[name].dtype.itemsize)  # so that all are aligned

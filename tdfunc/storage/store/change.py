@@ -30,11 +30,16 @@ def check_limits(tree: Description) -> None:
     files = len({array["file"] for _, array in arrays_in(tree)})
     if files > checks.MAX_FILES:
         raise ValueError(f"a store holds at most {checks.MAX_FILES} arrays. Stack leaves that are alike, or split it.")
-    if (size := len(dumps(tree)) + _OVERHEAD_BYTES + _BYTES_PER_FILE * files) > checks.MAX_MANIFEST_BYTES:
+    remedy = "Store large values as tensors or with tdfunc.column."
+    if (size := len(text := dumps(tree)) + _OVERHEAD_BYTES + _BYTES_PER_FILE * files) > checks.MAX_MANIFEST_BYTES:
         raise ValueError(
             f"the keys and constants need a manifest of {size} bytes, and the limit is {checks.MAX_MANIFEST_BYTES}. "
-            "Store large values as tensors or with tdfunc.column."
+            + remedy
         )
+    try:
+        checks.check_containers(text + b"{{", checks.MAX_MANIFEST_BYTES)  # with the manifest itself and its checksums
+    except checks.UnsupportedError as error:
+        raise ValueError(f"the constants do not fit a manifest, since {error}. {remedy}") from None
 
 
 class Change:
@@ -111,7 +116,7 @@ class Change:
         """The description of the last commit, whose files this change may then keep. It raises if any is damaged."""
         assert self.last is not None
         Mapper(self.last).entry(self.last.tree)
-        kept = self.last.seen_from(self.generation)
+        check_limits((kept := self.last.seen_from(self.generation)).tree)
         self.checksums, self.growing = kept.checksums, kept.growing
         return kept.tree
 
