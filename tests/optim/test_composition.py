@@ -139,7 +139,7 @@ def test_a_saved_run_resumes_exactly(make, form, tmp_path):
     opt = make(0.01)
     tdfunc.save(dict(zip(["params", "state"], run(opt, params, gradients[:3]), strict=True)), tmp_path)
     saved, text = tdfunc.load(tmp_path), pickle.dumps(opt, protocol=0)
-    resumed = run(pickle.loads(text), form(saved["params"]), gradients[3:], saved["state"])
+    resumed = run(pickle.loads(text), saved["params"], gradients[3:], saved["state"])
     assert_close(resumed, run(opt, params, gradients), rtol=0, atol=0)
     assert set(re.findall(rb"tdfunc[\w.]*", text)) == {b"tdfunc.optim"}
 

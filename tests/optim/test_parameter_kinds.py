@@ -84,6 +84,21 @@ def test_modules_and_gradients_for_python_numbers_are_refused():
         run(optim.sgd(), {"w": torch.ones(1), "b": 1.0}, [{"w": torch.ones(1), "b": 0.5}])
 
 
+@pytest.mark.parametrize("params", [torch.ones(2), [torch.ones(2), torch.ones(1)], (torch.ones(2),)], ids=type)
+def test_the_moving_average_has_the_form_of_the_parameters(params):
+    average = run(optim.ema(optim.sgd(1.0), 0.5), params, [params])[1]["ema"]
+    assert type(average) is type(params)
+    assert_close(average, tdfunc.map(lambda x: x / 2, params))
+
+
+def test_ragged_parameters_train_with_grad():
+    params, opt = tdfunc.freeze({"w": [torch.ones(3, 4), torch.ones(1, 3)]}), optim.sgd(0.25, 0.5)
+    got, state = params, opt.init(params)
+    for _ in range(2):
+        got, state = opt.step(got, tdfunc.grad(lambda p: p["w"][0].sum() + 2 * p["w"][1].sum())(got), state)
+    assert_close([got["w"][0], got["w"][1]], [torch.full((3, 4), 0.375), torch.full((1, 3), -0.25)])
+
+
 def test_trees_in_a_tuple_keep_their_members():
     actor, critic = tdfunc.freeze({"w": [3.0, 0.3]}, [2]), tdfunc.freeze({"w": [4.0, 0.4]}, [2])
     assert_close(optim.global_norm((actor, critic)), torch.tensor([5.0, 0.5]))
@@ -166,6 +181,11 @@ def test_a_chain_of_steps_that_keeps_growing_warns_once(net, change):
     with pytest.warns(UserWarning, match="requires_grad") as caught:
         fine_tune(net, 110, change)
     assert len(caught) == 1 and caught[0].filename == __file__
+
+
+def test_a_chain_of_jitted_steps_warns_too(net):
+    with pytest.warns(UserWarning, match="requires_grad"):
+        fine_tune(net, 110, transform=lambda step: tdfunc.jit(step, compile=False))
 
 
 def test_chains_that_end_or_are_differentiated_do_not_warn(net):
