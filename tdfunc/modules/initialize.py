@@ -18,7 +18,6 @@ from tdfunc.core.traverse import from_paths
 from tdfunc.errors import MismatchError, show
 from tdfunc.keys import Path
 from tdfunc.modules.state import distinct, module_tensors
-from tdfunc.random import _private
 from tdfunc.random.arguments import as_key
 from tdfunc.random.redirect import use
 from tdfunc.tree.frozen import FrozenTensorDict
@@ -55,7 +54,7 @@ class _Recipe:
     def allocate(self, keys: Tensor) -> list[Tensor]:
         """Empty tensors for a population."""
         if self.kinds is None:
-            with _private.outside_modes():
+            with _torch.outside_modes():
                 self.draw(torch.zeros(2, dtype=torch.int64, device="cpu"))
         kinds = (self.kinds or {}).values()
         return [keys.new_empty(keys.shape[:-1] + shape, dtype=dtype, device=device) for dtype, shape, device in kinds]
@@ -68,7 +67,7 @@ _numbers = itertools.count()
 
 def _initialize(keys: Tensor, number: int) -> list[Tensor]:
     recipe = _recipes[number]
-    with _private.outside_modes():
+    with _torch.outside_modes():
         members = [recipe.draw(key) for key in keys.reshape(-1, 2)]
     if not members:
         return recipe.allocate(keys)
@@ -113,10 +112,19 @@ def init(make_module: Callable[[], Module], key: Tensor, *, trainable: bool = Fa
             f"nn.init takes a function that makes a module, such as lambda: Linear(4, 2), not a "
             f"{type(make_module).__name__}."
         )
+    if torch.compiler.is_compiling():  # it cannot see what the operator learns about the module
+        return torch.compiler.disable(init)(make_module, key, trainable=trainable)
     keys, number = as_key(key), next(_numbers)
     recipe = _recipes[number] = _Recipe(make_module, trainable, torch.get_default_device())
     try:
         tensors = torch.ops.tdfunc.initialize(keys, number)
+    except (AssertionError, RuntimeError) as error:
+        if "FakeTensor" in str(error) or "escaped" in str(error):
+            raise RuntimeError(
+                "nn.init runs make_module outside vmap and jit, so it cannot use a mapped or traced tensor. Apply that "
+                "tensor to the parameters that nn.init returns."
+            ) from error
+        raise
     finally:
         if not recipe.traced:
             del _recipes[number]

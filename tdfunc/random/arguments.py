@@ -5,6 +5,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any, SupportsIndex, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -82,6 +83,8 @@ def widest_float(device: torch.device) -> torch.dtype:
 
 def as_real(value: object, name: str, dtype: torch.dtype, key: Tensor) -> Tensor:
     """A distribution's parameter as a tensor of `dtype` on the device of `key`."""
+    if isinstance(value, np.ndarray):
+        value = torch.tensor(value, device=key.device)
     if isinstance(value, Tensor) and not value.is_complex():
         return value.to(key.device, dtype)
     if isinstance(value, numbers.Real):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tdfunc.random import _private as _torch
+from tdfunc import _torch
 from tdfunc.random.arguments import require
 from tdfunc.random.continuous import unit_interval
 from tdfunc.random.keyed_samplers import fractions

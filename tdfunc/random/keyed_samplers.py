@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tdfunc import _torch
 from tdfunc.core.packed import may_be_differentiated
-from tdfunc.random import _private as _torch
 from tdfunc.random.arguments import require, widest_float
 from tdfunc.random.continuous import standard_normal, unit_interval
 from tdfunc.random.discrete import permutation, randint, weighted_indices
-from tdfunc.random.on_host import draw_on_host
+from tdfunc.random.on_host import draw_on_host, sample_slope
 from tdfunc.random.stream import KeyStream
 from tdfunc.random.threefry import random_bits
 
@@ -109,7 +109,10 @@ def _integers(key: Tensor, like: Tensor, *bounds: Any, **keywords: Any) -> Tenso
 def _filled(fill: Filler, stream: KeyStream, like: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """A new tensor that takes after `like`."""
     drawn = fill(stream.next_key(like.device), like, *args, **kwargs).to(like.dtype).detach()
-    return drawn.requires_grad_() if like.requires_grad else drawn
+    if not like.requires_grad:
+        return drawn
+    with torch.no_grad():  # `grad` lets a factory make such a tensor, but refuses `requires_grad_`
+        return stream.write(like, drawn)
 
 
 def _in_place(fill: Filler, stream: KeyStream, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -160,6 +163,14 @@ def _multinomial(stream: KeyStream, input: Tensor, num_samples: int, replacement
     return weighted_indices(stream.next_key(input.device), weights, num_samples, replacement or num_samples == 1)
 
 
+def _gumbel_softmax(stream: KeyStream, logits: Tensor, tau: float, hard: bool, eps: float, dim: int) -> Tensor:
+    noise = -_exponential(stream.next_key(logits.device), logits).log()
+    soft = ((logits + noise.to(logits.dtype)) / tau).softmax(dim)
+    if not hard:
+        return soft
+    return torch.zeros_like(soft).scatter(dim, soft.argmax(dim, keepdim=True), 1.0) - soft.detach() + soft
+
+
 def _poisson(stream: KeyStream, input: Tensor) -> Tensor:
     return draw_on_host("poisson", stream.next_key(input.device), input)
 
@@ -174,7 +185,7 @@ def _gamma(stream: KeyStream, input: Tensor) -> Tensor:
     )
     if not (torch.is_grad_enabled() and may_be_differentiated(input)):
         return drawn
-    return drawn + (input - input.detach()) * _torch.standard_gamma_grad(input.detach(), drawn)
+    return drawn + (input - input.detach()) * sample_slope("standard_gamma", input.detach(), drawn)
 
 
 def _dirichlet(stream: KeyStream, input: Tensor) -> Tensor:
@@ -188,7 +199,7 @@ def differentiable_dirichlet(concentration: Tensor) -> Tensor:
     drawn = _torch.sample_dirichlet(fixed)
     if not (torch.is_grad_enabled() and may_be_differentiated(concentration)):
         return drawn
-    change = (concentration - fixed) * _torch.dirichlet_grad(drawn, fixed, fixed.sum(-1, True).expand_as(fixed))
+    change = (concentration - fixed) * sample_slope("dirichlet", drawn, fixed, fixed.sum(-1, True).expand_as(fixed))
     return drawn + change - drawn * change.sum(-1, True)
 
 
@@ -221,6 +232,7 @@ SAMPLERS: dict[Any, Callable[..., Any]] = {
     Tensor.bernoulli: _torch_bernoulli,
     torch.multinomial: _multinomial,
     Tensor.multinomial: _multinomial,
+    torch.nn.functional.gumbel_softmax: _gumbel_softmax,
     torch.poisson: _poisson,
     torch.binomial: _binomial,
     _torch.standard_gamma: _gamma,

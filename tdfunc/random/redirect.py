@@ -5,7 +5,6 @@ A dispatch mode sees every operator that really runs, and refuses any that would
 """
 
 import contextlib
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,8 +13,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from tdfunc._torch import is_vmapped
-from tdfunc.random import _private as _torch
+from tdfunc import _torch
+from tdfunc.random import _private
 from tdfunc.random.arguments import as_single_key
 from tdfunc.random.keyed_layers import LAYERS
 from tdfunc.random.keyed_samplers import SAMPLERS, differentiable_dirichlet
@@ -26,11 +25,6 @@ from tdfunc.transforms.rerouting import body_of, rerouted_under_transforms
 _STAND_INS = SAMPLERS | LAYERS
 #: These allocate memory that is about to be filled, perhaps with a draw for each member of a vmap.
 _UNFILLED = {torch.empty, torch.empty_like, Tensor.new, Tensor.new_empty}
-#: These allocate memory too, but it may never be drawn into.
-_FILLED = {
-    *(torch.zeros, torch.zeros_like, torch.ones, torch.ones_like, torch.full, torch.full_like, torch.clone),
-    *(Tensor.new_zeros, Tensor.new_ones, Tensor.new_full, Tensor.clone),
-}
 
 
 #: The Python functions that the mode intercepts, and that call samplers in turn.
@@ -39,7 +33,7 @@ _BODIES = {
     for fn in (
         *(functional.dropout, functional.dropout1d, functional.dropout2d, functional.dropout3d),
         *(functional.alpha_dropout, functional.feature_alpha_dropout, functional.rrelu),
-        *(functional.gumbel_softmax, functional.multi_head_attention_forward),
+        functional.multi_head_attention_forward,
     )
 }
 
@@ -67,15 +61,21 @@ class _Redirect(TorchFunctionMode):
         if func in _BODIES:
             with self:
                 return _BODIES[func](*args, **kwargs)
+        if func is Tensor.clamp_ and len(args) == 1 and kwargs.keys() == {"min"}:
+            func = Tensor.clamp_min_  # `Gamma.rsample` calls this, and vmap has a rule only for the second name
         try:
             result = func(*args, **kwargs)
         except RuntimeError as error:
             if "vmap: called random operation" in str(error):
                 raise _cannot_follow(getattr(func, "__name__", func)) from None
             raise
-        self.stream.newest = weakref.ref(result) if func in _FILLED else None
-        if func in _UNFILLED and is_vmapped(self.stream.value) and result.numel() and not result.requires_grad:
+        return self._for_members(func, args, result) if _torch.is_vmapped(self.stream.value) else result
+
+    def _for_members(self, func: Any, args: Any, result: Any) -> Any:
+        """Under vmap, prepare for a draw in place into what `func` returned."""
+        if func in _UNFILLED and result.numel() and not result.requires_grad:
             return result + self.stream.value.new_zeros((), dtype=result.dtype, device=result.device)
+        self.stream.note_result(result, args)
         return result
 
     def _draw(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -141,7 +141,7 @@ def use(key: Tensor) -> Iterator[None]:
     stream = KeyStream(as_single_key(key, "random.use"), use)
     guard = _RefuseGenerators()
     with opened(stream), _Redirect(stream, guard), _torch.in_this_thread(guard):
-        with rerouted_under_transforms(_torch.DirichletFunction, differentiable_dirichlet):
+        with rerouted_under_transforms(_private.DirichletFunction, differentiable_dirichlet):
             yield
     stream.check_writes()
 

@@ -1,14 +1,14 @@
 """What a `use` block keeps from one draw to the next."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tdfunc.random import _private as _torch
+from tdfunc import _torch
 from tdfunc.random.keys import split
 from tdfunc.transforms.context import HiddenState
 
@@ -26,7 +26,7 @@ class KeyStream(HiddenState):
     """The key of a `use` block. Each draw splits it, takes the second half, and leaves the first for the next draw.
 
     Attributes:
-        newest: The tensor that was allocated last, if it is still alive.
+        newest: The last result of a function of torch, if it is still alive and shares its memory with no other.
         unwritten: The tensor that the last in-place draw could not write into, if it is still alive.
     """
 
@@ -60,6 +60,14 @@ class KeyStream(HiddenState):
                 return fn(*args)
 
         return run
+
+    def note_result(self, result: object, args: Sequence[object]) -> None:
+        """Keep `newest` up to date after a function of torch has run."""
+        given = [x for x in args if isinstance(x, Tensor)]
+        if isinstance(result, (torch.Size, int, torch.dtype, torch.device)) or any([result is x for x in given]):
+            return
+        is_new = isinstance(result, Tensor) and not any([_torch.shares_memory(result, x) for x in given])
+        self.newest = weakref.ref(result) if is_new and isinstance(result, Tensor) else None
 
     def write(self, target: Tensor, drawn: Tensor) -> Tensor:
         """Finish an in-place draw.

@@ -18,8 +18,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tdfunc import _torch
 from tdfunc.leaves.base import with_ndim
-from tdfunc.random import _private as _torch
 from tdfunc.transforms.context import is_tracing
 from tdfunc.typing import Shape
 

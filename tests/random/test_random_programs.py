@@ -1,5 +1,7 @@
 """A member's result does not depend on how it is run: alone, in any population, in chunks, traced or compiled."""
 
+import math
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -11,6 +13,8 @@ from torch.testing import assert_close
 import tdfunc
 from tdfunc import cond, grad, jit, random, scan, vmap, while_loop
 from tdfunc.nn import call, init
+
+pytestmark = pytest.mark.filterwarnings("error:.*runs as plain Python", "error:There is a performance drop")
 
 KEYS = random.split(random.key(5), 3)
 
@@ -44,6 +48,7 @@ STEPS = {
     "temporary": lambda key, x: x + torch.zeros(4).uniform_(),
     "poisson": lambda key, x: x + torch.poisson(torch.full([4], 2.0)),
     "beta": lambda key, x: torch.distributions.Beta(x.sigmoid() + 1, 2.0).rsample(),
+    "gamma": lambda key, x: torch.distributions.Gamma(x.sigmoid() + 1, 2.0).rsample(),
     "scan": _scanned,
     "scan over keys": _scanned_over_keys,
     "cond": lambda key, x: cond(torch.rand(()) < 0.5, lambda x: x * torch.rand(4), lambda x: -x, x),
@@ -94,6 +99,16 @@ def test_compiled_bits_are_exact():
     assert_close(jit(vmap(draw))(KEYS), vmap(draw)(KEYS), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_compiled_inverse_of_erf_is_accurate_from_end_to_end(dtype):
+    eps = torch.finfo(dtype).eps
+    small = torch.logspace(math.log10(eps), 0, 2000, dtype=dtype)
+    x = torch.cat([small, small - 1, small * 1e-20, torch.tensor([0, 1 - eps / 2, 1.5, math.nan], dtype=dtype)])
+    near_one = -x.sign() * torch.special.ndtri((1 - x.double().abs()) / 2) / math.sqrt(2)
+    want = torch.where(x.abs() < 0.5, x.double().erfinv(), near_one).to(dtype)
+    assert_close(jit(lambda x: x.erfinv())(x), want, rtol=5 * eps, atol=0, equal_nan=True)
+
+
 @pytest.mark.parametrize("compile", [False, True])
 def test_a_block_around_a_jitted_function(compile):
     def noisy(x):
@@ -131,6 +146,7 @@ def test_an_experiment_from_initialisation_on():
     assert torch.equal(torch.get_rng_state(), state)
 
 
+@pytest.mark.filterwarnings("ignore:Dynamo does not know")
 def test_torch_compile_keeps_to_the_key():
     def noisy(x):
         return functional.dropout(x) + torch.rand_like(x)
@@ -142,5 +158,7 @@ def test_torch_compile_keeps_to_the_key():
     torch.compiler.reset()
     inner, outer = torch.compile(noisy, backend="aot_eager"), torch.compile(keyed, backend="aot_eager")
     inner(torch.ones(4))
+    weights = lambda key: init(lambda: nn.Linear(2, 2), key)["weight"]  # noqa: E731
+    assert_close(torch.compile(weights, backend="aot_eager")(KEYS), weights(KEYS))
     for key in KEYS:
         assert_close((keyed(inner, key), outer(noisy, key)), (keyed(noisy, key),) * 2)

@@ -76,6 +76,7 @@ DRAWS = {
     "init.normal_": lambda: nn.init.normal_(torch.empty(N), 1, 2),
     "dropout": lambda: functional.dropout(RAMP, 0.3),
     "dropout, in place": lambda: functional.dropout(torch.rand(N), 0.3, inplace=True),
+    "dropout of a shared temporary": lambda: nn.Dropout(inplace=True)((RAMP * 2).relu_()),
     "dropout1d": lambda: functional.dropout1d(ONES.view(-1, 2), 0.2).sum(-1),
     "dropout2d": lambda: functional.dropout2d(ONES.view(-1, 2, 2, 1), 0.2).sum((-1, -2)),
     "alpha dropout": lambda: functional.alpha_dropout(RAMP, 0.2, True).round(decimals=2),
@@ -83,6 +84,7 @@ DRAWS = {
     "native dropout": lambda: torch.native_dropout(RAMP, 0.4, True)[0],
     "rrelu": lambda: nn.RReLU()(RAMP),
     "gumbel_softmax": lambda: functional.gumbel_softmax(PROBS.expand(N, 4), 0.5)[:, 2],
+    "hard gumbel_softmax": lambda: functional.gumbel_softmax(PROBS.expand(N, 4), hard=True).argmax(-1),
     "fractional pooling": lambda: functional.fractional_max_pool2d((ONES.cumsum(0) % 25).view(160, 1, 5, 5), 2, 3),
     "attention": lambda: _attend(is_causal=True, enable_gqa=True)().round(decimals=2),
     "masked attention": lambda: _attend(attn_mask=torch.ones(3, 3).tril(-1).bool(), scale=2.0)().round(decimals=2),
@@ -252,6 +254,7 @@ def _fills_a_shared_tensor():
         (lambda: keyed(vmap(torch.rand_like, randomness="different"))(KEY, ONES), "opened outside"),
         (lambda: vmap(keyed(_fills_a_shared_tensor))(KEYS), "all members share"),
         (lambda: vmap(keyed(lambda: torch.zeros(3)[1:].normal_()))(KEYS), "all members share"),
+        (lambda: vmap(keyed(lambda: ONES.detach().mul_(1).normal_()))(KEYS), "all members share"),
         (lambda: keyed(torch.rand)(KEYS, 3), "one key here"),
         (lambda: keyed(torch.rand)(0, 3), "a key is"),
         (lambda: keyed(torch.multinomial)(KEY, -PROBS, 1), "not negative"),
@@ -295,6 +298,21 @@ def test_init_refuses_what_makes_no_population():
         init(lambda: 3, KEY)
     with pytest.raises(tdfunc.MismatchError, match="differ at 'weight'"):
         init(lambda: nn.Linear(int(torch.randint(1, 99, ())), 2), KEYS)
+
+    def scaled(key, scale):
+        return init(lambda: nn.ParameterList([torch.randn(2) * scale]), key)
+
+    for transformed in (vmap(scaled), tdfunc.jit(scaled)):
+        with pytest.raises(RuntimeError, match="cannot use a mapped or traced tensor"):
+            transformed(KEYS, torch.ones(3, 1))
+
+
+def test_a_new_tensor_that_requires_a_gradient():
+    def slope(x):
+        noise = torch.randn(2, requires_grad=True)
+        return torch.autograd.grad((noise * noise * x).sum(), noise, create_graph=True)[0].sum()
+
+    assert_close(keyed(tdfunc.grad(slope))(KEY, torch.ones(2)), 2 * keyed(torch.randn)(KEY, 2))
 
 
 def test_eager_draws_load_no_compiler():

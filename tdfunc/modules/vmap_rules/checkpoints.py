@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from tdfunc.random import _private
+from tdfunc import _torch
 from tdfunc.transforms.rerouting import rerouted_under_transforms
 
 
@@ -21,6 +21,6 @@ def _run_once(function: Callable[..., Any], preserve_rng_state: bool, *args: Any
 def run_without_checkpoints(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call `fn` such that the checkpoints and other saved-tensor hooks that it opens do nothing."""
     module = sys.modules.get("torch.utils.checkpoint")
-    with _private.ignoring_new_saved_tensors_hooks():
+    with _torch.ignoring_new_saved_tensors_hooks():
         with rerouted_under_transforms(module.CheckpointFunction, _run_once) if module else contextlib.nullcontext():
             return fn(*args, **kwargs)

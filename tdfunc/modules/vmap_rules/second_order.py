@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tdfunc.random import _private
+from tdfunc import _torch
 from tdfunc.transforms.attention import plain_attention
 from tdfunc.transforms.rerouting import StandIns
 
@@ -70,7 +70,7 @@ SECOND_ORDER: StandIns = {
     functional.batch_norm: _by_channel(functional.batch_norm, [0], "training"),
     functional.instance_norm: _by_channel(functional.instance_norm, [], "use_input_stats"),
     functional.group_norm: _group_norm,
-    _private.weight_norm: _weight_norm,
+    _torch.weight_norm: _weight_norm,
     functional.scaled_dot_product_attention: functools.partial(plain_attention, functional.dropout),
     functional.hardsigmoid: functools.partial(_activation, lambda x: functional.relu6(x + 3) / 6),
     functional.silu: functools.partial(_activation, lambda x: x * x.sigmoid()),
