@@ -14,6 +14,7 @@ from torch._C import _functorch
 from torch._functorch import eager_transforms as _grad
 from torch._functorch import pyfunctorch
 from torch._functorch import vmap as _vmap
+from torch._ops import HigherOrderOperator
 from torch._subclasses import fake_tensor
 from torch.autograd import forward_ad
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -26,6 +27,7 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 
 __all__ = [
     "OPTREE_GLOBAL_NAMESPACE",
+    "HigherOrderOperator",
     "TorchDispatchMode",
     "add_batch_dim",
     "default_collate_fn_map",
@@ -106,6 +108,8 @@ BACKWARD_HOOKS, BACKWARD_PRE_HOOKS = "_backward_hooks", "_backward_pre_hooks"
 TRANSIENT_BUFFERS = "_non_persistent_buffers_set"
 #: What `module.compile()` adds, and the child in which `torch.compile(module)` keeps the module.
 COMPILED_CALL, COMPILED_CHILD = "_compiled_call_impl", "_orig_mod"
+#: What `nested_compile_region` puts on a function. Older versions of torch do not.
+REGION_OPTIONS = "__marked_compile_region_config__"
 #: The name under which attention layers have their `reset_parameters`.
 RESET_PARAMETERS = "_reset_parameters"
 
@@ -316,6 +320,8 @@ def compiler_cache_folder() -> str:
 #: The samplers behind `torch.distributions.Gamma` and `Dirichlet`, and the derivative of a gamma sample by its shape.
 standard_gamma, sample_dirichlet = torch._standard_gamma, torch._sample_dirichlet
 standard_gamma_grad = torch._standard_gamma_grad
+#: The `autograd.Function` with which `torch.distributions.Dirichlet` samples, and the derivative that it uses.
+DirichletFunction, dirichlet_grad = torch.distributions.dirichlet._Dirichlet, torch._dirichlet_grad
 #: The argument through which fractional pooling takes its random numbers.
 POOLING_SAMPLES = "_random_samples"
 #: `(weight, mode)` gives the fan that Kaiming's initialization divides by.

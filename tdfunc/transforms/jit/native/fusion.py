@@ -11,6 +11,7 @@ from tdfunc.transforms.jit.native.statements import (
     Statement,
     Store,
     accesses,
+    can_fail,
     with_dims,
 )
 
@@ -59,16 +60,12 @@ def _is_elementwise(statement: Statement) -> bool:
     return isinstance(statement, Kernel) and statement.reduction is None and not statement.updates
 
 
-def _can_fail(kernel: Kernel) -> bool:
-    return any(access.lookups for expression in kernel.expressions() for access in accesses(expression))
-
-
 def _can_join(earlier: Kernel, kernel: Kernel) -> bool:
     """Whether both have one shape and share memory, and `kernel` needs only the same element of earlier results."""
     if earlier.shape != kernel.shape:
         return False
     theirs, ours = {*earlier.reads(), *earlier.writes()}, {*kernel.reads(), *kernel.writes()}
-    if theirs.isdisjoint(ours) or len(theirs | ours) > _MOST_BLOCKS or _can_fail(kernel):
+    if theirs.isdisjoint(ours) or len(theirs | ours) > _MOST_BLOCKS or can_fail(kernel.stores[0].value):
         return False
     stored, written = {store.target for store in earlier.stores}, {block.root for block in earlier.writes()}
     loads = [access for access in accesses(kernel.stores[0].value) if access.block is not None]

@@ -40,7 +40,6 @@ _ARITHMETIC = {name: f"td::{name}({{0}})" for name in _FUNCTIONS.split()} | {
     "__rshift__": "td::shift_right({0}, {1})",
     "clamp_max": "td::min({0}, {1})",
     "clamp_min": "td::max({0}, {1})",
-    "floor_divide": "td::floor_divide({0}, {1}, failed)",
     "lerp": "td::lerp({0}, {1}, {2})",
     "maximum": "td::max({0}, {1})",
     "minimum": "td::min({0}, {1})",
@@ -48,7 +47,6 @@ _ARITHMETIC = {name: f"td::{name}({{0}})" for name in _FUNCTIONS.split()} | {
     "neg": "-{0}",
     "reciprocal": "1 / {0}",
     "relu": "{0} < 0 ? 0 : {0}",
-    "remainder": "td::remainder({0}, {1}, failed)",
     "rsqrt": "1 / td::sqrt({0})",
     "sgn": "td::sign({0})",
     "sigmoid_backward": "{0} * (1 - {1}) * {1}",
@@ -110,7 +108,11 @@ class _Elementwise:
     def divide(self, a: Any, b: Any, rounding_mode: str | None = None) -> Formula | None:
         if rounding_mode is None:
             return self.formula("{0} / {1}", a, b) if self.dtype.is_floating_point else None
-        return self.formula(_ARITHMETIC["floor_divide"], a, b) if rounding_mode == "floor" else None
+        return self.divide_to_whole("floor_divide", a, b) if rounding_mode == "floor" else None
+
+    def divide_to_whole(self, function: str, a: Any, b: Any) -> Formula:
+        may_be_zero = not self.dtype.is_floating_point and (isinstance(b, View) or not b)
+        return self.formula(f"td::{function}({{0}}, {'td::divisor({1}, failed)' if may_be_zero else '{1}'})", a, b)
 
     def power(self, base: Any, exponent: Any) -> Formula | None:
         known = _POWERS | _FLOAT_POWERS if self.dtype.is_floating_point else _POWERS
@@ -137,6 +139,8 @@ def pointwise(values: Values, op: Any, name: str, given: dict[str, Any], result:
             each.operand(x, getattr(x, "dtype", torch.int64 if isinstance(x, int) else None)) for x in operands
         ]
         return Formula(NATIVE_POINTWISE[op][0], result.dtype, tuple(arguments))
+    if name in ("floor_divide", "remainder"):
+        return each.divide_to_whole(name, *operands)
     if name in _ARITHMETIC:
         return each.formula(_ARITHMETIC[name], *operands)
     if name in _COMPARISONS:
@@ -168,6 +172,10 @@ def pointwise(values: Values, op: Any, name: str, given: dict[str, Any], result:
             return each.formula("!{0}" if result.dtype == torch.bool else "~{0}", *operands)
         case "round" if len(operands) == 1:
             return each.formula("td::round({0})", *operands)
+        case "isposinf" | "isneginf":
+            return each.formula(
+                "{0} == {1}", *operands, math.inf if name == "isposinf" else -math.inf, dtype=torch.float64
+            )
         case "isnan":
             return each.formula("{0} != {0}", *operands, dtype=operands[0].dtype)
         case "arange":

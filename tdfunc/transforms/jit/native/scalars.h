@@ -97,24 +97,26 @@ template <class T> TD_INLINE T lerp(T a, T b, T weight) {
 template <class T> TD_INLINE T shift_left(T x, T by) { return uint64_t(by) < 8 * sizeof(T) ? T(x << by) : T(0); }
 template <class T> TD_INLINE T shift_right(T x, T by) { return uint64_t(by) < 8 * sizeof(T) ? T(x >> by) : T(-(x < 0)); }
 
+template <class T> TD_INLINE T divisor(T x, int& failed) {
+  failed |= x == 0 ? ZERO_DIVISOR : 0;
+  return x == 0 ? T(1) : x;
+}
 // Both have Python's rule for signs.
-template <class T> TD_INLINE T remainder(T a, T b, int& failed) {
+template <class T> TD_INLINE T remainder(T a, T b) {
   T rest;
   if constexpr (is_float<T>) {
     rest = fmod(a, b);
   } else {
-    failed |= b == 0 ? ZERO_DIVISOR : 0;
-    rest = a % (b == 0 || b == -1 ? 1 : b);
+    rest = a % (b == -1 ? 1 : b);
   }
   return rest != 0 && (rest < 0) != (b < 0) ? T(rest + b) : rest;
 }
-template <class T> TD_INLINE T floor_divide(T a, T b, int& failed) {
+template <class T> TD_INLINE T floor_divide(T a, T b) {
   if constexpr (is_float<T>) {
     const T rest = fmod(a, b);
     return b == 0 ? a / b : round((a - rest) / b) - T(rest != 0 && (rest < 0) != (b < 0));
   } else {
-    failed |= b == 0 ? ZERO_DIVISOR : 0;
-    if (b == 0 || b == -1) return -a;
+    if (b == -1) return -a;
     return a / b - (a % b != 0 && (a < 0) != (b < 0));
   }
 }

@@ -81,6 +81,12 @@ def accesses(expression: Expression) -> list[Access]:
     return [part for part in parts_of_expression(expression) if isinstance(part, Access)]
 
 
+def can_fail(expression: Expression) -> bool:
+    """Whether an expression checks an index or a divisor. Such a one gets its own kernel, which knows its line."""
+    parts = parts_of_expression(expression)
+    return any(part.lookups if isinstance(part, Access) else "failed" in part.code for part in parts)
+
+
 def restride(expression: Expression, change: Callable[[Shape], tuple[Sequence[int], int]]) -> Expression:
     """An expression for another shape. `change` gives each access its new strides, and a shift of its offset."""
     if isinstance(expression, Formula):

@@ -19,6 +19,7 @@ from tdfunc.transforms.jit.native.statements import (
     Statement,
     Store,
     accesses,
+    can_fail,
     is_load,
     parts_of_expression,
     restride,
@@ -112,8 +113,7 @@ class Values:
         self._values[buffer] = _Value(expression, self)
         if not _is_free(expression):
             is_long = sum(1 for _ in parts_of_expression(expression)) > _LONGEST_EXPRESSION
-            can_fail = any(access.lookups for access in accesses(expression))  # then the error names the right line
-            if is_long or can_fail or len(self.uses[buffer]) != 1:
+            if is_long or can_fail(expression) or len(self.uses[buffer]) != 1:
                 self.in_memory(buffer)
 
     def allocate(self, buffer: Buffer) -> Access:
