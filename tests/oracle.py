@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import tdfunc
 from tdfunc.testing import assert_close, trees
 
-ALL_KINDS = ("tensor", "tensor", "constant", "column", "ragged")
+ALL_KINDS = ("tensor", "tensor", "constant", "column", "ragged", "sequence")
 
 
 class Pair(tdfunc.TensorClass):

@@ -17,7 +17,8 @@ from tdfunc.core.grouping import Branch
 from tdfunc.core.grouping import group as group
 from tdfunc.core.join import stack_nodes
 from tdfunc.core.node import N, Node, names_or_none
-from tdfunc.core.numbers import from_numbers, starts_with
+from tdfunc.core.numbers import from_numbers, mixes_numbers_and_tensors, starts_with
+from tdfunc.core.pinning import PINS_TREES_AS_MAPPINGS, rebuild_if_pinning
 from tdfunc.core.sequence import as_sequence, by_position, sequence_kind
 from tdfunc.core.traverse import tensors_in, walk
 from tdfunc.errors import blame, misfit, warn
@@ -56,6 +57,9 @@ def _has_dims(batch_size: Iterable[Any]) -> bool:
 
 def construct(node: Node, source: Any, batch_size: Any, names: Any, device: Any) -> None:
     """Set up a new node from a constructor's arguments. A tree as `source` supplies those that are `None`."""
+    if PINS_TREES_AS_MAPPINGS and batch_size is None and type(source) is dict and not torch.compiler.is_compiling():
+        if rebuild_if_pinning(node, source):
+            return
     if type(source) is not dict and not isinstance(source, Node) and is_foreign(source):
         source = _from_foreign(source, node._plain())
     if isinstance(source, Node) and not source._frozen and (names is not None or device is not None):
@@ -193,7 +197,7 @@ def _admit_container(parent: Node, value: Any, depth: int) -> Any:
         if starts_with(value, (Tensor, np.ndarray, Node)):
             return admit_sequence(parent, value, depth)
         return _child_or_constant(value, lambda: admit_sequence(parent, value, depth))
-    if len(data) and starts_with(value, (Tensor, np.ndarray, Node)) and not _mixes_in_numbers(value):
+    if len(data) and starts_with(value, (Tensor, np.ndarray, Node)) and not mixes_numbers_and_tensors(value):
         return _rows_or_sequence(parent, value, depth)
     if (tensor := from_numbers(value)) is not None:
         return admit(parent, tensor, depth)
@@ -213,13 +217,6 @@ def _admit_container(parent: Node, value: Any, depth: int) -> Any:
     constant = Constant(value)
     constant._listed = isinstance(value, list)
     return constant
-
-
-def _mixes_in_numbers(values: list[Any]) -> bool:
-    """Whether a list has both numbers and 0-d tensors, and nothing else."""
-    numbers = [isinstance(item, (int, float, complex)) for item in values]
-    scalars = [isinstance(item, Tensor) and not item.ndim for item in values]
-    return any(numbers) and all([a or b for a, b in zip(numbers, scalars, strict=True)])
 
 
 def _rows_or_sequence(parent: Node, values: list[Any], depth: int) -> Any:

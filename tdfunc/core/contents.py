@@ -80,6 +80,11 @@ def _parts(value: Any) -> list[Any]:
     ]
 
 
+def _is_foreign_array(value: object) -> bool:
+    """Whether `value` is an array of a library such as JAX or xarray."""
+    return hasattr(type(value), "__array__") and not isinstance(value, (np.ndarray, np.generic))
+
+
 def hides_tensors(value: object) -> bool:
     """Whether an object that no tree can take apart holds tensors: as a container, a pytree, or in its attributes."""
     if type(value) in _ATOMS or torch.compiler.is_compiling() or isinstance(value, (type, FunctionType, ModuleType)):
@@ -89,7 +94,7 @@ def hides_tensors(value: object) -> bool:
     pending, seen = [value, *getattr(value, "__dict__", {}).values()], {}
     while pending:
         item = pending.pop()
-        if isinstance(item, (Tensor, Node)):
+        if isinstance(item, (Tensor, Node)) or _is_foreign_array(item):
             return True
         if type(item) not in _ATOMS and not isinstance(item, Constant) and id(item) not in seen:
             seen[id(item)] = item

@@ -29,10 +29,18 @@ def starts_with(values: Any, kinds: tuple[type, ...]) -> bool:
     return isinstance(_first_item(values), kinds)
 
 
-def _flattened(values: Any) -> list[Any]:
+def _flattened(values: Any, depth: int = 0) -> list[Any]:
+    check_depth(depth)
     if not isinstance(values, (list, tuple, range)):
         return [values]
-    return [number for item in values for number in _flattened(item)]
+    return [number for item in values for number in _flattened(item, depth + 1)]
+
+
+def mixes_numbers_and_tensors(values: Any) -> bool:
+    """Whether nested lists have both numbers and 0-d tensors, and nothing else."""
+    items = _flattened(values)
+    others = [item for item in items if not isinstance(item, (int, float, complex))]
+    return len(others) < len(items) and all([isinstance(item, Tensor) and not item.ndim for item in others])
 
 
 def _has_shape(values: Any, shape: tuple[int, ...]) -> bool:

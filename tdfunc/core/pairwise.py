@@ -4,19 +4,17 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from tdfunc.core.batch import rebatch, surviving_device
+from tdfunc.core.broadcasting import align_children, align_tensors, broadcast, warn_of_outer_product
 from tdfunc.core.construct import admit
 from tdfunc.core.join import check_classes, shared_names
 from tdfunc.core.node import N, Node, unequal_keys
 from tdfunc.core.packed import packed_alike
-from tdfunc.core.rows import expand_to
-from tdfunc.core.traverse import walk
-from tdfunc.errors import MismatchError, blame, warn
+from tdfunc.errors import MismatchError, blame
 from tdfunc.keys import Path
-from tdfunc.leaves.base import Entry, Placed, inserted, is_python_value, take, with_ndim
+from tdfunc.leaves.base import Entry, Placed, is_python_value, take, with_ndim
 from tdfunc.leaves.ragged import Ragged, is_jagged, jagged_to_ragged
 from tdfunc.leaves.shared_values import UnbatchedTensor
 from tdfunc.typing import Shape
@@ -136,45 +134,6 @@ def map_rebatched(fn: Callable[..., Any], nodes: Sequence[N], path: Path | None,
     return refit(map_nodes(fn, [loosen(nodes[0]), *nodes[1:]], path, prune), nodes[0])
 
 
-def _lead(operand: Any) -> Shape | None:
-    if isinstance(operand, Node):
-        return operand._batch
-    return tuple(operand.shape) if isinstance(operand, Tensor) and operand.ndim else None
-
-
-def _warn_of_outer_product(operands: Sequence[Any]) -> None:
-    """Trees whose leaves have equal shapes are meant to pair element by element, but batch sizes that differ do not."""
-    nodes = [operand for operand in operands if isinstance(operand, Node)]
-    others = [node for node in nodes if len(node._batch) != len(nodes[0]._batch)]
-    if not others or torch.compiler.is_compiling():
-        return
-    a, b = nodes[0], others[0]
-    shapes = [{path: x.shape for path, x in walk(node) if isinstance(x, Tensor)} for node in (a, b)]
-    if shapes[0] and shapes[0] == shapes[1]:
-        warn(
-            f"these trees have leaves of equal shapes, but the batch sizes {list(a._batch)} and {list(b._batch)}. "
-            "Batch dims broadcast apart from feature dims, so each row meets every row of the other tree. To pair "
-            "element by element, give both one batch size, as in tdfunc.freeze(other, tree.batch_size)."
-        )
-
-
-def broadcast(operands: Sequence[Any]) -> list[Any]:
-    """Operands whose trees all have one batch size, and whose tensors have as many dims as that, or none."""
-    leads = [_lead(operand) for operand in operands]
-    shapes = [lead for lead in leads if lead is not None]
-    try:
-        batch = tuple(torch.broadcast_shapes(*shapes))
-    except RuntimeError:
-        raise MismatchError(
-            f"the batch sizes {' and '.join(str(list(shape)) for shape in shapes)} do not broadcast. A tensor operand "
-            "is matched with the batch size; to match it with feature dims, use tdfunc.map."
-        ) from None
-    return [
-        o if lead is None else expand_to(o, lead, batch) if isinstance(o, Node) else with_ndim(o, len(batch), 0)
-        for o, lead in zip(operands, leads, strict=True)
-    ]
-
-
 def _promotes_alike(nodes: Sequence[Node], operands: Sequence[Any]) -> bool:
     """True if packing cannot change the result's dtype; 0-d tensors promote differently."""
     if nodes[0]._batch or not nodes[0]._data.layout.has_scalars:
@@ -184,42 +143,6 @@ def _promotes_alike(nodes: Sequence[Node], operands: Sequence[Any]) -> bool:
         return True
     parts = nodes[0]._data.layout.shapes
     return all([{node._data.parts[part].dtype} == scalars for node in nodes for part in parts])
-
-
-def _unsqueezed(node: Node, at: int, count: int) -> Node:
-    old = node._batch[:at]
-    return node._move(lambda x: with_ndim(x, x.ndim + count, at), old, old + (1,) * count, inserted(at, count))
-
-
-def _children(operands: Sequence[Any], batch: Shape) -> list[Any]:
-    """Children of parents with this batch size, and tensors, with their further batch dims lined up."""
-    _warn_of_outer_product(operands)
-    n = len(batch)
-    ndim = max([len(operand._batch) for operand in operands if isinstance(operand, Node)])
-    aligned = []
-    for operand in operands:
-        if isinstance(operand, Node):
-            operand._check_led_by(batch)
-        if isinstance(operand, Node) and len(operand._batch) < ndim:
-            operand = _unsqueezed(operand, n, ndim - len(operand._batch))
-        elif isinstance(operand, Tensor) and operand.ndim:
-            operand = with_ndim(operand, ndim)
-        aligned.append(operand)
-    return aligned
-
-
-def _aligned(args: list[Any], paired: Sequence[int], rowwise: Sequence[tuple[int, Placed]], n: int) -> list[Any]:
-    """Tensors led by `n` batch dims, with their feature dims lined up from the right.
-
-    Masks of strings and NumPy operands are made on the CPU, so tensors that go by row move to the leaf's device.
-    """
-    ndim = max([args[i].ndim for i in paired])
-    for i, operand in rowwise:
-        args[i] = operand.on_device_of(args[paired[0]])
-    for i in [*paired, *[i for i, _ in rowwise]]:
-        if args[i].ndim:
-            args[i] = with_ndim(args[i], ndim, n)
-    return args
 
 
 def _on_unbatched(op: Callable[..., Any], args: Sequence[Any], paired: Sequence[int], *tensors: Tensor) -> Any:
@@ -261,7 +184,7 @@ def pointwise(
         elif isinstance(operand, Tensor) and operand.ndim:
             rowwise.append(i)
     if uneven:
-        _warn_of_outer_product(operands)
+        warn_of_outer_product(operands)
     if rowwise or uneven:
         operands = broadcast(operands)
         nodes = [operands[i] for i in paired]
@@ -291,7 +214,7 @@ def pointwise(
                 data[key] = (
                     pointwise(op, args, special, placed)
                     if same_dims
-                    else pointwise(op, _children(args, batch), special)
+                    else pointwise(op, align_children(args, batch), special)
                 )
             elif special is not None and (out := special(args, batch)) is not NotImplemented:
                 data[key] = out.to(first._device) if isinstance(out, Tensor) and first._device is not None else out
@@ -301,7 +224,7 @@ def pointwise(
             elif any([isinstance(entry, Entry) for entry in entries]):
                 data[key] = _passed(entries, functools.partial(_on_unbatched, op, args, paired))
             else:
-                data[key] = op(*_aligned(list(args), paired, placed, len(batch)))
+                data[key] = op(*align_tensors(list(args), paired, placed, len(batch)))
         except Exception as error:
             if packed:  # the leaves name the key
                 return pointwise(op, [o._copy() if isinstance(o, Node) else o for o in operands], special)

@@ -118,6 +118,7 @@ class Plan:
         """One number or tensor for every tensor leaf."""
         given = value
         if not isinstance(value, (int, float, complex)):
+            value = numbers_for(value, torch.complex128)  # only its shape is used, if it is made of numbers
             value = admit(tree._plain()._make({}, ()), value, 0)
             if not isinstance(value, Tensor):
                 raise TypeError("rows are set from a tree, a mapping, a tensor or a number. Give this value a key.")

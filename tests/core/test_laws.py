@@ -141,7 +141,7 @@ def test_pad_surrounds_the_rows(tree, sides):
     assert (out[: sides[0]] == 7).all() and (out[sides[0] + len(tree) :] == 7).all()
 
 
-@given(any_trees(finer=False))
+@given(any_trees(("tensor", "constant", "column", "ragged"), finer=False))
 def test_unflatten_keys_undoes_flatten_keys(tree):
     full = tdfunc.freeze(tree.select(*tree.keys(True, True)))
     flat = full.flatten_keys("/")

@@ -229,3 +229,14 @@ def test_jagged_leaves_stay_combinable_and_a_slice_refuses_writes():
             write()
     td[:2] = td[:2].clone().zero_()
     assert td["a"].values().tolist() == [0, 0, 0, 1, 1, 1]
+
+
+def test_strings_and_ragged_rows_can_be_read_under_grad():
+    tree = freeze({"x": [1.0, 2.0], "w": ["a", "b"], "r": [torch.ones(1), torch.ones(2)]}, [2])
+
+    def loss(x):
+        rows = torch.cat([tree.flip(0), tree[:1].set("w", ["c"])]).at[0].set({"w": "z"})
+        assert rows["w"].tolist() == ["z", "a", "c"] and rows[1]["w"] == "a"
+        return (x * (rows["w"] == "a")).sum() * rows[0]["r"].sum()
+
+    assert tdfunc.grad(loss)(torch.ones(3)).tolist() == [0, 2, 0]
