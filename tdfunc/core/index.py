@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tdfunc.core.dims import is_dim, refuse_coded
 from tdfunc.core.node import N, Node
+from tdfunc.core.unsigned import as_bits
 from tdfunc.leaves.base import Placed, on_device_of
 from tdfunc.leaves.segments import is_untracked
 from tdfunc.typing import Names, Shape
@@ -163,12 +164,10 @@ def _gather(node: N, rows: Tensor) -> N | None:
     placed = Placed(rows)
 
     def gather(x: Tensor) -> Tensor:
-        if not x.is_cpu:
-            return x[placed.on_device_of(x)]
         try:
-            return x.index_select(0, rows)
-        except NotImplementedError:  # for the wider unsigned dtypes
-            return x[rows]
+            return x.index_select(0, rows) if x.is_cpu else x[placed.on_device_of(x)]
+        except NotImplementedError:
+            return as_bits(lambda bits: bits[placed.on_device_of(bits)])(x)
 
     return node._move(gather, batch, (rows.shape[0], *batch[1:]))
 

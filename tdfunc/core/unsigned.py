@@ -16,7 +16,7 @@ _SIGNED = {
 
 def signed(x: Tensor) -> Tensor:
     """The same memory in a dtype that every indexing kernel takes. Most tensors pass as they are."""
-    return x.view(_SIGNED[x.dtype]) if x.dtype in _SIGNED and not x.requires_grad else x
+    return x.view(_SIGNED[x.dtype]) if isinstance(x, Tensor) and x.dtype in _SIGNED and not x.requires_grad else x
 
 
 def as_bits(fn: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:

@@ -8,6 +8,7 @@ from typing import Any, Self, TypeAlias
 import torch
 from torch import Tensor
 
+from tdfunc._torch import is_vmapped, transform_level, without_transforms
 from tdfunc.typing import Names, Shape
 
 LeafFn: TypeAlias = Callable[[Tensor], Tensor]
@@ -44,6 +45,14 @@ class Placed:
                 return copy
         self._copies.append(self._operand.to(x.device))
         return self._copies[-1]
+
+
+def to_list(x: Tensor) -> Any:
+    """`x.tolist()` for codes and offsets. Under `grad`, torch 2.9 cannot read them without unwrapping."""
+    if torch.compiler.is_compiling() or transform_level() is None or is_vmapped(x):
+        return x.tolist()
+    with without_transforms():
+        return torch.func.debug_unwrap(x).tolist()
 
 
 def with_ndim(x: Tensor, ndim: int, at: int | None = None) -> Tensor:

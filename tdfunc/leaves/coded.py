@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tdfunc._torch import is_vmapped, shares_memory
-from tdfunc.leaves.base import Leaf, LeafFn, Rename, SplitFn
+from tdfunc.leaves.base import Leaf, LeafFn, Rename, SplitFn, to_list
 from tdfunc.leaves.table import Table as Table
 from tdfunc.leaves.table import ids_held
 from tdfunc.typing import Shape
@@ -74,7 +74,7 @@ class Coded(Leaf):
             return self._table.get(range(len(self._table))), self._codes
         ids = self._ids()
         used, position = ids.unique(return_inverse=True) if ids.ndim else (ids[None], torch.zeros_like(ids))
-        return self._table.get(used.tolist()), self._codes + ((position - ids) << self._shift)
+        return self._table.get(to_list(used)), self._codes + ((position - ids) << self._shift)
 
     def _join(self, parts: Sequence["Coded"], fn: Callable[[Sequence[Tensor]], Tensor]) -> Self:
         """Apply `fn` to the codes of `parts`. Different tables are merged, keeping only the values in use."""

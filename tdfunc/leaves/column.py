@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tdfunc._torch import is_vmapped
 from tdfunc.errors import MismatchError
-from tdfunc.leaves.base import LeafFn, Rename, Viewing, kept_for_spawn
+from tdfunc.leaves.base import LeafFn, Rename, Viewing, kept_for_spawn, to_list
 from tdfunc.leaves.base import unwrap as unwrap
 from tdfunc.leaves.coded import Coded, Table
 from tdfunc.leaves.constant import Constant
@@ -105,7 +105,7 @@ class Column(Coded):
 
     def _flat(self) -> list[Any]:
         with ids_held():
-            return self._table.get(self._readable().flatten().tolist())
+            return self._table.get(to_list(self._readable().flatten()))
 
     def tolist(self) -> Any:
         """Read the whole column.

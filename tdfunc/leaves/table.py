@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tdfunc.leaves.base import to_list
 from tdfunc.leaves.segments import gather_segments, offsets_of
 
 _lock = threading.RLock()
@@ -102,7 +103,7 @@ class Table:
         # Ids on their way into a leaf are read first, so that they are seen even if they arrive meanwhile.
         pending = [codes.flatten() >> shift for (_, shift), codes in list(self.pending.items())]
         ids = torch.cat(pending + [leaf._ids().flatten() for leaf in list(self.users.values())])
-        used = set((ids[ids >= self.fixed] - self.fixed).tolist())
+        used = set(to_list(ids[ids >= self.fixed] - self.fixed))
         self._free = [slot for slot in range(len(self.objects)) if slot not in used]
         for slot in self._free:
             self.objects[slot] = None

@@ -8,13 +8,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch.utils.checkpoint
-from torch._ops import HigherOrderOperator
 
-from tdfunc._torch import torch_pytree
+from tdfunc._torch import REGION_OPTIONS, HigherOrderOperator, torch_pytree
 from tdfunc.core.node import Node
 from tdfunc.core.packed import is_packed
-
-REGION_OPTIONS = "__marked_compile_region_config__"
 
 
 class _Box:
