@@ -160,7 +160,9 @@ def main():
     parser.add_argument("--plot", default="cartpole_ppo.png", metavar="PATH", help="where to save the learning curves")
     parser.add_argument("--seed", type=int, default=0, help="the seed from which those of the agents are made")
     parser.add_argument("--one-call", action="store_true", help="compile the loop over updates too; no progress bar")
+    parser.add_argument("--threads", type=int, default=1, help="CPU threads; several are slow on busy cores")
     args = parser.parse_args()
+    torch.set_num_threads(args.threads)
 
     keys, began = random.split(random.key(args.seed), SEEDS), time.perf_counter()
     _, returns = tdfunc.jit(tdfunc.vmap(train))(keys) if args.one_call else train_with_progress(keys)
