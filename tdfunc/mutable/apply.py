@@ -14,14 +14,15 @@ from tdfunc.core.pairwise import map_nodes
 from tdfunc.core.traverse import walk
 from tdfunc.errors import blame
 from tdfunc.keys import Path
-from tdfunc.leaves.base import Entry
+from tdfunc.leaves.base import Entry, unwrap
 from tdfunc.leaves.ragged import Ragged
+from tdfunc.leaves.shared_values import UnbatchedTensor
 from tdfunc.mutable.structure import is_hollow
 from tdfunc.mutable.writable import Writable
 from tdfunc.transforms.map import map_trees
 from tdfunc.tree.arithmetic import as_operand
 from tdfunc.tree.base import Tree
-from tdfunc.tree.reading import MISSING
+from tdfunc.tree.reading import MISSING, IsLeaf
 from tdfunc.typing import BatchSize, Device, DimNames, Shape
 
 
@@ -42,7 +43,7 @@ class _ByEntry:
     #: Takes the path first.
     fn: Callable[..., object]
     default: object
-    is_leaf: Callable[[type], bool] | None
+    is_leaf: IsLeaf
     call_on_nested: bool
 
     def _takes(self, entry: object) -> bool:
@@ -66,6 +67,9 @@ class _ByEntry:
                 return self.fn(path, rows, *[self.default if found is None else next(given) for found in paired])
 
             return find(map_nodes(on_rows, [node.select(path[-1]), *present], prune=True), path[-1:])
+        if isinstance(entry, UnbatchedTensor):
+            value = self.fn(path, entry.data, *[self.default if found is None else unwrap(found) for found in paired])
+            return UnbatchedTensor(value) if isinstance(value, Tensor) else value
         if self._takes(entry):
             given = [self.default if found is None else node._expose(found) for found in paired]
             return self.fn(path, entry if isinstance(entry, Node) else node._expose(entry), *given)
@@ -112,7 +116,7 @@ class Applying(Writable):
         filter_empty: bool | None = None,
         default: object = MISSING,
         call_on_nested: bool = False,
-        is_leaf: Callable[[type], bool] | None = None,
+        is_leaf: IsLeaf = None,
         propagate_lock: bool = False,
         out: Self | None = None,
     ) -> Self:

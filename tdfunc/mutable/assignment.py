@@ -12,6 +12,7 @@ from tdfunc.core.rows import as_precise_as
 from tdfunc.core.traverse import walk
 from tdfunc.keys import NestedKey, Path, as_path, is_key
 from tdfunc.leaves.ragged import is_dense
+from tdfunc.leaves.shared_values import UnbatchedTensor
 from tdfunc.mutable.row_writes import write_rows
 from tdfunc.mutable.writable import Writable
 from tdfunc.storage.mapping.regions import check_current
@@ -88,11 +89,17 @@ class RowMutation(Writable):
         """
         if inplace and key in self:
             return self.set_(key, item)
+        old = self._data.get(key) if type(key) is str else find(self, as_path(key))
+        if (
+            old is not None
+            and (old is item or (type(old) is UnbatchedTensor and old.data is item))
+            and not self._frozen
+        ):
+            check_current(item)  # `td[key] += 1` has written past our checks
+            return self
         if self._fits(key, item) and not self._locked and not self._frozen:
             self._data[key] = item
             return self
-        if isinstance(item, Tensor) and find(self, as_path(key)) is item:  # `td[key] += 1` wrote past our checks
-            check_current(item)
         return super().set(key, item)
 
     def replace(self, *args: Any, **entries: Any) -> Self:
@@ -118,7 +125,8 @@ class RowMutation(Writable):
         Returns:
             This tree.
         """
-        lookup(self, as_path(key))
+        if isinstance(lookup(self, as_path(key)), UnbatchedTensor) and isinstance(item, Tensor):
+            item = UnbatchedTensor(item)
         return self.update_({key: item})
 
     def update(

@@ -1,23 +1,13 @@
 """The joins, which tensordict also has as static methods."""
 
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from tdfunc.errors import MismatchError
 from tdfunc.mutable.writable import Writable
 from tdfunc.transforms import batching
 from tdfunc.tree.base import Tree
 
 T = TypeVar("T", bound=Tree)
-
-
-def _into(out: Any, result: T) -> T:
-    if out is None:
-        return result
-    if out.batch_size != result.batch_size:
-        raise MismatchError(f"out has the batch size {list(out.shape)}, and the result {list(result.shape)}.")
-    out[()] = result
-    return out
 
 
 class Joining(Writable):
@@ -35,7 +25,7 @@ class Joining(Writable):
         Returns:
             The joined tree, or `out`.
         """
-        return _into(out, batching.stack(input, dim))
+        return batching.stack(input, dim, out=out)
 
     @staticmethod
     def lazy_stack(input: Iterable[T], dim: int = 0, *, out: T | None = None) -> T:
@@ -49,7 +39,7 @@ class Joining(Writable):
         Returns:
             The joined tree, or `out`.
         """
-        return _into(out, batching.lazy_stack(input, dim))
+        return batching.lazy_stack(input, dim, out=out)
 
     maybe_dense_stack = lazy_stack
 
@@ -65,4 +55,4 @@ class Joining(Writable):
         Returns:
             The joined tree, or `out`.
         """
-        return _into(out, batching.cat(input, dim))
+        return batching.cat(input, dim, out=out)

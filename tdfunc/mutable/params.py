@@ -13,7 +13,7 @@ from tdfunc.core.edit import find
 from tdfunc.core.node import Node
 from tdfunc.core.sequence import SequenceNode, as_sequence, sequence_kind
 from tdfunc.core.traverse import replace_leaves, walk
-from tdfunc.errors import blame
+from tdfunc.errors import blame, show
 from tdfunc.mutable.assignment import Source
 from tdfunc.mutable.tensordict import TensorDict
 from tdfunc.typing import Names, Shape
@@ -126,6 +126,13 @@ class TensorDictParams(TensorDict, Module):  # type: ignore[misc]
 
     @_data.setter
     def _data(self, entries: Mapping[str, Any]) -> None:
+        after = TensorDict._make(dict(entries), ())
+        for path, old in walk(self):
+            if isinstance(old, Parameter) and not isinstance(find(after, path), (Parameter, type(None))):
+                raise RuntimeError(
+                    f"at {show(path)}: this would replace a parameter that an optimizer may hold. Drop inplace=True, "
+                    "or call to() on the module that holds this tree."
+                )
         self._data.clear()
         self._data.update(entries)
 

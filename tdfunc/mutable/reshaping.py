@@ -36,6 +36,7 @@ class _WriteBack:
         self, source: Writable, inverse: Inverse, args: Sequence[object], kwargs: Mapping[str, object]
     ) -> None:
         self.source = weakref.ref(source)  # most results never open a block, and must not keep their source alive
+        self.keeps_alive = source if source._writes_through else None
         self.inverse, self.args, self.kwargs = inverse, args, kwargs
 
     def __call__(self, result: Writable, failed: bool) -> None:

@@ -15,13 +15,14 @@ from tdfunc.core.repeats import without_repeats
 from tdfunc.core.rows import Plan, Write
 from tdfunc.core.traverse import walk
 from tdfunc.core.unsigned import signed
-from tdfunc.errors import blame
+from tdfunc.errors import MismatchError, blame
 from tdfunc.leaves.base import Entry
 from tdfunc.leaves.coded import Coded
 from tdfunc.leaves.column import Column, as_column
 from tdfunc.leaves.constant import Constant
 from tdfunc.leaves.equality import same_value
 from tdfunc.leaves.ragged import as_ragged, is_dense
+from tdfunc.leaves.shared_values import UnbatchedTensor
 from tdfunc.mutable.guards import check_writable, may_overlap, memories_of, memory_of
 from tdfunc.storage.codec.arrays import as_numpy
 from tdfunc.tree.at import RowUpdates
@@ -94,6 +95,16 @@ def _coded_source(write: Write) -> Coded:
     return as_ragged(write.source._map(copied) if isinstance(write.source, Entry) else copied(write.source), write.lead)
 
 
+def _unbatched_source(target: Tensor, source: object) -> Tensor:
+    """A private copy of what overwrites a tensor that all rows share."""
+    check_writable(target)
+    if not isinstance(source, UnbatchedTensor) or source.data.shape != target.shape:
+        raise MismatchError(
+            f"this leaf takes an UnbatchedTensor of shape {list(target.shape)}. Or replace it with set."
+        )
+    return source.data.to(target.device, target.dtype, copy=True)
+
+
 def write_rows(tree: Node, index: Index, value: object, allocate: bool) -> None:
     """`tree[index] = value`, all or nothing. With `allocate`, keys that the tree lacks are first filled with zeros."""
     rows = RowUpdates(tree, index)
@@ -118,6 +129,8 @@ def write_rows(tree: Node, index: Index, value: object, allocate: bool) -> None:
                 if is_dense(target):
                     check_writable(target)
                     ready.append((target, source.to(target.device, target.dtype, copy=may_overlap(source, written))))
+                elif isinstance(target, UnbatchedTensor) and not rows._items:
+                    ready.append((target.data, _unbatched_source(target.data, source)))
                 elif isinstance(target, Coded):
                     check_writable(target._codes)
                     ready.append((target, _coded_source(write)))

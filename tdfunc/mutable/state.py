@@ -16,6 +16,7 @@ from tdfunc.keys import Path
 from tdfunc.leaves.base import Entry
 from tdfunc.leaves.column import Column, column
 from tdfunc.leaves.constant import Constant
+from tdfunc.leaves.shared_values import UnbatchedTensor
 from tdfunc.mutable.writable import Writable
 
 
@@ -34,7 +35,10 @@ def _flat_state(state: Mapping[str, Any], is_leaf: Callable[[str], bool], prefix
 
 def _description(node: Node) -> dict[str, object]:
     kind = sequence_kind(node)
-    return {"batch_size": list(node._batch)} | ({} if kind is None else {"sequence": kind.__name__})
+    unbatched = [key for key, entry in node._data.items() if isinstance(entry, UnbatchedTensor)]
+    return {"batch_size": list(node._batch), "unbatched": unbatched} | (
+        {} if kind is None else {"sequence": kind.__name__}
+    )
 
 
 def _like_leaf(path: Path, leaf: Any, value: Any) -> Any:
@@ -57,6 +61,8 @@ def _rebuilt(blank: Node, state: Mapping[str, Any]) -> Node:
             child, kind = tree._plain()._make({}, tuple(nodes[name]["batch_size"])), nodes[name].get("sequence")
             edit.put(tuple(name.split(".")), child if kind is None else as_sequence(child, SEQUENCE_KINDS[kind]))
         for key, value in _flat_state(state, lambda name: name not in nodes).items():
+            parent, _, last = key.rpartition(".")
+            value = UnbatchedTensor(value) if last in nodes.get(parent, {}).get("unbatched", ()) else value
             is_constant = nodes and not isinstance(value, (Tensor, Entry, list))
             edit.put(tuple(key.split(".")), Constant(value) if is_constant else value)
     return edit.tree

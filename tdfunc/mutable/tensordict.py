@@ -193,6 +193,8 @@ def _finished(tree: TensorDict, as_module: bool, lock: bool) -> TensorDict:
 class SubTensorDict(TensorDict):
     """Some rows of another tree, read anew at each use. Every pure method gives a plain `TensorDict`."""
 
+    _writes_through = True
+
     def __init__(self, parent: Any = None, index: Any = None, **fields: Any) -> None:
         if fields:  # `dataclasses.replace` is calling, and its result is a view of nothing else
             parent, index = TensorDict(**fields), ()

@@ -47,6 +47,8 @@ class Writable(Tree):
 
     _frozen = False
     _locked: int = False
+    #: Whether changes to this tree's keys reach another tree, so that they matter even if nobody holds this one.
+    _writes_through = False
     #: Set by the call that returned this tree, in case a `with` block is opened on it. Open blocks move it to `_exits`.
     _on_exit: OnExit | None = None
     _exits: tuple[OnExit, ...] = ()

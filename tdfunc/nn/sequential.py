@@ -9,7 +9,7 @@ from tdfunc.core.traverse import batch_of
 from tdfunc.keys import NestedKey, as_path
 from tdfunc.mutable.base import Mutable
 from tdfunc.nn.base import InPlace, Keys, TensorDictModuleBase, as_keys
-from tdfunc.nn.routed import TensorDictModule
+from tdfunc.nn.routed import TensorDictModule, WrapModule
 from tdfunc.nn.settings import IGNORED
 from tdfunc.tree.base import Tree
 
@@ -37,6 +37,13 @@ def _keys(step: Step, side: str) -> list[NestedKey]:
 def _overlaps(key: NestedKey, keys: Sequence[NestedKey]) -> bool:
     """Whether `key` is one of `keys`, or lies above or below one."""
     return any(all(a == b for a, b in zip(as_path(key), as_path(other), strict=False)) for other in keys)
+
+
+def _writes_unknown_keys(step: Step) -> bool:
+    """Whether a step is, or contains, a function that does not say what it writes."""
+    if isinstance(step, TensorDictSequential):
+        return step._selected is None and any([_writes_unknown_keys(inner) for inner in step])
+    return not hasattr(step, "out_keys") or (isinstance(step, WrapModule) and not step.out_keys)
 
 
 def _as_step(step: Step) -> Module:
@@ -219,7 +226,7 @@ class TensorDictSequential(TensorDictModule):
             wanted = [key for key in _keys(step, "out_keys") if _overlaps(key, needed)]
             if wanted and _can_be_cut(step):
                 step = step._cut_to(step._needed(dict(enumerate(step)), wanted))
-            if wanted or not hasattr(step, "out_keys"):
+            if wanted or _writes_unknown_keys(step):
                 chosen[i] = step
                 needed += _keys(step, "in_keys")
         return chosen
@@ -248,8 +255,8 @@ class TensorDictSequential(TensorDictModule):
         return self._subsequence(chosen)
 
     def _written(self, tree: Tree) -> list[NestedKey]:
-        if self._selected is None and not all([hasattr(step, "out_keys") for step in self._steps()]):
-            return list(tree.keys())  # a function may have written anything
+        if _writes_unknown_keys(self):
+            return list(tree.keys())
         return super()._written(tree)
 
     def _through(self, steps: list[Any], tree: Any) -> Any:

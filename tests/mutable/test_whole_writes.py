@@ -172,3 +172,32 @@ def test_params_hold_sequences():
         assert [len(layer["w"]) for layer in table["layers"]] == [2, 3] and type(table["pair"]) is tuple
     owner.table["layers"] = [*owner.table["layers"], {"w": torch.ones(4)}]
     assert owner.double().table["layers"][2]["w"] is owner.get_parameter("table.layers.2.w")
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        "td += 1",
+        "td['table'] += 1",
+        "td.set_('table', torch.ones(3))",
+        "td.update_(td + 1)",
+        "td.apply_(torch.add, td.select('x'), default=1)",
+        "td.load_state_dict((td + 1).state_dict())",
+        "td.copy_(type(td)().load_state_dict((td + 1).state_dict(), strict=False))",
+    ],
+)
+def test_writes_reach_an_unbatched_tensor(program):
+    table = torch.zeros(3)
+    td = TensorDict(x=torch.zeros(3), table=tdfunc.UnbatchedTensor(table), batch_size=3)
+    exec(program, {"td": td, "torch": torch})
+    assert td[0]["table"] is table and table.tolist() == [1, 1, 1]
+
+
+def test_blocks_write_through_to_files_and_to_the_source_of_a_row_view():
+    td = TensorDict(x=torch.zeros(2, 3), batch_size=[2, 3])
+    mapped = td.memmap()
+    with mapped.flip(0) as flipped:
+        flipped["x"][0] += 1
+    with td.get_sub_tensordict(0).unsqueeze(0) as row:
+        row["new"] = row["x"] + 1
+    assert mapped.is_memmap() and mapped["x"][:, 0].tolist() == [0, 1] and td["new"][:, 0].tolist() == [1, 0]

@@ -331,3 +331,9 @@ def test_reset_parameters_recursive():
     assert net.reset_parameters_recursive() is None and (own != before).all()
     with pytest.warns(UserWarning, match="nothing was reset"):
         pair().reset_parameters_recursive()
+
+
+@pytest.mark.parametrize("wrap", [tdfunc.nn.WrapModule, TensorDictSequential])
+def test_a_function_that_declares_no_keys_may_write_any(wrap):
+    net = TensorDictSequential(wrap(lambda tree: tree.set("h", X)), step("h", "y"), step("y", "z"))
+    assert list(net(tdfunc.freeze({})).keys()) == ["h", "y", "z"] and len(net.select_subsequence(out_keys=["y"])) == 2

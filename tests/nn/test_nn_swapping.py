@@ -210,3 +210,12 @@ def test_plain_tensors_can_take_the_place_of_parameters():
         assert not list(net.parameters()) and net(torch.ones(1)) == 0
     own.to_module(net, preserve_module_state=False)
     assert list(layer.named_parameters()) == before and "weight" not in vars(layer)
+
+
+@pytest.mark.parametrize("change", [lambda p: p.to(torch.float64, inplace=True), lambda p: p.roll(1, inplace=True)])
+def test_params_are_not_replaced_behind_an_optimizers_back(change):
+    table = _owner().table
+    weight = table["a", "w"]
+    with pytest.raises(RuntimeError, match="optimizer"):
+        change(table)
+    assert next(table.parameters()) is weight
