@@ -282,10 +282,6 @@ class Faker:
                 self._mode, torch.empty_strided(shape, strides, dtype=dtype, device="meta"), device
             )
 
-    def constant(self, value: Tensor) -> Tensor:
-        """A fake tensor like `value`. If that has one element, Python can read it, and what is computed from it."""
-        return self.run(torch.ops.aten.lift_fresh.default, (value,), {})
-
     def run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """`op(*args, **kwargs)`. An error is only raised, where torch would also log it."""
         disabled, fake_tensor.log.disabled = fake_tensor.log.disabled, True
@@ -294,6 +290,10 @@ class Faker:
                 return op(*args, **kwargs)
         finally:
             fake_tensor.log.disabled = disabled
+
+
+#: `torch.empty_strided(shape, strides, dtype)` on the CPU, at a third of the cost.
+empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 
 
 def decompositions_of(ops: Sequence[Any]) -> dict[Any, Callable[..., Any]]:

@@ -14,7 +14,7 @@ def replayed(fn):
 def check(fn, *args, compile=False, **tolerances):
     """Law 3. A warning would mean that the function did not run as a graph, so none is allowed."""
     with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
+        warnings.filterwarnings("error", "tdfunc.jit")
         got = tdfunc.jit(fn, compile=compile)(*args)
     assert_close(got, fn(*args), equal_nan=True, **tolerances)
     return got

@@ -205,7 +205,7 @@ def test_what_is_not_compiled_runs_in_torch_between_the_rest():
 def test_errors_in_values_name_the_line(compile):
     def f(x, i, scale):
         picked = x[i]
-        return torch.distributions.Normal(picked // i, scale).log_prob(picked)
+        return torch.distributions.Normal(picked // i, scale, validate_args=True).log_prob(picked)
 
     jitted, x = tdfunc.jit(f, compile=compile), torch.arange(3)
     for i, scale, error, line in [

@@ -18,6 +18,10 @@ class CannotTrace(BaseException):
     """
 
 
+class NeedsValues(RuntimeError):
+    """An operation cannot run on fake tensors."""
+
+
 def user_line() -> str:
     """The innermost running line outside torch and tdfunc, as a traceback shows it."""
     frame = sys._getframe(1)
@@ -29,18 +33,18 @@ def user_line() -> str:
     return f'File "{file}", line {line}\n    {linecache.getline(file, line).strip()}'
 
 
-def value_was_read() -> RuntimeError:
+def value_was_read() -> NeedsValues:
     """The error for Python code that needs the values of a traced tensor."""
-    return RuntimeError(
+    return NeedsValues(
         f"inside tdfunc.jit a tensor has no values that Python could read, but this line needs them:\n  {user_line()}\n"
         "For a branch use tdfunc.cond or torch.where, and for a loop tdfunc.while_loop or tdfunc.scan. To print or "
         "convert a tensor, return it. To use a value as a size or a setting, pass it as a Python number."
     )
 
 
-def shape_depends_on_values() -> RuntimeError:
+def shape_depends_on_values() -> NeedsValues:
     """The error for an operation such as `x[mask]`."""
-    return RuntimeError(
+    return NeedsValues(
         f"inside tdfunc.jit all shapes must be known, but here one depends on the values:\n  {user_line()}\n"
         "Keep the shape and mask with torch.where, give the size (as in output_size= or num_classes=), or do this "
         "outside jit."

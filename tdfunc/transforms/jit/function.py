@@ -62,8 +62,9 @@ class _Cache:
             entry = self._add_entry(key, signature, (args, kwargs, hidden))
         if entry.trace is None:
             return self.fn(*protected(args), **protected(kwargs))
-        result, hidden = entry.trace(tensors, signature.tables)
+        result = entry.trace(tensors, signature.tables)
         if hidden:
+            result, hidden = result
             context.set_hidden_values(hidden)
         return result
 

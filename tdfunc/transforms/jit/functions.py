@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from tdfunc import _torch
 from tdfunc.transforms.jit import errors
 from tdfunc.transforms.jit.graph import map_arguments, tensors_in
-from tdfunc.transforms.jit.layers import at_level
+from tdfunc.transforms.jit.layers import at_level, kind_of
 
 if TYPE_CHECKING:
     from tdfunc.transforms.jit.tracer import Tracer
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 _READERS = frozenset({Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__})
 _FROM_LISTS = frozenset({torch.tensor, torch.as_tensor, torch.asarray})
 _BY_STRIDES = frozenset({torch.as_strided, Tensor.as_strided, Tensor.as_strided_})
+_RECURRENT = frozenset({torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu})
 #: The attributes of a tensor that are views of it. All others only describe it.
 _VIEW_ATTRIBUTES = frozenset({"T", "mT", "H", "mH", "real", "imag", "data"})
 
@@ -29,10 +30,17 @@ class TracedFunctions(TorchFunctionMode):
         super().__init__()
         self.tracer = tracer
 
+    def _read(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        values = None if kind_of(args[0]).mapped else self.tracer.known_values(args[0])
+        if values is None:
+            raise RuntimeError(*errors.value_was_read().args)
+        with _torch.plain_kernels(), _torch.without_transforms():
+            return func(values, *args[1:], **kwargs)
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if func in _READERS:
-            raise errors.value_was_read()
+            return self._read(func, args, kwargs)
         if name in ("__get__", "__set__") and not (name == "__get__" and func.__self__.__name__ in _VIEW_ATTRIBUTES):
             if not _torch.is_fake(at_level(args[0], 0)) and (name == "__set__" or func.__self__.__name__ == "grad"):
                 raise errors.refusal(
@@ -51,9 +59,21 @@ class TracedFunctions(TorchFunctionMode):
         if func in _FROM_LISTS and args and isinstance(args[0], (list, tuple)) and list(tensors_in(args[0])):
             args = (_stacked(args[0]), *args[1:])
             func = torch.as_tensor
+        if func in _RECURRENT:
+            return _without_vendor_kernels(func, args, kwargs)
         result = func(*args, **kwargs)
         is_in_place = name.endswith("_") and (name.startswith("__i") or not name.endswith("__"))
         return given if is_in_place and args and result is args[0] else result
+
+
+def _without_vendor_kernels(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The recurrent kernels of oneDNN and cuDNN hand their backward pass a workspace whose size no trace can know."""
+    backend: Any = torch.backends.mkldnn if args[0].is_cpu else torch.backends.cudnn
+    was_enabled, backend.enabled = backend.enabled, False
+    try:
+        return func(*args, **kwargs)
+    finally:
+        backend.enabled = was_enabled
 
 
 def _stacked(values: Any) -> Tensor:

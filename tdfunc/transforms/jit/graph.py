@@ -68,7 +68,7 @@ class View:
 
 @dataclasses.dataclass(eq=False)
 class Call:
-    """`op(*args, **kwargs)`, where each view stands for a tensor. Each tensor that it returns fills one result."""
+    """`op(*args, **kwargs)`, where each view stands for a tensor. What it returns fills the results."""
 
     op: Callable[..., Any]
     args: tuple[Any, ...]
@@ -78,6 +78,8 @@ class Call:
     is_random: bool = False
     #: The user's line, for an error that only the values reveal.
     origin: str = ""
+    #: For each result, its position among the `returned_values`.
+    positions: Sequence[int] = (0,)
 
     def reads(self) -> list[View]:
         return views_in([self.args, list(self.kwargs.values())])
@@ -176,6 +178,11 @@ def tensors_in(value: object) -> Iterator[Tensor]:
     elif isinstance(value, (list, tuple, dict)):
         for item in value.values() if isinstance(value, dict) else value:
             yield from tensors_in(item)
+
+
+def returned_values(result: object) -> list[Any]:
+    """All that an operation returned, in a flat list. A kernel may give `None` for a result that was not asked for."""
+    return [x for item in result for x in returned_values(item)] if isinstance(result, (list, tuple)) else [result]
 
 
 def pruned(steps: Sequence[Step], outputs: Iterable[View]) -> tuple[list[Step], set[Buffer]]:

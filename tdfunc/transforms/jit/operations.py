@@ -44,10 +44,9 @@ class OnCopies:
     #: The positions and keywords of those arguments.
     written: tuple[int | str, ...]
 
-    def __call__(self, *args: Any, **kwargs: Any) -> list[Tensor]:
+    def __call__(self, *args: Any, **kwargs: Any) -> list[Any]:
         given: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}
         copies = {place: map_arguments(torch.clone, Tensor, given[place]) for place in self.written}
         given |= copies
         result = self.op(*[given[i] for i in range(len(args))], **{name: given[name] for name in kwargs})
-        changed = list(tensors_in(copies))
-        return changed + [x for x in tensors_in(result) if not any(x is each for each in changed)]
+        return [*tensors_in(copies), result]

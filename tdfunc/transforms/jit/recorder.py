@@ -23,6 +23,7 @@ from tdfunc.transforms.jit.graph import (
     contiguous_strides,
     is_dense,
     map_arguments,
+    returned_values,
     tensors_in,
 )
 
@@ -181,17 +182,15 @@ class Recorder(_torch.TorchDispatchMode):
             self._write(args[0], view_args[1])
             return result
         inputs = {id(x.untyped_storage()) for x in tensors_in([args, kwargs])}
-        returned = list(tensors_in(result))
-        fresh = {id(x): buffer_like(x) for x in returned if id(x.untyped_storage()) not in inputs}
-        if not targets and not fresh and result is not None:
+        returned = returned_values(result)
+        made = {i: x for i, x in enumerate(returned) if isinstance(x, Tensor) and id(x.untyped_storage()) not in inputs}
+        if not targets and not made and result is not None:
             return result  # a view that is not declared as one, or an answer about shapes
-        new_values = [buffer_like(target) for target in targets]
-        if targets:
-            pure = _pure_form(op) or operations.OnCopies(op, tuple(_written_in_call(op, args, kwargs)))
-            results = new_values + list(fresh.values())
-        else:
-            pure, results = op, [fresh.get(id(x)) or buffer_like(x) for x in returned]
-        self.steps.append(Call(pure, view_args, view_kwargs, results, draws(op, args, kwargs), user_line()))
+        fresh, new_values = {id(x): buffer_like(x) for x in made.values()}, list(map(buffer_like, targets))
+        pure = (_pure_form(op) or operations.OnCopies(op, tuple(_written_in_call(op, args, kwargs)))) if targets else op
+        results = new_values + [fresh[id(x)] for x in made.values()]
+        positions = [*range(len(targets)), *[len(targets) + i for i in made]]
+        self.steps.append(Call(pure, view_args, view_kwargs, results, draws(op, args, kwargs), user_line(), positions))
         for target, value in zip(targets, new_values, strict=True):
             self._write(target, value.whole)
         return map_arguments(lambda x: self._own(x, fresh[id(x)]) if id(x) in fresh else x, Tensor, result)

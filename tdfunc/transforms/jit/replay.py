@@ -1,14 +1,24 @@
 """Running a graph with torch's own kernels, one step at a time."""
 
 import itertools
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
 from tdfunc import _torch
-from tdfunc.transforms.jit.graph import Buffer, Call, Graph, Loop, Step, View, map_arguments, tensors_in
+from tdfunc.transforms.jit import operations
+from tdfunc.transforms.jit.graph import (
+    Buffer,
+    Call,
+    Graph,
+    Loop,
+    Step,
+    View,
+    map_arguments,
+    returned_values,
+)
 
 Memory: TypeAlias = dict[Buffer, Tensor]
 
@@ -33,13 +43,26 @@ def _fitted(tensor: Tensor, buffer: Buffer) -> Tensor:
     return allocate(buffer).copy_(tensor)
 
 
-def call(step: Call, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
-    """The tensors that a step's operation returns. An error gains the user's line."""
+def call(step: Call, read: Callable[[View], Tensor]) -> list[Tensor]:
+    """A tensor for each result of a step. An error gains the user's line."""
+    args, kwargs = map_arguments(read, View, (step.args, step.kwargs))
     try:
-        return list(tensors_in(step.op(*args, **kwargs)))
+        returned = returned_values(step.op(*args, **kwargs))
+        return [_as_result(step, returned[i], buffer) for i, buffer in zip(step.positions, step.results, strict=False)]
     except Exception as error:
         error.add_note(f"Inside tdfunc.jit, at {step.origin}")
         raise
+
+
+def _as_result(step: Call, tensor: Tensor | None, buffer: Buffer) -> Tensor:
+    if tensor is None:
+        return allocate(buffer).zero_()
+    if tensor.shape != buffer.shape and step.op is not operations.copy:
+        raise RuntimeError(
+            f"{step.op} gave the shape {list(tensor.shape)}, but torch had foretold {list(buffer.shape)} when the "
+            "function was traced. Run this operation outside jit."
+        )
+    return tensor
 
 
 class Replay:
@@ -65,7 +88,7 @@ class Replay:
             if isinstance(step, Loop):
                 results = self._loop(step, memory)
             else:
-                results = call(step, map_arguments(read, View, step.args), map_arguments(read, View, step.kwargs))
+                results = call(step, read)
             for buffer, tensor in zip(step.results, results, strict=False):
                 memory[buffer] = _fitted(tensor, buffer)
             for buffer in self.dropped[step]:

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from tdfunc.core.node import Node
-from tdfunc.core.packed import parts_of, with_parts
-from tdfunc.core.signature import signature_and_parts
+from tdfunc.core.packed import parts_of
+from tdfunc.core.signature import rebuilder_of, signature_and_parts
 from tdfunc.leaves.coded import Coded
 from tdfunc.leaves.column import Column
 from tdfunc.leaves.constant import Constant
@@ -168,9 +168,13 @@ def rebuilder(value: PyTree, tables: Sequence[Table]) -> Rebuild:
 
 
 def _tree_rebuilder(tree: Node, tables: Sequence[Table]) -> Rebuild:
-    blank, entries = with_parts(tree, {}), dict(parts_of(tree).items())
-    if all(isinstance(entry, Tensor) for entry in entries.values()):
-        keys = list(entries)
-        return lambda tensors, _: with_parts(blank, dict(zip(keys, tensors, strict=False)))
-    parts = [(key, rebuilder(entry, tables)) for key, entry in entries.items()]
-    return lambda tensors, given: with_parts(blank, {key: part(tensors, given) for key, part in parts})
+    build = rebuilder_of(tree)
+    parts = [(key, None if isinstance(x, Tensor) else rebuilder(x, tables)) for key, x in parts_of(tree).items()]
+
+    def rebuild(tensors: Iterator[Tensor], given: Sequence[Table]) -> Node:
+        entries = {}
+        for key, part in parts:  # quicker than a comprehension
+            entries[key] = next(tensors) if part is None else part(tensors, given)
+        return build(entries)
+
+    return rebuild

@@ -44,7 +44,7 @@ class Trace:
             args, kwargs, hidden = rebuilder(call, signature.tables)(iter(placeholders), tables)
             with tracer.running():
                 result = context.call_with_hidden(hidden, lambda: fn(*args, **kwargs))
-            returned = Signature()
+            result, returned = result if hidden else result[0], Signature()
             returned.add([result])
             self._rebuild = rebuilder(result, tables)
             outputs = [tracer.root.capture(x) for x in returned.tensors]
@@ -74,13 +74,16 @@ class Trace:
         self._places = None if len(computed) == len(outputs) else [places[id(x)] for x in outputs]
         results = [*computed.values(), *[all_inputs[i].detach() for i in self._written_back]]
         self._function = Differentiable(tracer, [], dict(inputs), results, backend)
+        self._is_simple = not (self._distinct or self._written or self._places or self._function.is_tracked)
 
     def closed_over_tensors_fit(self) -> bool:
         """Whether they still have their shapes and types, which `module.double()` changes in place."""
         return not self._closed or list(map(_describe, self._closed)) == self._closed_were
 
     def __call__(self, tensors: list[Tensor], tables: Sequence[Table]) -> Any:
-        """The result for arguments with these tensors and tables, and the new values of the hidden states."""
+        """The result for arguments with these tensors and tables. With hidden states, a pair of it and their values."""
+        if self._is_simple:
+            return self._rebuild(iter(self._function.program(tensors + self._closed)), tables)
         inputs = (tensors if self._distinct is None else [tensors[i] for i in self._distinct]) + self._closed
         outputs = self._run_and_write_back(inputs) if self._written else self._function(inputs)
         if self._function.is_tracked:

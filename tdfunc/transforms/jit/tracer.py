@@ -12,9 +12,20 @@ from tdfunc.core.packed import own_views
 from tdfunc.transforms import context
 from tdfunc.transforms.jit import errors, operations
 from tdfunc.transforms.jit.functions import TracedFunctions
-from tdfunc.transforms.jit.graph import Buffer, Call, Step, View, map_arguments, tensors_in
+from tdfunc.transforms.jit.graph import (
+    Buffer,
+    Call,
+    Graph,
+    Step,
+    View,
+    map_arguments,
+    pruned,
+    tensors_in,
+    without_draws,
+)
 from tdfunc.transforms.jit.layers import at_level
 from tdfunc.transforms.jit.recorder import Recorder, buffer_like, declaring_its_writes
+from tdfunc.transforms.jit.replay import ReplayedProgram
 from tdfunc.transforms.jit.scope import Scope
 from tdfunc.transforms.jit.watch import Watch
 
@@ -37,6 +48,8 @@ class Tracer(Recorder):
         self.steps = self.root.steps
         #: For each input of the graph, its placeholder; and the real tensor, unless it is an argument.
         self.inputs: dict[Buffer, tuple[Tensor, Tensor | None]] = {}
+        #: The inputs that the traced code made itself, from Python values.
+        self._constants: dict[Buffer, Tensor] = {}
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -127,10 +140,43 @@ class Tracer(Recorder):
     def _constant(self, value: Tensor) -> Tensor:
         """A tensor that the traced code made from Python values, as `torch.tensor` does."""
         source = self.plain_view(value)
-        return self._own(self._fake.constant(value), self.add(operations.copy, (source,), buffer_like(value)))
+        self._constants[source.buffer] = value
+        return self.tensor_for(self.add(operations.copy, (source,), buffer_like(value)))
+
+    def known_values(self, x: Tensor) -> Tensor | None:
+        """The values of a traced tensor, if they follow from constants alone, as those of `torch.arange` do."""
+        view, scope = self.plain_view(x), self.scope
+        steps = scope.steps
+        while scope.parent is not None:
+            scope = scope.parent
+            steps = scope.steps + steps
+        steps, needed = pruned(without_draws(steps)[0], [view])
+        inputs = list(needed - {result for step in steps for result in step.results})
+        if not all(buffer in self._constants for buffer in inputs):
+            return None
+        with _torch.without_transforms():
+            return ReplayedProgram(Graph(inputs, steps, [view]))([self._constants[buffer] for buffer in inputs])[0]
+
+    def _record_or_compute(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Record an operation. One whose result or shape depends on values runs now, if those are known."""
+        try:
+            return self.record(op, args, kwargs)
+        except errors.NeedsValues as error:
+            known = map_arguments(lambda x: self._require_known(x, error), Tensor, (args, kwargs))
+        with _torch.plain_kernels():
+            result = op(*known[0], **known[1])
+        return map_arguments(self._constant, Tensor, result)
+
+    def _require_known(self, x: Tensor, error: Exception) -> Tensor:
+        if (values := self.known_values(x)) is None:
+            raise RuntimeError(*error.args) from None
+        return values
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        with _torch.without_function_modes():
+            return self._dispatch(op, args, kwargs or {})
+
+    def _dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if op is torch.ops.prim.device.default or op.namespace == "profiler":
             return op(*args, **kwargs)
         if op is aten.lift_fresh.default:
@@ -146,7 +192,7 @@ class Tracer(Recorder):
             if result is NotImplemented and _torch.is_composite(op):
                 result = op.decompose(*args, **kwargs)
         if result is NotImplemented:
-            result = self.record(op, args, kwargs)
+            result = self._record_or_compute(op, args, kwargs)
         return given if args and result is args[0] and op.__name__.partition(".")[0].endswith("_") else result
 
 

@@ -17,8 +17,8 @@ from tdfunc.transforms.jit.native.statements import (
 )
 from tdfunc.typing import Shape
 
-#: From this many elements on, a kernel is shared among threads.
-_WORTH_THREADS = 1 << 15
+#: From this many elements on, a kernel is shared among threads. Smaller ones would mostly wait for each other.
+_WORTH_THREADS = 1 << 17
 #: A float32 sum of more terms than this is accumulated in float64.
 _LONG_SUM = 2048
 #: How many results a reduction across rows accumulates at a time.

@@ -160,7 +160,7 @@ struct Product {
 
   static TD_NOINLINE void run(const T* left, const T* right, T* out, int threads) {
     constexpr int64_t bands = pieces(TILES, BAND), panels = pieces(N, WIDTH);
-    if constexpr (B * M * N * K >= 1 << 19) {
+    if constexpr (B * M * N * K >= 1 << 22) {
       if (threads > 1) {  // the columns are divided too, unless the bands alone keep all threads equally busy
         const int64_t parts = B * bands % threads && B * bands < 8 * threads ? smaller(threads, panels) : 1;
         _Pragma("omp parallel for num_threads(threads)") for (int64_t job = 0; job < B * bands * parts; job++) {

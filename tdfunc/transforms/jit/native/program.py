@@ -5,7 +5,7 @@ import itertools
 import math
 import struct
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -13,12 +13,13 @@ from torch import Tensor
 
 from tdfunc import _torch
 from tdfunc.transforms.jit import operations, replay
-from tdfunc.transforms.jit.graph import Buffer, Call, Graph, View, map_arguments
+from tdfunc.transforms.jit.graph import Buffer, Call, Graph, View, contiguous_strides
 from tdfunc.transforms.jit.native.build import load_library
 from tdfunc.transforms.jit.native.lowering import lower
 from tdfunc.transforms.jit.native.source import Source
 
 _CALL_PYTHON = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.POINTER(ctypes.c_void_p))
+_address, _is_contiguous, _is_neg = Tensor.data_ptr, Tensor.is_contiguous, Tensor.is_neg
 #: A workspace up to this size is kept for the next call, since fresh memory is slow to touch.
 _LARGEST_KEPT_WORKSPACE = 1 << 28
 #: The error for each `Failure` in scalars.h.
@@ -45,8 +46,7 @@ def _run_in_torch(step: Call, addresses: Any) -> None:
     def read(view: View) -> Tensor:
         return replay.view_of(_tensor_at(next(remaining), view.buffer), view)
 
-    results = replay.call(step, map_arguments(read, View, step.args), map_arguments(read, View, step.kwargs))
-    for buffer, tensor in zip(step.results, results, strict=False):
+    for buffer, tensor in zip(step.results, replay.call(step, read), strict=True):
         _tensor_at(next(remaining), buffer).copy_(tensor)
 
 
@@ -72,31 +72,26 @@ class NativeProgram:
 
     def __init__(self, graph: Graph) -> None:
         source = Source(lower(graph))
-        self._run = load_library(source.text).run
+        self._run: Callable[..., int] = load_library(source.text).run
         self._origins, self._workspace_size = source.origins, source.workspace_size
         self._caller = _Caller([call.step for call in source.torch_calls])
-        self._calls_torch = bool(source.torch_calls) or any(buffer.dtype.is_complex for buffer in graph.inputs)
+        if source.torch_calls:
+            self._run = _torch.plain_kernels()(self._run)
+        self._has_complex_inputs = any(buffer.dtype.is_complex for buffer in graph.inputs)
         self._pack = struct.Struct(f"{len(graph.inputs) + len(graph.outputs)}P").pack
-        # `empty_like` is the quickest way to allocate. It makes a contiguous tensor for one that has no memory.
-        self._models = [torch.empty((), dtype=view.dtype, device="cpu").expand(view.shape) for view in graph.outputs]
+        self._layouts = [(view.shape, contiguous_strides(view.shape), view.dtype) for view in graph.outputs]
         self._workspaces: list[tuple[Tensor, ctypes.c_void_p]] = []
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        if not self._calls_torch:
-            return self._call(inputs)
-        with _torch.plain_kernels():
-            return self._call([x.resolve_conj() for x in inputs])
-
-    def _call(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        if not all(map(Tensor.is_contiguous, inputs)) or any(map(Tensor.is_neg, inputs)):
-            inputs = [x.detach().resolve_neg().contiguous() for x in inputs]
-        outputs = list(map(torch.empty_like, self._models))
+        if self._has_complex_inputs or not all(map(_is_contiguous, inputs)) or any(map(_is_neg, inputs)):
+            inputs = [x.detach().resolve_conj().resolve_neg().contiguous() for x in inputs]
+        outputs = list(itertools.starmap(_torch.empty_on_cpu, self._layouts))
         try:
             workspace = self._workspaces.pop()
         except IndexError:
             memory = torch.empty(self._workspace_size, dtype=torch.uint8, device="cpu")
             workspace = memory, ctypes.c_void_p(memory.data_ptr())
-        addresses = self._pack(*map(Tensor.data_ptr, inputs), *map(Tensor.data_ptr, outputs))
+        addresses = self._pack(*map(_address, inputs), *map(_address, outputs))
         status = self._run(addresses, workspace[1], torch.get_num_threads(), self._caller.pointer)
         if self._workspace_size <= _LARGEST_KEPT_WORKSPACE:
             self._workspaces.append(workspace)
