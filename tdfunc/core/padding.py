@@ -18,9 +18,8 @@ from tdfunc.leaves.base import Entry, with_ndim
 from tdfunc.leaves.blocks import FlatTable, shared_dtype
 from tdfunc.leaves.lists import listed_rows
 from tdfunc.leaves.ragged import Ragged, is_dense, jagged_to_ragged
+from tdfunc.leaves.segments import movable
 from tdfunc.typing import Shape
-
-_SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def _pad_dim(tree: N, dim: int, before: int, after: int, value: Any) -> N:
@@ -173,11 +172,7 @@ def _padded_segments(flat: FlatTable, padding: float, left: bool) -> tuple[Tenso
     real = (places.flip(0) if left else places) < lengths[:, None]
     dense = values.new_full((*real.shape, *values.shape[1:]), padding)
     mask = with_ndim(real.to(values.device), dense.ndim).expand(dense.shape)
-    if values.is_complex() or (values.is_floating_point() and values.dtype.itemsize > 1):
-        dense = dense.masked_scatter(mask, values)
-    else:  # torch cannot scatter unsigned integers or 8-bit floats, so their bits are moved
-        bits = _SIGNED[values.dtype.itemsize]
-        dense.view(bits).masked_scatter_(mask, values.view(bits))
+    movable(dense).masked_scatter_(mask, movable(values))
     return dense.movedim(1, flat.dim + 1), mask.movedim(1, flat.dim + 1)
 
 

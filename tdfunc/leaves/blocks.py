@@ -2,6 +2,7 @@
 
 import functools
 import math
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from tdfunc.typing import Shape
 #: A code names a block in the bits above these, and a row of that block in these.
 ROW_BITS = 32
 _ROW_MASK = (1 << ROW_BITS) - 1
+_OFFSETS: weakref.WeakValueDictionary[Any, Tensor] = weakref.WeakValueDictionary()
 
 
 class Block(NamedTuple):
@@ -75,6 +77,12 @@ def shared_dtype(rows: Sequence[Tensor]) -> torch.dtype:
     return functools.reduce(torch.promote_types, {row.dtype for row in rows if row.numel()} or {rows[0].dtype})
 
 
+def _offsets(lengths: Shape, device: torch.device) -> Tensor:
+    """The same offsets tensor for all leaves with these lengths: torch only combines jagged tensors that share one."""
+    key = lengths, device, torch.is_inference_mode_enabled(), transform_level()
+    return _OFFSETS.setdefault(key, torch.tensor([0, *lengths], device=device).cumsum(0))
+
+
 class FlatTable(Table):
     """Rows that differ in the dim `dim` only, as segments of one tensor. Each is a block with no leading dims.
 
@@ -113,6 +121,12 @@ class FlatTable(Table):
         if (total := int(offsets[-1])) != values.shape[self.dim] or first:
             values = values.narrow(self.dim, first, total)
         return FlatTable(values.clone() if copy else values, offsets, self.dim)
+
+    def as_jagged(self, rows: int) -> Tensor:
+        """The first `rows`, which fill `values`, as one of torch's jagged tensors."""
+        lengths = tuple(self.bounds.diff()[:rows].tolist())
+        offsets, longest = _offsets(lengths, self.values.device), max(lengths, default=0)
+        return torch.nested.nested_tensor_from_jagged(self.values, offsets, None, self.dim + 1, max_seqlen=longest)
 
     def is_tight(self) -> bool:
         """Whether the rows fill `values` from end to end."""

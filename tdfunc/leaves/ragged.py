@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeAlias
 
@@ -21,14 +20,6 @@ from tdfunc.typing import Shape
 
 #: The values, offsets and dim of a `FlatTable`.
 Flat: TypeAlias = tuple[Tensor, Tensor, int]
-
-_OFFSETS: weakref.WeakValueDictionary[Any, Tensor] = weakref.WeakValueDictionary()
-
-
-def _offsets(lengths: Shape, device: torch.device) -> Tensor:
-    """The same offsets tensor for all leaves with these lengths: torch only combines jagged tensors that share one."""
-    key = lengths, device, torch.is_inference_mode_enabled(), transform_level()
-    return _OFFSETS.setdefault(key, torch.tensor([0, *lengths], device=device).cumsum(0))
 
 
 def _one_row_each(shape: Shape) -> Tensor:
@@ -128,13 +119,7 @@ class Ragged(Coded):
             if not all([isinstance(row, Tensor) for row in rows]):  # some rows are absent
                 return self
             flat = FlatTable.from_rows(rows, self._jagged - 1)
-        lengths = tuple(flat.bounds.diff()[: len(self)].tolist())
-        return torch.nested.nested_tensor_from_jagged(
-            flat.values,
-            _offsets(lengths, flat.values.device),
-            jagged_dim=self._jagged,
-            max_seqlen=max(lengths, default=0),
-        )
+        return flat.as_jagged(len(self))
 
     def _join(self, parts: Sequence[Any], fn: Callable[[Sequence[Tensor]], Tensor]) -> Self:
         if all([part._table is self._table for part in parts]) or any([is_vmapped(part._codes) for part in parts]):

@@ -12,6 +12,7 @@ from tdfunc._torch import transform_level
 _LONG_BYTES = 96
 #: With many more alive, the garbage collector would start to run.
 _SLICES_AT_ONCE = 512
+_SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def offsets_of(lengths: Tensor) -> Tensor:
@@ -24,6 +25,12 @@ def is_untracked(x: object) -> bool:
     if type(x) is not Tensor or torch.compiler.is_compiling() or transform_level() is not None:
         return False
     return not x.requires_grad and unpack_dual(x).tangent is None
+
+
+def movable(x: Tensor) -> Tensor:
+    """`x`, or its bits as signed integers if torch cannot gather and scatter its dtype: unsigned, or 8-bit floats."""
+    is_unsigned = x.dtype in (torch.uint16, torch.uint32, torch.uint64)
+    return x.view(_SIGNED[x.dtype.itemsize]) if is_unsigned or (x.is_floating_point() and x.dtype.itemsize == 1) else x
 
 
 def join_bytes(memory: memoryview, starts: Tensor, ends: Tensor) -> bytearray:
@@ -47,4 +54,6 @@ def gather_segments(values: Tensor, starts: Tensor, lengths: Tensor, dim: int = 
             return torch.frombuffer(joined, dtype=values.dtype).view(total, *values.shape[1:]).data
     shifts = starts - (lengths.cumsum(0) - lengths)
     index = shifts.repeat_interleave(lengths, output_size=total) + torch.arange(total, device="cpu")
-    return values[(slice(None),) * dim + (index,)]
+    bits = movable(values)
+    gathered = bits[(slice(None),) * dim + (index,)]
+    return gathered if bits is values else gathered.view(values.dtype)

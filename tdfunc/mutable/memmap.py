@@ -4,53 +4,32 @@ import errno
 import functools
 import os
 import pathlib
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
-from torch import Tensor
 
-from tdfunc.core.batch import as_batch
-from tdfunc.core.edit import find, lookup
+from tdfunc.core.edit import lookup
 from tdfunc.core.node import Node
 from tdfunc.core.traverse import walk
 from tdfunc.errors import show, warn
-from tdfunc.keys import NestedKey, Path, as_path
+from tdfunc.keys import Path
 from tdfunc.leaves.coded import Coded
 from tdfunc.leaves.ragged import is_jagged
 from tdfunc.mutable.builder import Builder, classes_in
-from tdfunc.mutable.writable import Writable
+from tdfunc.mutable.placed import Placed, check_options, opened
 from tdfunc.storage import formats
 from tdfunc.storage.codec.tables import READ_ONLY
 from tdfunc.storage.files import absolute
 from tdfunc.storage.formats.request import Request
 from tdfunc.storage.formats.tensordict import NotWritableError
 from tdfunc.storage.mapping.regions import Region, region_of
-from tdfunc.storage.mapping.tensor import MemoryMappedTensor, Mode, is_writing
+from tdfunc.storage.mapping.tensor import Mode, is_writing
 from tdfunc.storage.store.saving import create_store
-from tdfunc.storage.store.updating import add_tensor
 from tdfunc.tree.frozen import FrozenTensorDict
-from tdfunc.typing import BatchSize, Device, FilePath
+from tdfunc.typing import Device, FilePath
 
 _CPU = torch.device("cpu")
 _READ_ONLY_FILES = (errno.EACCES, errno.EPERM, errno.EROFS)
-#: tensordict's options that change only how it goes about the work.
-_WITHOUT_EFFECT = frozenset({"num_threads", "non_blocking", "share_non_tensor", "robust_key", "atomic"})
-
-
-class Place(NamedTuple):
-    """Where a tree was opened from: a path (`None` for a temporary store), and the key under which it lies there."""
-
-    path: str | None
-    key: Path
-    is_writable: bool
-
-
-def opened(tree: Any, path: str | None, is_writable: bool = True, key: Path = ()) -> Any:
-    """Lock a tree that has just been mapped, and tell it and its children where they lie."""
-    for at, node in [(key, tree), *walk(tree, key, branches=True)]:
-        if isinstance(node, Memmap):
-            node._place = Place(path, at, is_writable)
-    return tree.lock_()
 
 
 @functools.cache
@@ -59,26 +38,17 @@ def _tensordict_class() -> Any:
     return type(FrozenTensorDict().thaw())
 
 
-def _check_options(options: dict[str, Any]) -> None:
-    for name, value in options.items():
-        if name not in _WITHOUT_EFFECT and (value or name not in ("return_early", "archive", "compression", "out")):
-            raise TypeError(f"tdfunc's stores do not take {name}={value!r}. Leave it out.")
-
-
 def _regions(tree: Node) -> dict[tuple[str, ...], Region | None]:
     """The region under each tensor that has elements, or `None` where it is in memory."""
     tensors = [(path, leaf) for path, leaf in walk(tree) if isinstance(leaf, torch.Tensor) and leaf.numel()]
     return {path: region_of(leaf.values() if is_jagged(leaf) else leaf) for path, leaf in tensors}
 
 
-class Memmap(Writable):
+class Memmap(Placed):
     """A mapped tree is locked, since a new key or a rebound one would not reach its files."""
 
-    _place: Place | None = None
-    _transient = (*Writable._transient, "_place")
-
     def _stored(self, prefix: FilePath | None, existsok: bool, blank: bool, options: dict[str, Any]) -> Any:
-        _check_options(options)
+        check_options(options)
         root = None if blank and self._frozen else type(self._like({}, (), None))
         plain = _tensordict_class() if blank else self._plain()
         build = Builder(plain, root, classes_in(self), _CPU, writable=blank)
@@ -192,7 +162,7 @@ class Memmap(Writable):
         Returns:
             The tree. A store that holds a tensorclass gives that class.
         """
-        _check_options(options)
+        check_options(options)
         plain, found = _tensordict_class(), formats.format_of(path := absolute(prefix))
         shared = found.is_writable if mode is None else is_writing(mode)
         build = Builder(plain, None if cls is plain else cls, device=_CPU, writable=shared)
@@ -251,53 +221,6 @@ class Memmap(Writable):
         if self._place is None and not Memmap.is_memmap(self):
             raise AttributeError("this tree has no saved_path. Call memmap_(prefix) or load_memmap first.")
         return None if self._place is None or self._place.path is None else pathlib.Path(self._place.path)
-
-    def make_memmap(
-        self, key: NestedKey, shape: BatchSize, *, dtype: torch.dtype | None = None, **options: Any
-    ) -> MemoryMappedTensor:
-        """Add a tensor of zeros to this mapped tree and to its store, although the tree is locked.
-
-        Args:
-            key: A key that the tree does not have yet.
-            shape: The shape, which starts with the batch size.
-            dtype: By default, torch's.
-            options: tensordict's `robust_key`, which has no effect.
-
-        Returns:
-            The mapped tensor. Other trees on the same store see it after `memmap_refresh_`.
-        """
-        like = torch.empty(as_batch(shape), dtype=dtype, device="meta")
-        return Memmap.make_memmap_from_tensor(self, key, like, copy_data=False, **options)
-
-    def make_memmap_from_tensor(
-        self, key: NestedKey, tensor: Tensor, *, copy_data: bool = True, existsok: bool = True, **options: Any
-    ) -> MemoryMappedTensor:
-        """Add a copy of a tensor to this mapped tree and to its store, although the tree is locked.
-
-        Args:
-            key: A key that the tree does not have yet.
-            tensor: The values.
-            copy_data: If false, add zeros like `tensor`.
-            existsok: Replace a leaf that another process has stored under this key, rather than raise.
-            options: tensordict's `robust_key`, which has no effect.
-
-        Returns:
-            The mapped tensor. Other trees on the same store see it after `memmap_refresh_`.
-        """
-        _check_options(options)
-        place, path = self._place, as_path(key)
-        if place is None or not place.is_writable:
-            raise RuntimeError("this tree is not mapped for writing. Call memmap_() or load_memmap first.")
-        if find(self, path) is not None:
-            raise RuntimeError(f"the key {show(path)} exists. Write into it with set_.")
-        self.copy().set(path, torch.empty((), device="cpu").expand(tensor.shape))  # raises if it does not fit
-        if place.path is None:
-            leaf = MemoryMappedTensor.from_tensor(tensor, copy_data=copy_data)
-        else:
-            leaf = add_tensor(place.path, place.key + path, tensor, not copy_data, existsok)
-        self.unlock_().set(path, leaf)
-        opened(self, place.path, True, place.key)
-        return leaf
 
     def is_memmap(self) -> bool:
         """Test whether the tree lies in files.

@@ -6,7 +6,8 @@ from tdfunc.core.batch import as_batch
 from tdfunc.core.node import Node
 from tdfunc.core.rows import expand_to
 from tdfunc.mutable.builder import Builder, classes_in
-from tdfunc.mutable.memmap import Memmap, opened
+from tdfunc.mutable.memmap import Memmap
+from tdfunc.mutable.placed import opened
 from tdfunc.mutable.tensorclass import TensorClass, is_tensorclass
 from tdfunc.mutable.tensordict import TensorDict
 from tdfunc.storage import formats
