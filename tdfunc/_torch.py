@@ -123,7 +123,9 @@ def check_batch_norm_input(layer: _BatchNorm, x: Tensor) -> None:
 
 def uncompiled(fn: Any) -> Any:
     """The function from which `torch.compile` made `fn`, or else `fn`."""
-    return fn._torchdynamo_orig_callable if getattr(fn, "_torchdynamo_wrapper_id", None) == id(fn) else fn
+    # `functools.wraps` copies the attribute to other wrappers, which have other globals.
+    is_wrapper = getattr(fn, "__globals__", {}).get("__name__") == "torch._dynamo.eval_frame"
+    return getattr(fn, "_torchdynamo_orig_callable", fn) if is_wrapper else fn
 
 
 def untraced(fn: F) -> F:
@@ -400,6 +402,8 @@ def suspended(mode: TorchDispatchMode) -> Iterator[None]:
         yield
 
 
+#: The `autograd.Function` in `torch.utils.checkpoint` with which older versions of torch save a checkpoint's inputs.
+CHECKPOINT_INPUT_SAVER = "_NoopSaveInputs"
 #: What both of torch's `weight_norm` compute a weight with.
 weight_norm = torch._weight_norm
 

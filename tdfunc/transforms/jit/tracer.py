@@ -162,14 +162,15 @@ class Tracer(Recorder):
         try:
             return self.record(op, args, kwargs)
         except errors.NeedsValues as error:
-            known = map_arguments(lambda x: self._require_known(x, error), Tensor, (args, kwargs))
+            message = str(error)
+        known = map_arguments(lambda x: self._require_known(x, message), Tensor, (args, kwargs))
         with _torch.plain_kernels():
             result = op(*known[0], **known[1])
         return map_arguments(self._constant, Tensor, result)
 
-    def _require_known(self, x: Tensor, error: Exception) -> Tensor:
+    def _require_known(self, x: Tensor, message: str) -> Tensor:
         if (values := self.known_values(x)) is None:
-            raise RuntimeError(*error.args) from None
+            raise RuntimeError(message)
         return values
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
