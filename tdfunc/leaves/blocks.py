@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tdfunc._torch import transform_level
-from tdfunc.leaves.base import move, take
+from tdfunc.leaves.base import move, take, to_list
 from tdfunc.leaves.coded import Table
 from tdfunc.leaves.segments import gather_segments, offsets_of
 from tdfunc.typing import Shape
@@ -31,7 +31,7 @@ class Block(NamedTuple):
     def rows(self, codes: Tensor) -> Any:
         """The rows that the low bits of `codes` name, for reading. They may be a view or a copy."""
         rows, shape, n, total = codes & _ROW_MASK, tuple(codes.shape), len(self.lead), math.prod(self.lead)
-        flat = rows.flatten().tolist()
+        flat = to_list(rows.flatten())
         if flat == list(range(total)):
             if shape == self.lead:
                 return self.entry
@@ -108,7 +108,7 @@ class FlatTable(Table):
 
     def _read(self, ids: Sequence[int]) -> list[Any]:
         starts, lengths = self.segments(torch.tensor(ids, dtype=torch.int64, device="cpu"))
-        cuts = zip(starts.tolist(), lengths.tolist(), strict=True)
+        cuts = zip(to_list(starts), to_list(lengths), strict=True)
         return [Block(self.values.narrow(self.dim, *cut), ()) for cut in cuts]
 
     def take(self, ids: Tensor, copy: bool = False) -> "FlatTable":
@@ -124,7 +124,7 @@ class FlatTable(Table):
 
     def as_jagged(self, rows: int) -> Tensor:
         """The first `rows`, which fill `values`, as one of torch's jagged tensors."""
-        lengths = tuple(self.bounds.diff()[:rows].tolist())
+        lengths = tuple(to_list(self.bounds.diff()[:rows]))
         offsets, longest = _offsets(lengths, self.values.device), max(lengths, default=0)
         return torch.nested.nested_tensor_from_jagged(self.values, offsets, None, self.dim + 1, max_seqlen=longest)
 

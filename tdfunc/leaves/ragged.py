@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tdfunc._torch import is_vmapped, shares_memory, transform_level
 from tdfunc.errors import MismatchError
-from tdfunc.leaves.base import Entry, LeafFn, Viewing, kept_for_spawn
+from tdfunc.leaves.base import Entry, LeafFn, Viewing, kept_for_spawn, to_list
 from tdfunc.leaves.blocks import ROW_BITS, Block, FlatTable
 from tdfunc.leaves.coded import Coded, Table
 from tdfunc.leaves.column import to_nested_lists
@@ -84,7 +84,7 @@ class Ragged(Coded):
             leaf = leaf._map(torch.clone) if (flat := leaf._end_to_end(copy=True)) is None else leaf._holding(flat)
             codes = leaf._codes
         if codes.ndim <= self._inner:
-            ids = (codes >> ROW_BITS).unique().tolist() if codes.ndim else [int(codes) >> ROW_BITS]
+            ids = to_list((codes >> ROW_BITS).unique()) if codes.ndim else [int(codes) >> ROW_BITS]
             if len(ids) == 1:
                 block = leaf._table.get(ids)[0]
                 return block.rows(codes) if copied else block.view(codes)
@@ -137,7 +137,7 @@ class Ragged(Coded):
     def _groups(self, others: Sequence["Ragged"] = ()) -> list[Tensor]:
         """Flat positions, grouped so that in this leaf and in `others` each group lies in one block."""
         groups: dict[tuple[int, ...], list[int]] = {}
-        ids = [(leaf._readable() >> ROW_BITS).flatten().tolist() for leaf in (self, *others)]
+        ids = [to_list((leaf._readable() >> ROW_BITS).flatten()) for leaf in (self, *others)]
         for position, key in enumerate(zip(*ids, strict=True)):
             groups.setdefault(key, []).append(position)
         return [torch.tensor(group, device="cpu") for group in groups.values()]
@@ -174,7 +174,7 @@ class Ragged(Coded):
     def _rows(self) -> list[Any]:
         """The entry in each position, in a flat list."""
         codes = self._readable().flatten()
-        blocks = self._table.get((codes >> ROW_BITS).tolist())
+        blocks = self._table.get(to_list(codes >> ROW_BITS))
         return [b.rows(codes[i]) if b.lead else b.entry for i, b in enumerate(blocks)]
 
     def _dense(self) -> Tensor:
