@@ -27,6 +27,8 @@ from tdfunc.modules.state import LAZY, module_tensors
 
 M = TypeVar("M", bound=Module)
 
+#: Whether torch.compile can read a module's `__dict__`. If not, it runs the call uncompiled, or raises.
+COMPILER_COPIES_MODULES = torch.__version__ >= "2.13"
 #: The attributes that every module has.
 STANDARD = frozenset(vars(Module()))
 HOOKS = (FORWARD_PRE_HOOKS, FORWARD_HOOKS, BACKWARD_PRE_HOOKS, BACKWARD_HOOKS)
@@ -56,6 +58,10 @@ class Binding:
     """
 
     def __init__(self, module: Module, replaced: dict[int, Any], clone_buffers: bool = True) -> None:
+        if not COMPILER_COPIES_MODULES and torch.compiler.is_compiling():
+            raise RuntimeError(
+                "torch.compile needs torch 2.13 to trace nn.call or an Ensemble. Use tdfunc.jit instead."
+            )
         self.replaced, self.clone_buffers = replaced, clone_buffers
         self.layers: list[Module] = []
         self._cloned: set[int] = set()

@@ -182,7 +182,7 @@ class Ensemble(Module):
         tensors = {".".join(path): x for path, x in distinct(module_tensors(self.stacked)).items()}
         buffers = distinct(module_tensors(self.stacked, (_torch.BUFFERS,)))
 
-        def run(row: Node, key: Tensor | None, inputs: tuple[Any, ...]) -> tuple[Any, Node]:
+        def run(row: Node, key: Any, inputs: tuple[Any, ...]) -> tuple[Any, Node]:
             replaced = {id(x): entries_of(row)[name] for name, x in tensors.items()}
             module, member = bind(self.stacked, replaced, (inputs, kwargs))
             keywords = protected(kwargs) if kwargs else kwargs

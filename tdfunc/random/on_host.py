@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from tdfunc import _torch
-from tdfunc.random import _private
 from tdfunc.random.threefry import WORD
 
 
@@ -36,7 +35,7 @@ def _draw_members(info: Any, in_dims: Any, sampler: str, key: Tensor, parameters
 
 
 def _slope(sampler: str, arguments: list[Tensor]) -> Tensor:
-    kernel: Any = _private.dirichlet_grad if sampler == "dirichlet" else _torch.standard_gamma_grad
+    kernel: Any = _torch.dirichlet_grad if sampler == "dirichlet" else _torch.standard_gamma_grad
     return kernel(*[x.contiguous() for x in arguments])
 
 

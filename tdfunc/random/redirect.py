@@ -14,7 +14,6 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from tdfunc import _torch
-from tdfunc.random import _private
 from tdfunc.random.arguments import as_single_key
 from tdfunc.random.keyed_layers import LAYERS
 from tdfunc.random.keyed_samplers import SAMPLERS, differentiable_dirichlet
@@ -141,7 +140,7 @@ def use(key: Tensor) -> Iterator[None]:
     stream = KeyStream(as_single_key(key, "random.use"), use)
     guard = _RefuseGenerators()
     with opened(stream), _Redirect(stream, guard), _torch.in_this_thread(guard):
-        with rerouted_under_transforms(_private.DirichletFunction, differentiable_dirichlet):
+        with rerouted_under_transforms(_torch.DirichletFunction, differentiable_dirichlet):
             yield
     stream.check_writes()
 

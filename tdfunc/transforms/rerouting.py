@@ -53,10 +53,10 @@ _open_blocks: collections.Counter[type] = collections.Counter()
 
 @contextlib.contextmanager
 def rerouted_under_transforms(function_class: Any, stand_in: Callable[..., Any]) -> Iterator[None]:
-    """A block in which an `autograd.Function` of the old style calls `stand_in` under `vmap` and `grad`.
+    """A block in which an `autograd.Function` that lacks rules for transforms calls `stand_in` under them.
 
-    Such a function refuses transforms before any mode is asked. So while a block is open its class has another `apply`,
-    which differs from torch's only where that would raise.
+    Such a function raises before any mode is asked. So while a block is open, its class has another `apply`, which is
+    torch's own outside transforms.
     """
 
     def apply(cls: Any, *args: Any) -> Any:

@@ -5,11 +5,14 @@ import functools
 import warnings
 import weakref
 
+import pytest
 import torch
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils import _pytree as pytree
+
+needs_traced_calls = pytest.mark.skipif(torch.__version__ < "2.13", reason="torch.compile cannot trace nn.call")
 
 
 class Net(nn.Module):

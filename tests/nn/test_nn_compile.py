@@ -5,7 +5,7 @@ import io
 
 import pytest
 import torch
-from nn_zoo import LAYERS, REFERENCES, build, flat, mlp, referring, score
+from nn_zoo import LAYERS, REFERENCES, build, flat, mlp, needs_traced_calls, referring, score
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
@@ -28,6 +28,7 @@ def compiled():
 @pytest.mark.parametrize(
     ("kind", "form"), [("used twice", tdfunc.freeze), ("conv", tdfunc.pack), ("tied", tdfunc.TensorDict)]
 )
+@needs_traced_calls
 def test_a_training_loop(compiled, kind, form):
     make, draw = LAYERS[kind]
     members, x = build(make, 2), draw()
@@ -48,6 +49,7 @@ def test_a_training_loop(compiled, kind, form):
 
 
 @pytest.mark.parametrize("kind", ["conv", "attention, eval", "encoder, eval", "gru cell", "padding", "instance norm"])
+@needs_traced_calls
 def test_an_ensemble(compiled, kind):
     make, draw = LAYERS[kind]
     ensemble, x = Ensemble(build(make, 2)), draw()
@@ -62,6 +64,7 @@ def test_an_ensemble(compiled, kind):
 
 
 @pytest.mark.parametrize("kind", ["method", "partial", "list", "object", "compiled in place", "compiled wrapper"])
+@needs_traced_calls
 def test_references_to_itself(compiled, kind):
     (net, other), x = [referring(*REFERENCES[kind]) for _ in range(2)], torch.randn(4)
     with torch.compiler.set_stance("force_eager"):
@@ -69,6 +72,7 @@ def test_references_to_itself(compiled, kind):
     assert_close(compiled(lambda p: call(net, p, x))(parameters(other)), want)
 
 
+@needs_traced_calls
 def test_a_closure_over_the_module_is_refused():
     (net, other), x = [referring(*REFERENCES["closure"]) for _ in range(2)], torch.randn(4)
     with pytest.raises(Exception, match="Net.held"):
@@ -90,7 +94,9 @@ def _policy():
 
 
 @pytest.mark.parametrize("make", [tdfunc.freeze, tdfunc.TensorDict])
-@pytest.mark.parametrize("wrap", [lambda m: m, lambda m: tdfunc.nn.EnsembleModule(m, 2)])
+@pytest.mark.parametrize(
+    "wrap", [lambda m: m, pytest.param(lambda m: tdfunc.nn.EnsembleModule(m, 2), marks=needs_traced_calls)]
+)
 def test_key_routed_modules(compiled, make, wrap):
     policy = wrap(_policy())
     fast = compiled(policy)
@@ -98,6 +104,7 @@ def test_key_routed_modules(compiled, make, wrap):
         assert_close(flat(fast(make({"x": x}, [3]))), flat(policy(make({"x": x}, [3]))))
 
 
+@needs_traced_calls
 def test_key_routed_modules_under_transforms(compiled):
     policy, x = _policy().select_out_keys("a"), torch.randn(3, 4)
     step = tdfunc.vmap(tdfunc.grad(lambda p: call(policy, p, x=x).sum()))
@@ -114,6 +121,7 @@ def test_compiled_code_follows_the_settings():
         assert not torch.equal(fast(x), fast(x))
 
 
+@needs_traced_calls
 def test_stacked_modules_swapped_in_under_vmap(compiled):
     members, x = [mlp(), mlp()], torch.randn(4)
     params, template = tdfunc.from_modules(*members, as_module=True), mlp()
@@ -133,3 +141,17 @@ def test_export_with_a_dynamic_batch(make):
     torch.export.save(torch.export.export(policy, (make({"x": x}, [3]),), dynamic_shapes=shapes), file)
     x = torch.randn(6, 4)
     assert_close(torch.export.load(file).module()(make({"x": x}, [6])), policy(make({"x": x}, [6])))
+
+
+def test_an_older_torch_runs_calls_uncompiled_or_names_the_version(monkeypatch):
+    monkeypatch.setattr("tdfunc.modules.copy.COMPILER_COPIES_MODULES", False)
+    net, x = mlp(), torch.randn(4)
+    params = tdfunc.stack([parameters(mlp()) for _ in range(2)])
+
+    def step(params):
+        return params - tdfunc.vmap(tdfunc.grad(lambda p: call(net, p, x).sin().sum()))(params)
+
+    torch.compiler.reset()
+    with pytest.raises(Exception, match=r"needs torch 2\.13"):
+        torch.compile(step, fullgraph=True, backend="aot_eager")(params)
+    assert_close(flat(torch.compile(step, backend="aot_eager")(params)), flat(step(params)))

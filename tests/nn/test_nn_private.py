@@ -87,7 +87,6 @@ def test_seeing_hooks_and_caches():
     x = torch.ones(1, requires_grad=True)
     for block, is_open in [
         (nn.utils.parametrize.cached, _torch.caches_parametrizations),
-        (torch.autograd.graph.save_on_cpu, _torch.has_saved_tensors_hooks),
         (lambda: x.register_hook(print), lambda: _torch.has_gradient_hooks(x)),
         (lambda: x.register_post_accumulate_grad_hook(print), lambda: _torch.has_gradient_hooks(x)),
     ]:

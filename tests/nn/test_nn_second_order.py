@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from nn_zoo import Net, build, flat, score, trained
+from nn_zoo import Net, build, flat, needs_traced_calls, score, trained
 from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
@@ -72,6 +72,7 @@ def test_hessians_of_the_weights(kind):
 
 
 @pytest.mark.parametrize("kind", ["layer", "batch", "encoder", "functional instance"])
+@needs_traced_calls
 def test_compiled(kind):
     net, inputs, task, want = _problem(kind)
     torch.compiler.reset()

@@ -9,6 +9,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from tdfunc import _torch
 from tdfunc.transforms.rerouting import rerouted_under_transforms
 
@@ -18,9 +20,16 @@ def _run_once(function: Callable[..., Any], preserve_rng_state: bool, *args: Any
     return function(*args)
 
 
+def _save_nothing(*inputs: Any) -> torch.Tensor:
+    """A result with no history makes the other kind run its function without hooks."""
+    return torch.empty(0)
+
+
 def run_without_checkpoints(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call `fn` such that the checkpoints and other saved-tensor hooks that it opens do nothing."""
     module = sys.modules.get("torch.utils.checkpoint")
-    with _torch.ignoring_new_saved_tensors_hooks():
-        with rerouted_under_transforms(module.CheckpointFunction, _run_once) if module else contextlib.nullcontext():
-            return fn(*args, **kwargs)
+    with _torch.ignoring_new_saved_tensors_hooks(), contextlib.ExitStack() as blocks:
+        for name, stand_in in [("CheckpointFunction", _run_once), (_torch.CHECKPOINT_INPUT_SAVER, _save_nothing)]:
+            if hasattr(module, name):
+                blocks.enter_context(rerouted_under_transforms(getattr(module, name), stand_in))
+        return fn(*args, **kwargs)

@@ -67,7 +67,7 @@ def _layers(gate: Gate, x: Tensor, *args: Any) -> State:
     packed = not isinstance(args[2], bool)
     if packed:
         sizes, hidden, weights, biased, depth, rate, training, both_ways = args
-        sizes = sizes.tolist()
+        sizes = [int(size) for size in sizes]  # older versions of torch refuse `tolist` under `grad`
     else:
         hidden, weights, biased, depth, rate, training, both_ways, batch_first = args
         x = x.transpose(0, 1) if batch_first else x
