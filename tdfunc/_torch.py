@@ -298,6 +298,12 @@ class Faker:
 empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 
 
+def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A quick test of whether other tensors have just the types, layouts, devices and flags that these have."""
+    sizes, strides = [list(x.shape) for x in tensors], [list(x.stride()) for x in tensors]
+    return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+
+
 def decompositions_of(ops: Sequence[Any]) -> dict[Any, Callable[..., Any]]:
     """torch's way to compute each overload of these operations with simpler ones."""
     return _decomp.get_decompositions(ops)

@@ -24,6 +24,13 @@ Backend: TypeAlias = Callable[[Graph], Program]
 _tracing_backward = threading.RLock()
 
 
+def as_input(x: Tensor) -> Tensor:
+    """`x` as a program takes it: contiguous, and with its values as they are in memory."""
+    if x.is_contiguous() and not x.is_conj() and not x.is_neg():
+        return x
+    return x.detach().resolve_conj().resolve_neg().contiguous()
+
+
 class Differentiable:
     """Some steps of a trace, compiled.
 
@@ -52,7 +59,7 @@ class Differentiable:
         self._backward_passes: dict[tuple[bool, ...], _BackwardPass] = {}
 
     def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        return _Run.apply(self, *inputs) if self.is_tracked else self.program(inputs)
+        return _Run.apply(self, *inputs) if self.is_tracked else self.program(list(map(as_input, inputs)))
 
     def backward_pass(self, is_given: tuple[bool, ...], create_graph: bool) -> "_BackwardPass":
         """The program for when just these outputs have a gradient."""
@@ -95,7 +102,7 @@ class _BackwardPass:
 class _Run(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, function: Differentiable, *inputs: Tensor) -> tuple[Tensor, ...]:
-        results, count = function.program(inputs), len(function.outputs)
+        results, count = function.program(list(map(as_input, inputs))), len(function.outputs)
         ctx.function = function
         ctx.save_for_backward(*inputs, *results[count:])
         ctx.set_materialize_grads(False)

@@ -12,7 +12,7 @@ from tdfunc import _torch
 from tdfunc.errors import warn
 from tdfunc.transforms import context
 from tdfunc.transforms.jit.errors import CannotTrace
-from tdfunc.transforms.jit.signature import Signature
+from tdfunc.transforms.jit.signature import Signature, form_of
 from tdfunc.transforms.jit.trace import Trace
 from tdfunc.transforms.jit.watch import Watch
 from tdfunc.transforms.structure import named_after, protected
@@ -41,28 +41,36 @@ class _Cache:
     def __init__(self, fn: Callable[..., Any], compile: bool) -> None:
         self.fn, self.compile, self.name = fn, compile, getattr(fn, "__name__", type(fn).__name__)
         self.entries: dict[Hashable, list[_Entry]] = {}
+        self._last: tuple[list[Hashable], _Entry] = [], _Entry(Watch(), None)
         self._lock = threading.RLock()
         self._causes = collections.Counter[str]()
         self._last_arguments: dict[str, list[Hashable]] = {}
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         signature, hidden = Signature(), context.hidden_values() if context.current.hidden else []
+        static, tensors = signature.key, signature.tensors
         signature.add(args)
         if kwargs or hidden:
-            signature.key.append((len(args), *kwargs))
+            static.append((len(args), *kwargs))
             signature.add([*kwargs.values(), *hidden])
-        tensors = signature.tensors
         if len(set(map(id, tensors))) != len(tensors):  # which tensors are the same one is static too
-            signature.key.append(tuple(map(list(map(id, tensors)).index, map(id, tensors))))
-        key = (_torch.global_modes(), *[setting() for setting in context.SETTINGS], *signature.key)
-        for entry in self.entries.get(key, ()):
-            if entry.is_current():
-                break
-        else:
-            entry = self._add_entry(key, signature, (args, kwargs, hidden))
-        if entry.trace is None:
-            return self.fn(*protected(args), **protected(kwargs))
-        result = entry.trace(tensors, signature.tables)
+            static.append(tuple(map(list(map(id, tensors)).index, map(id, tensors))))
+        static.append(_torch.global_modes())
+        for setting in context.SETTINGS:
+            static.append(setting())
+
+        last_static, entry = self._last
+        result = NotImplemented
+        if static == last_static and entry.trace is not None and entry.watch.first_change() is None:
+            result = entry.trace.call_if_ready(tensors, signature.tables)
+        if result is NotImplemented:
+            key = (*static, *map(form_of, tensors))
+            found = next(filter(_Entry.is_current, self.entries.get(key, ())), None)
+            entry = found or self._add_entry(key, signature, (args, kwargs, hidden))
+            self._last = static, entry
+            if entry.trace is None:
+                return self.fn(*protected(args), **protected(kwargs))
+            result = entry.trace(tensors, signature.tables)
         if hidden:
             result, hidden = result
             context.set_hidden_values(hidden)
@@ -109,7 +117,7 @@ class _Cache:
 def _key_of(value: object) -> list[Hashable]:
     signature = Signature()
     signature.add([value])
-    return signature.key
+    return [*signature.key, *map(form_of, signature.tensors)]
 
 
 def _by_name(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NoReturn, TypeAlias
 
@@ -23,6 +24,10 @@ from tdfunc.transforms.structure import Container, PyTree, open_container
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size, range})
 #: Makes a value from its tensors, in order, and the tables of the arguments' columns.
 Rebuild: TypeAlias = Callable[[Iterator[Tensor], Sequence[Table]], Any]
+
+
+#: What is static about a tensor. Its strides are not, since programs take contiguous tensors.
+form_of = operator.attrgetter("shape", "dtype", "device", "layout", "requires_grad")
 
 
 class _Identity:
@@ -91,7 +96,7 @@ class Signature:
     """What `add` found in some values.
 
     Attributes:
-        key: All that is static, in a form to hash.
+        key: All that is static apart from the `form_of` each tensor, in a form to hash.
         tensors: The tensors, among them the buffers of packed trees and the codes of columns.
         tables: The distinct tables of the columns.
         objects: The static values that are more than plain values, and so may change inside.
@@ -112,7 +117,7 @@ class Signature:
             kind = type(value)
             if kind is Tensor or kind is torch.nn.Parameter:
                 tensors.append(value)
-                key.append((value.shape, value.dtype, value.device, value.layout, value.requires_grad))
+                key.append(Tensor)
             elif isinstance(value, Node):
                 signature, parts = signature_and_parts(value)
                 key.append(signature)

@@ -1,6 +1,5 @@
 """One trace of a function, for one signature, and calling what it gave."""
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,15 +12,13 @@ from tdfunc.leaves.table import Table
 from tdfunc.transforms import context
 from tdfunc.transforms.history import warn_if_history_grows
 from tdfunc.transforms.jit import backends
-from tdfunc.transforms.jit.differentiable import Differentiable
+from tdfunc.transforms.jit.differentiable import Differentiable, as_input
 from tdfunc.transforms.jit.layers import Kind
 from tdfunc.transforms.jit.native.decompositions import decompositions
 from tdfunc.transforms.jit.replay import ReplayedProgram
-from tdfunc.transforms.jit.signature import SealedTable, Signature, rebuilder
+from tdfunc.transforms.jit.signature import SealedTable, Signature, form_of, rebuilder
 from tdfunc.transforms.jit.tracer import Tracer
 from tdfunc.transforms.jit.watch import Watch, leads_to_traced
-
-_describe = operator.attrgetter("shape", "dtype", "device", "requires_grad")
 
 
 class Trace:
@@ -58,7 +55,7 @@ class Trace:
         #: The positions of the arguments' distinct tensors, if some are given twice.
         self._distinct = None if len(first) == len(placeholders) else sorted(first.values())
         self._closed = [real for _, real in tracer.inputs.values() if real is not None]
-        self._closed_were = list(map(_describe, self._closed))
+        self._closed_were = list(map(form_of, self._closed))
         self._written = [i for i, (buffer, x) in enumerate(inputs.items()) if tracer.buffer_of(x) is not buffer]
         if any(i < len(first) for i in self._written):
             warn(
@@ -74,23 +71,32 @@ class Trace:
         self._places = None if len(computed) == len(outputs) else [places[id(x)] for x in outputs]
         results = [*computed.values(), *[all_inputs[i].detach() for i in self._written_back]]
         self._function = Differentiable(tracer, [], dict(inputs), results, backend)
-        self._is_simple = not (self._distinct or self._written or self._places or self._function.is_tracked)
+        self._guard: Callable[..., bool] | None = None
 
     def closed_over_tensors_fit(self) -> bool:
         """Whether they still have their shapes and types, which `module.double()` changes in place."""
-        return not self._closed or list(map(_describe, self._closed)) == self._closed_were
+        return not self._closed or list(map(form_of, self._closed)) == self._closed_were
+
+    def call_if_ready(self, tensors: list[Tensor], tables: Sequence[Table]) -> Any:
+        """The quickest way to call, if the tensors are like those of an earlier call, or else `NotImplemented`."""
+        inputs = tensors + self._closed
+        if self._guard is None or not self._guard(*inputs):
+            return NotImplemented
+        outputs = self._function.program(inputs)
+        return self._rebuild(iter(self._placed(inputs, outputs)), tables)
+
+    def _placed(self, inputs: list[Tensor], outputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        return outputs if self._places is None else list(map([*inputs, *outputs].__getitem__, self._places))
 
     def __call__(self, tensors: list[Tensor], tables: Sequence[Table]) -> Any:
         """The result for arguments with these tensors and tables. With hidden states, a pair of it and their values."""
-        if self._is_simple:
-            return self._rebuild(iter(self._function.program(tensors + self._closed)), tables)
         inputs = (tensors if self._distinct is None else [tensors[i] for i in self._distinct]) + self._closed
         outputs = self._run_and_write_back(inputs) if self._written else self._function(inputs)
         if self._function.is_tracked:
             warn_if_history_grows(inputs, outputs)
-        if self._places is not None:
-            outputs = list(map([*inputs, *outputs].__getitem__, self._places))
-        return self._rebuild(iter(outputs), tables)
+        elif not (self._guard or self._distinct or self._written) and all(as_input(x) is x for x in inputs):
+            self._guard = _torch.tensor_guard(inputs)
+        return self._rebuild(iter(self._placed(inputs, outputs)), tables)
 
     def _run_and_write_back(self, inputs: list[Tensor]) -> Sequence[Tensor]:
         for i in self._written:

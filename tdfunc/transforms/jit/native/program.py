@@ -19,7 +19,7 @@ from tdfunc.transforms.jit.native.lowering import lower
 from tdfunc.transforms.jit.native.source import Source
 
 _CALL_PYTHON = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.POINTER(ctypes.c_void_p))
-_address, _is_contiguous, _is_neg = Tensor.data_ptr, Tensor.is_contiguous, Tensor.is_neg
+_address = Tensor.data_ptr
 #: A workspace up to this size is kept for the next call, since fresh memory is slow to touch.
 _LARGEST_KEPT_WORKSPACE = 1 << 28
 #: The error for each `Failure` in scalars.h.
@@ -77,14 +77,12 @@ class NativeProgram:
         self._caller = _Caller([call.step for call in source.torch_calls])
         if source.torch_calls:
             self._run = _torch.plain_kernels()(self._run)
-        self._has_complex_inputs = any(buffer.dtype.is_complex for buffer in graph.inputs)
         self._pack = struct.Struct(f"{len(graph.inputs) + len(graph.outputs)}P").pack
         self._layouts = [(view.shape, contiguous_strides(view.shape), view.dtype) for view in graph.outputs]
         self._workspaces: list[tuple[Tensor, ctypes.c_void_p]] = []
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        if self._has_complex_inputs or not all(map(_is_contiguous, inputs)) or any(map(_is_neg, inputs)):
-            inputs = [x.detach().resolve_conj().resolve_neg().contiguous() for x in inputs]
+        """The outputs, for inputs that are `as_input`."""
         outputs = list(itertools.starmap(_torch.empty_on_cpu, self._layouts))
         try:
             workspace = self._workspaces.pop()
