@@ -18,7 +18,7 @@ from tdfunc.core.edit import find
 from tdfunc.core.index import indexed_batch, normalize
 from tdfunc.core.traverse import walk
 from tdfunc.errors import BadKeyError, MismatchError, show
-from tdfunc.keys import NestedKey, Path, as_path
+from tdfunc.keys import NestedKey, Path, as_path, unravel_key
 from tdfunc.leaves.column import Column
 from tdfunc.leaves.constant import Constant, same_value
 from tdfunc.mutable.base import Mutable
@@ -91,6 +91,11 @@ def _unravel_key_to_tuple(key: object) -> Path:
         return as_path(key)
     except BadKeyError:
         return ()
+
+
+def _unravel_key(key: NestedKey) -> NestedKey:
+    """torchrl tells an index from a key by the empty tuple that it gives."""
+    return () if isinstance(key, tuple) and not _unravel_key_to_tuple(key) else unravel_key(key)
 
 
 def _getitem_batch_size(batch_size: Sequence[int], index: Index) -> torch.Size:
@@ -182,6 +187,7 @@ EXTRAS: dict[str, object] = {
     "make_tensordict": make_tensordict,
     "mappings": _Scale,
     "save": save,
+    "unravel_key": _unravel_key,
     "unravel_key_to_tuple": _unravel_key_to_tuple,
     "_ACCEPTED_CLASSES": (Tensor, Tree),
     "_NESTED_TENSORS_AS_LISTS": _is_tensor,

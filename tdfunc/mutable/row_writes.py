@@ -52,7 +52,7 @@ def put(target: Tensor, items: tuple[Any, ...], source: Tensor) -> None:
         as_numpy(target)[items[0].numpy()] = as_numpy(source)
         torch.autograd.graph.increment_version(target)
     elif items:
-        signed(target)[items] = signed(source)
+        target[items] = source
     else:
         target.copy_(source)
 
@@ -148,8 +148,7 @@ def write_rows(tree: Node, index: Index, value: object, allocate: bool) -> None:
         items, last_only = without_repeats(rows._items, tree._batch, rows._lead)
         placed = PlacedIndex(items)
         for target, source in ready:
-            source = last_only(source)
             if isinstance(target, Coded):
-                source = target._import(source)
-                target = target._codes
-            put(target, placed.on_device_of(target), source)
+                put(target._codes, placed.on_device_of(target._codes), target._import(last_only(source)))
+            else:
+                put(signed(target), placed.on_device_of(target), last_only(signed(source)))

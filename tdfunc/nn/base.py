@@ -67,6 +67,7 @@ class TensorDictModuleBase(Module):
     inplace: InPlace = True
     _out_keys: list[NestedKey]
     _selected: list[NestedKey] | None = None
+    _before_selection: list[NestedKey] | None = None
     _hooked = False
     #: Whether `_step` may remove keys. They are then removed from the result for a frozen tree too.
     _may_remove = False
@@ -87,16 +88,25 @@ class TensorDictModuleBase(Module):
     @property
     def out_keys(self) -> list[NestedKey]:
         """The keys that a call writes."""
-        return self.out_keys_source if self._selected is None else self._selected
+        return self._declared_out_keys() if self._selected is None else self._selected
 
     @out_keys.setter
     def out_keys(self, keys: Keys) -> None:
         self._out_keys, self._selected = as_keys(keys), None
 
+    def _declared_out_keys(self) -> list[NestedKey]:
+        return self._out_keys
+
+    def _has_own_out_keys(self) -> bool:
+        """Whether a subclass has replaced the `out_keys` property, which then knows nothing of a selection."""
+        return type(self).out_keys is not TensorDictModuleBase.out_keys
+
     @property
     def out_keys_source(self) -> list[NestedKey]:
         """All output keys, whatever `select_out_keys` has chosen."""
-        return self._out_keys
+        if self._has_own_out_keys():
+            return self._before_selection or list(self.out_keys)
+        return self._declared_out_keys()
 
     def select_out_keys(self, *out_keys: NestedKey) -> Self:
         """From now on, write only these outputs.
@@ -113,6 +123,8 @@ class TensorDictModuleBase(Module):
         if type(self).forward is not TensorDictModuleBase.forward and not self._hooked:
             self.register_forward_hook(_drop_unselected)
             self._hooked = True
+        if self._has_own_out_keys():
+            self._before_selection, self.out_keys = self.out_keys_source, keys
         self._selected = keys
         return self
 
@@ -122,6 +134,8 @@ class TensorDictModuleBase(Module):
         Returns:
             The module itself.
         """
+        if self._before_selection is not None:
+            self.out_keys, self._before_selection = self._before_selection, None
         self._selected = None
         return self
 

@@ -137,9 +137,7 @@ class TensorDictModuleWrapper(_Forwarding):
         super().__init__()
         self.td_module = td_module
 
-    @property
-    def out_keys_source(self) -> list[NestedKey]:
-        """All output keys, whatever this wrapper's `select_out_keys` has chosen."""
+    def _declared_out_keys(self) -> list[NestedKey]:
         return self.__dict__.get("_out_keys", self.td_module.out_keys)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:

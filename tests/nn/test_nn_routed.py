@@ -67,7 +67,12 @@ def test_every_way_of_calling(make):
     assert module(torch.ones(3, 1), torch.ones(5))[0].shape == (3, 5)
 
 
-@pytest.mark.parametrize("make", [*MODULES, Custom])
+class OwnKeys(Custom):
+    listed = Custom().out_keys
+    out_keys = property(lambda self: self.listed, lambda self, keys: setattr(self, "listed", keys))
+
+
+@pytest.mark.parametrize("make", [*MODULES, Custom, OwnKeys])
 def test_select_out_keys(make):
     module = make().select_out_keys("sum")
     assert module.out_keys == ["sum"]
