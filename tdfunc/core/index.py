@@ -196,5 +196,5 @@ def index_node(node: N, index: Any) -> N:
     new = indexed_batch(items, batch)
     placed = PlacedIndex(items)
     return node._move(
-        lambda x: x[placed.on_device_of(x)], batch, new, lambda names: _indexed_names(names, items, len(new))
+        as_bits(lambda x: x[placed.on_device_of(x)]), batch, new, lambda names: _indexed_names(names, items, len(new))
     )

@@ -241,7 +241,8 @@ def cat_nodes(trees: Sequence[N], dim: int | str = 0) -> N:
                 f"cat: tree {i} has the batch size {list(tree._batch)}, but tree 0 has {list(batch)}. They may "
                 f"differ in dim {at} only; reshape or pad them."
             )
-    new = (*batch[:at], sum([tree._batch[at] for tree in trees]), *batch[at + 1 :])
-    if any([type(tree._batch[at]) is int and tree._batch[at] == 0 for tree in trees]):
+    sizes = [tree._batch[at] for tree in trees]
+    new = (*batch[:at], sum(sizes), *batch[at + 1 :])
+    if any([type(size) is int and size == 0 for size in sizes]):
         return Join(lambda xs: torch.cat(with_common_dtype(xs), at), len(batch), new).nodes(trees)
     return Join(lambda xs: torch.cat(xs, at), len(batch), new).nodes(trees)  # type: ignore[arg-type]

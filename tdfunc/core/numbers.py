@@ -151,7 +151,7 @@ def wide_enough(tensors: Sequence[Tensor]) -> list[Tensor]:
     dtypes = [x.dtype for x in tensors]
     device = ([x.device for x in tensors if not x.is_cpu] or [tensors[0].device])[0]
     if all([dtype == dtypes[0] for dtype in dtypes]):
-        return [x.to(device) for x in tensors]
+        return list(tensors) if device.type == "cpu" else [x.to(device) for x in tensors]
     inexact = any([category(dtype) > 1 for dtype in dtypes])
     widest = torch.float32 if device.type == "mps" else torch.float64
     common = torch.bool

@@ -8,10 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tdfunc._torch import is_intercepted, transform_level
 from tdfunc.core.index import index_device
 from tdfunc.leaves.base import Placed, move, take, with_ndim
-from tdfunc.leaves.segments import is_untracked
 from tdfunc.typing import Shape
+
+#: Up to this many positions, a set finds a repeat sooner than sorting does.
+_FEW = 64
+#: Up to this many rows, numbering them all is quicker than working out the numbers of the indexed ones.
+_SMALL_BATCH = 4096
 
 
 def flat_positions(items: tuple[Any, ...], batch: Shape) -> Tensor:
@@ -19,6 +24,8 @@ def flat_positions(items: tuple[Any, ...], batch: Shape) -> Tensor:
     if len(items) == len(batch) == 1 and isinstance(items[0], Tensor) and items[0].dtype == torch.int64:
         return items[0].flatten().remainder(max(batch[0], 1))
     device = index_device(items) or "cpu"
+    if torch.compiler.is_compiling() or math.prod(batch) <= _SMALL_BATCH:
+        return torch.arange(math.prod(batch), device=device).view(batch)[items].flatten()
     positions = torch.zeros((), dtype=torch.int64, device=device).expand(batch)[items]
     for dim, size in enumerate(batch):
         coordinates = with_ndim(torch.arange(size, device=device), len(batch) - dim).expand(batch)
@@ -26,22 +33,27 @@ def flat_positions(items: tuple[Any, ...], batch: Shape) -> Tensor:
     return positions.flatten()
 
 
-def may_repeat(items: tuple[Any, ...]) -> bool:
-    """Whether a normalized index is of a form that can name a row twice."""
-    return any([isinstance(item, Tensor) and item.ndim > 0 and item.dtype != torch.bool for item in items])
-
-
 def _is_readable(positions: Tensor) -> bool:
     """Whether Python may look at these values: they are not traced, and not on a device that it would wait for."""
-    return is_untracked(positions) and positions.is_cpu
-
-
-def surely_distinct(positions: Tensor) -> bool:
-    """Whether the positions can be read, and none occurs twice."""
-    if not _is_readable(positions):
+    if type(positions) is not Tensor or not positions.is_cpu or torch.compiler.is_compiling():
         return False
-    ordered = np.sort(positions.numpy())
-    return not (ordered[1:] == ordered[:-1]).any()
+    return transform_level() is None and not is_intercepted()
+
+
+def may_repeat(items: tuple[Any, ...], batch: Shape) -> bool:
+    """Whether a normalized index names a row twice, or might for all that can be read of it."""
+    tensors = [item for item in items if isinstance(item, Tensor) and item.ndim > 0 and item.dtype != torch.bool]
+    if not tensors:
+        return False
+    if not all([_is_readable(item) for item in items if isinstance(item, Tensor)]):
+        return True
+    positions = (
+        tensors[0].numpy().ravel() % max(batch[0], 1) if len(items) == 1 else flat_positions(items, batch).numpy()
+    )
+    if len(positions) <= _FEW:
+        return len(set(positions.tolist())) < len(positions)
+    ordered = np.sort(positions)
+    return bool((ordered[1:] == ordered[:-1]).any())
 
 
 def last_writers(positions: Tensor) -> Tensor:
@@ -69,8 +81,9 @@ def without_repeats(items: tuple[Any, ...], batch: Shape, lead: Shape) -> tuple[
     Returns:
         The index to write with, and a function that turns each source, a tensor or a coded leaf, into rows for it.
     """
-    if not may_repeat(items) or surely_distinct(positions := flat_positions(items, batch)):
+    if not may_repeat(items, batch):
         return items, lambda source: source
+    positions = flat_positions(items, batch)
     last = last_writers(positions)
     if _is_readable(positions):
         kept = last.unique()

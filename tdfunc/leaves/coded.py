@@ -37,8 +37,7 @@ class Coded(Leaf):
         if torch.compiler.is_compiling():
             table.users = None
         elif table.users is not None and not is_vmapped(codes):
-            with ids_held():
-                table.users[id(self)] = self
+            table.users[id(self)] = self
 
     def _with(self, codes: Tensor, table: Table | None = None) -> Self:
         """A leaf like this one, with other codes."""

@@ -102,7 +102,8 @@ class Table:
             return
         # Ids on their way into a leaf are read first, so that they are seen even if they arrive meanwhile.
         pending = [codes.flatten() >> shift for (_, shift), codes in list(self.pending.items())]
-        ids = torch.cat(pending + [leaf._ids().flatten() for leaf in list(self.users.values())])
+        leaves = [reference() for reference in self.users.valuerefs()]  # one step, so other threads may add leaves
+        ids = torch.cat(pending + [leaf._ids().flatten() for leaf in leaves if leaf is not None])
         used = set(to_list(ids[ids >= self.fixed] - self.fixed))
         self._free = [slot for slot in range(len(self.objects)) if slot not in used]
         for slot in self._free:

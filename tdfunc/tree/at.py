@@ -13,7 +13,7 @@ from tdfunc.core.join import Join
 from tdfunc.core.node import N
 from tdfunc.core.numbers import category
 from tdfunc.core.packed import packed_as
-from tdfunc.core.repeats import copy_from_last, flat_positions, last_writers, may_repeat, surely_distinct
+from tdfunc.core.repeats import copy_from_last, flat_positions, last_writers, may_repeat
 from tdfunc.core.rows import Plan, Write
 from tdfunc.core.unsigned import signed
 from tdfunc.errors import blame
@@ -81,24 +81,22 @@ class RowUpdates(Generic[N]):
         """Out of place and through flat positions, so that it works under vmap whichever side is mapped."""
         old, n, count = self._tree._batch, len(self._tree._batch), math.prod(self._lead)
         positions = flat_positions(self._items, old)
-        repeats = put is _set and may_repeat(self._items) and not surely_distinct(positions)
+        repeats = put is _set and may_repeat(self._items, old)
         placed, last = Placed(positions), Placed(last_writers(positions)) if repeats else None
 
         def kernel(pair: Any) -> Tensor:
             target, source = pair
             if put is not _set and category(source.dtype) > category(target.dtype):
                 raise TypeError(f"a {source.dtype} value would be cut to {target.dtype}. Convert the leaf first.")
-            # As in torch, arithmetic on half precision is done in float32, and only its result is rounded.
-            is_narrow = put is not _set and target.dtype in (torch.float16, torch.bfloat16)
-            dtype, features = torch.float32 if is_narrow else target.dtype, target.shape[n:]
-            flat = target.reshape((math.prod(old), *features)).to(dtype)
-            source = source.to(target.device, dtype).reshape((count, *features))
-            if put is _set or category(dtype) == 1:
-                flat, source = signed(flat), signed(source)
+            if put is not _set and target.dtype in (torch.float16, torch.bfloat16):
+                return kernel((target.float(), source)).to(target.dtype)  # as in torch, only the result is rounded
+            if (put is _set or category(target.dtype) == 1) and (bits := signed(target)) is not target:
+                return kernel((bits, signed(source.to(target)))).view(target.dtype)
+            features = target.shape[n:]
+            flat, source = target.reshape((math.prod(old), *features)), source.to(target).reshape((count, *features))
             if last is not None:
                 source = copy_from_last(source, last.on_device_of(target))
-            out = put(flat, placed.on_device_of(target), source).view(target.shape)
-            return out.to(target.dtype) if out.dtype == dtype else out.view(dtype)
+            return put(flat, placed.on_device_of(target), source).view(target.shape)
 
         return kernel
 

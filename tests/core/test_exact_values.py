@@ -132,6 +132,16 @@ def test_the_last_repeated_index_wins_in_every_leaf(places):
         assert (result["x"].numpy() == want[..., None]).all() and result["w"].tolist() == want.astype(str).tolist()
 
 
+def test_repeats_are_found_in_a_large_batch():
+    rows, columns = torch.randint(-3, 3, (2, 500))
+    want = torch.zeros(100, 100, dtype=torch.int64)
+    for i, place in enumerate(zip(rows, columns, strict=True)):
+        want[place] = i
+    td = TensorDict({"x": torch.zeros_like(want)}, [100, 100])
+    td[rows, columns] = {"x": torch.arange(500)}
+    same(td["x"], want)
+
+
 def test_a_repeated_index_when_values_cannot_be_read():
     def written(index, x):
         return freeze({"x": torch.zeros(3)}, [3]).at[index].set({"x": x})["x"]

@@ -57,6 +57,7 @@ def test_row_updates_keep_a_tree_packed(method):
         same(result, getattr(tree.at[0], method)(value))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="an older compiler cannot return an object from a region")
 @pytest.mark.parametrize("prepare", [freeze, tdfunc.pack])
 def test_trees_enter_compile_regions_and_checkpoints(prepare):
     def twice(tree):
