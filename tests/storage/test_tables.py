@@ -90,6 +90,7 @@ def test_a_frame_is_read_by_position():
             "wide": [2**70, 1, 2],
             "ids": [[1, 2], [], [3]],
             "arrays": [np.ones((n, 2)) for n in (1, 2, 3)],
+            "bin": pd.cut([1, 2, 5], 2),
             "period": pd.period_range("2026-01", periods=3, freq="M"),
         },
         index=pd.Index([7, 5, 6], name="id"),

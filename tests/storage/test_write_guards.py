@@ -163,6 +163,8 @@ def test_filled_tensors():
         (MemoryMappedTensor.ones(2, 3), like.float()),
         (MemoryMappedTensor.ones((2, 3), dtype=torch.int8), like),
         (MemoryMappedTensor.full((2, 3), fill_value=7), like.long() * 7),
+        (MemoryMappedTensor.ones(shape=[2, 3]), like.float()),
+        (MemoryMappedTensor.empty(shape=like.shape, dtype=torch.int8), like * 0),
         (MemoryMappedTensor.zeros_like(like), like * 0),
         (MemoryMappedTensor.empty_like(like), like * 0),
     ]:

@@ -150,15 +150,15 @@ def test_a_batch_that_does_not_fit_is_refused_by_key_and_the_writer_goes_on(spoi
 
 def test_a_leaf_changes_its_form_where_cat_would(tmp_path):
     batches = [
-        {"ids": [[1, 2], [3, 4]], "split": "a", "note": ["x", "y"], "late": [[], []], "t": [1766738202.5, 0.5]},
-        {"ids": [[5], []], "split": "b", "note": [None, 3], "late": [[], [7]], "t": [0.1, 1]},
+        {"ids": [[1, 2], [3, 4]], "split": "a", "note": ["x", "y"], "late": [[], []], "t": [1.0, 0.5]},
+        {"ids": [[5], []], "split": "b", "note": [None, 3], "late": [[], [7]], "t": [0.1, 1766738202.5]},
         {"ids": [[6, 7, 8]], "split": "b", "note": ["z"], "late": [[]], "t": [2]},
     ]
     tree = written(tmp_path, batches)
     assert [row.tolist() for row in tree["ids"]] == [[1, 2], [3, 4], [5], [], [6, 7, 8]]
     assert tree["split"].tolist() == list("aabbb") and tree["note"].tolist() == ["x", "y", None, 3, "z"]
     assert tree["late"].dtype == torch.int64 and tree["late"].lengths().tolist() == [0, 0, 0, 1, 0]
-    assert tree["t"].tolist() == [1766738202.5, 0.5, 0.1, 1, 2] and tdfunc.verify_store(tmp_path) == []
+    assert tree["t"].tolist() == [1, 0.5, 0.1, 1766738202.5, 2] and tdfunc.verify_store(tmp_path) == []
 
 
 def test_rows_that_differ_in_every_dim_or_are_absent(tmp_path):

@@ -39,9 +39,7 @@ def from_series(series: Any) -> Any:
         array = None
         with contextlib.suppress(pa.ArrowException, TypeError):
             array = pa.array(series)
-        if array is not None and not (
-            isinstance(array.type, pa.ExtensionType) and "pandas" in array.type.extension_name
-        ):
+        if array is not None and "extension<pandas." not in str(array.type):  # periods and intervals stay objects
             return from_arrow(array)
     return _objects(series.astype(object), pa)
 

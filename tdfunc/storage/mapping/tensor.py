@@ -72,7 +72,8 @@ class MemoryMappedTensor(Tensor, metaclass=_Meta):
 
     @staticmethod
     def zeros(
-        *shape: BatchSize,
+        *sizes: BatchSize,
+        shape: BatchSize | None = None,
         dtype: torch.dtype | None = None,
         device: Device | None = None,
         filename: FilePath | None = None,
@@ -81,7 +82,8 @@ class MemoryMappedTensor(Tensor, metaclass=_Meta):
         """Zeros in a new file, whose disk space is reserved.
 
         Args:
-            shape: The sizes, or one sequence of them.
+            sizes: The sizes, or one sequence of them.
+            shape: The same, as a keyword.
             dtype: By default, torch's.
             device: Only the CPU is accepted.
             filename: The file. By default it is a temporary one that goes with its last user.
@@ -90,11 +92,12 @@ class MemoryMappedTensor(Tensor, metaclass=_Meta):
         Returns:
             The mapped tensor, whose writes reach the file.
         """
-        return _create(_blank(shape, dtype, device), filename, existsok, keep=False)
+        return _create(_blank(sizes, shape, dtype, device), filename, existsok, keep=False)
 
     @staticmethod
     def empty(
-        *shape: BatchSize,
+        *sizes: BatchSize,
+        shape: BatchSize | None = None,
         dtype: torch.dtype | None = None,
         device: Device | None = None,
         filename: FilePath | None = None,
@@ -103,7 +106,8 @@ class MemoryMappedTensor(Tensor, metaclass=_Meta):
         """A tensor in a file that may already hold it, as it does for a restarted job or for a second rank.
 
         Args:
-            shape: The sizes, or one sequence of them.
+            sizes: The sizes, or one sequence of them.
+            shape: The same, as a keyword.
             dtype: By default, torch's.
             device: Only the CPU is accepted.
             filename: The file. By default it is a temporary one that goes with its last user.
@@ -112,23 +116,23 @@ class MemoryMappedTensor(Tensor, metaclass=_Meta):
         Returns:
             The mapped tensor, whose writes reach the file. It holds zeros if the file is new.
         """
-        return _create(_blank(shape, dtype, device), filename, existsok, keep=True)
+        return _create(_blank(sizes, shape, dtype, device), filename, existsok, keep=True)
 
     @staticmethod
-    def full(*shape: BatchSize, fill_value: complex, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
+    def full(*sizes: BatchSize, fill_value: complex, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
         """One number everywhere, in a new file.
 
         Args:
-            shape: The sizes, or one sequence of them.
+            sizes: The sizes, or one sequence of them.
             fill_value: The number.
             dtype: By default, the one that torch gives that number.
-            options: The `device`, `filename` and `existsok` of `zeros`.
+            options: The `shape`, `device`, `filename` and `existsok` of `zeros`.
 
         Returns:
             The mapped tensor, whose writes reach the file.
         """
         value = torch.full((), fill_value, dtype=dtype, device="cpu")
-        return MemoryMappedTensor.zeros(*shape, dtype=value.dtype, **options).fill_(value)
+        return MemoryMappedTensor.zeros(*sizes, dtype=value.dtype, **options).fill_(value)
 
     @staticmethod
     def zeros_like(
@@ -176,10 +180,14 @@ class MemoryMappedTensor(Tensor, metaclass=_Meta):
         return map_tensor(Region(path, 0, array.nbytes, shared), dtype, array.shape)
 
 
-def _blank(shape: Sequence[Any], dtype: torch.dtype | None, device: Device | None) -> Array:
+def _blank(sizes: Sequence[Any], shape: BatchSize | None, dtype: torch.dtype | None, device: Device | None) -> Array:
+    if sizes and shape is not None:
+        raise TypeError("give the sizes either by position or as shape=, not both.")
     if device is not None and torch.device(device).type != "cpu":
         raise ValueError(f"a mapped tensor is on the CPU, not on {device}. Move the rows that you read from it.")
-    return array_of(torch.empty(as_sizes(shape), dtype=dtype, device="meta"), blank=True)
+    return array_of(
+        torch.empty(as_sizes(sizes) if shape is None else as_batch(shape), dtype=dtype, device="meta"), blank=True
+    )
 
 
 def _create(array: Array, filename: FilePath | None, existsok: bool, keep: bool) -> MemoryMappedTensor:

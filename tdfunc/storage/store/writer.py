@@ -1,17 +1,19 @@
 """Appending rows to a store."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Mapping
 from typing import Any, Self
 
 import torch
+from torch import Tensor
 
 from tdfunc.core.batch import longest_batch
 from tdfunc.core.contents import data_in
 from tdfunc.core.foreign import is_foreign
 from tdfunc.core.node import Node
-from tdfunc.core.numbers import exact_numbers, from_numbers
+from tdfunc.core.numbers import from_numbers
 from tdfunc.core.traverse import batch_of
 from tdfunc.errors import blame
 from tdfunc.keys import as_path
@@ -29,19 +31,20 @@ _NO_ROWS: Description = {"kind": "tree", "batch_size": [0], "names": None, "entr
 
 
 def _from_list(values: list[Any], stored: Description | None) -> Any:
-    """A list of numbers, or of lists of them, in the stored dtype. Any other list is left for `freeze`."""
+    """Numbers, or lists of them, in the stored dtype. Floats that start a leaf are doubles, so later ones fit too."""
     if stored is not None and stored["kind"] in ("column", "constant"):
         return column(values)
+    if data_in(values):
+        return values
+    if (leaf := from_numbers(values)) is None:
+        rows = listed_rows(column(values), torch.float64) if set(map(type, values)) == {list} else None
+    else:
+        rows = torch.tensor(values, dtype=torch.float64) if leaf.is_floating_point() else leaf
     array = stored and stored.get("values", stored)
-    dtype = dtype_named(array["dtype"]) if array and "dtype" in array and all(array["shape"]) else None
-    if (tensor := from_numbers(values)) is None:
-        rows = listed_rows(column(values), dtype) if set(map(type, values)) == {list} else None
-        return values if rows is None else rows if dtype is None else rows._map(lambda x: cast_exactly(x, dtype))
-    if dtype is None or data_in(values):
-        return exact_numbers({"": values})[""]
-    if tensor.is_floating_point():  # which may have rounded
-        tensor = torch.tensor(values, dtype=torch.float64)
-    return cast_exactly(tensor, dtype)
+    if rows is None or not array or "dtype" not in array or not all(array["shape"]):
+        return values if rows is None else rows
+    cast = functools.partial(cast_exactly, dtype=dtype_named(array["dtype"]))
+    return cast(rows) if isinstance(rows, Tensor) else rows._map(cast)
 
 
 def _with_lists_converted(batch: Mapping[Any, Any], stored: Description | None) -> dict[Any, Any]:
@@ -125,7 +128,8 @@ class Writer:
 
         Args:
             batch: A tree, a table, or a mapping whose leaves share their first dim. Its keys, dtypes and feature shapes
-                must be those of the store. Lists of numbers take the stored dtype, and uneven ones are ragged rows.
+                must be those of the store. Lists of numbers take the stored dtype, or int64 or float64 in the first
+                batch, and uneven ones are ragged rows.
 
         Returns:
             Nothing. The rows are not safe from a kill, nor seen by readers, before the next `commit`.
