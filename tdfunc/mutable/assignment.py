@@ -275,32 +275,6 @@ class RowMutation(Writable):
         """
         return self._write(mask, value, allocate=False)
 
-    def where(
-        self,
-        condition: Tensor | Node,
-        other: object,
-        *,
-        pad: complex | None = None,
-        out: Self | None = None,
-        update_batch_size: bool = False,
-    ) -> Self:
-        """Choose each row from this tree or from another.
-
-        Args:
-            condition: A mask that lines up with the leading batch dims, or a tree with a mask for each leaf.
-            other: A tree, a mapping, a tensor or a number.
-            pad: The value of a leaf that only one of the two trees has, on the other side.
-            out: A tree to update with the result. A locked one is written in place.
-            update_batch_size: Let `out` take the result's batch size.
-
-        Returns:
-            The rows of this tree where `condition` holds and those of `other` elsewhere, in a new tree or in `out`.
-        """
-        result = super().where(condition, other, pad=pad)
-        if out is None:
-            return result
-        return out.update_(result) if out.is_locked else out.update(result, update_batch_size=update_batch_size)
-
     def fill_(self, key: NestedKey, value: float) -> Self:
         """Fill the tensor at `key`, or all tensors under it, with a number.
 

@@ -1,8 +1,11 @@
-"""The joins, which tensordict also has as static methods."""
+"""Joins that can write their result into `out`."""
 
 from collections.abc import Iterable
-from typing import TypeVar
+from typing import Self, TypeVar
 
+from torch import Tensor
+
+from tdfunc.core.node import Node
 from tdfunc.mutable.writable import Writable
 from tdfunc.transforms import batching
 from tdfunc.tree.base import Tree
@@ -11,7 +14,7 @@ T = TypeVar("T", bound=Tree)
 
 
 class Joining(Writable):
-    """Each calls the function of its name."""
+    """`where`, and the joins that tensordict also has as static methods."""
 
     @staticmethod
     def stack(input: Iterable[T], dim: int = 0, *, out: T | None = None) -> T:
@@ -56,3 +59,31 @@ class Joining(Writable):
             The joined tree, or `out`.
         """
         return batching.cat(input, dim, out=out)
+
+    def where(
+        self,
+        condition: Tensor | Node,
+        other: object,
+        *,
+        pad: complex | None = None,
+        out: Self | None = None,
+        update_batch_size: bool = False,
+    ) -> Self:
+        """Choose each row from this tree or from another.
+
+        Args:
+            condition: A mask that lines up with the leading batch dims, or a tree with a mask for each leaf.
+            other: A tree, a mapping, a tensor or a number.
+            pad: The value of a leaf that only one of the two trees has, on the other side.
+            out: A tree to update with the result. A locked one is written in place.
+            update_batch_size: Let `out` take the result's batch size.
+
+        Returns:
+            The rows of this tree where `condition` holds and those of `other` elsewhere, in a new tree or in `out`.
+        """
+        result = super().where(condition, other, pad=pad)
+        if out is None:
+            return result
+        if out.is_locked:
+            return out._write((), result, allocate=False)
+        return out.update(result, update_batch_size=update_batch_size)

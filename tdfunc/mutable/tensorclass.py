@@ -190,6 +190,10 @@ class TensorClass(Mutable, metaclass=_Meta):
     def _declared_keys(self) -> list[str]:
         return list(self._fields)
 
+    @classmethod
+    def _thawed_type(cls) -> type[Node]:
+        return TensorDict
+
     def _plain(self) -> type[Node]:
         return FrozenTensorDict if self._frozen else TensorDict
 

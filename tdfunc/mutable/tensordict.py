@@ -57,6 +57,10 @@ class TensorDict(Mutable, TensorDictBase):
         if lock:
             self.lock_()
 
+    @classmethod
+    def _thawed_type(cls) -> type[Node]:
+        return TensorDict
+
     def _plain(self) -> type[Node]:
         return TensorDict
 

@@ -54,6 +54,11 @@ class Writable(Tree):
     _exits: tuple[OnExit, ...] = ()
     _transient: ClassVar[tuple[str, ...]] = ("_locked", "_on_exit", "_exits")
 
+    @classmethod
+    def _thawed_type(cls) -> type[Node]:
+        """`TensorDict`, for the mixins that it is made of and that so cannot import it."""
+        raise NotImplementedError
+
     def _write(self, index: Index, value: object, allocate: bool) -> Self:
         """Every write into rows passes through here."""
         if self._frozen:
