@@ -64,7 +64,8 @@ def _replaced(old: Tree, new: Tree, what: str) -> Tree:
 
 class Custom(Optimizer):
     def __init__(self, init: Callable[..., OwnState], step: Callable[..., Any], hyper: dict[str, Any]) -> None:
-        self._init_member, self._step_member, self._hyper = init, step, hyper
+        super().__init__(hyper)
+        self._init_member, self._step_member = init, step
 
     def __repr__(self) -> str:
         names = [getattr(fn, "__name__", repr(fn)) for fn in (self._init_member, self._step_member)]

@@ -96,8 +96,8 @@ def map_members(fn: Callable[..., Tensor], value: Value, first: N, *rest: Node) 
     """A tree of `fn(value, *leaves)`, where a tensor `value` is lined up with the batch dims of each leaf."""
     if not isinstance(value, Tensor) or not value.ndim:
         return map_leaves(functools.partial(fn, value), first, *rest)
-    if any([_has_ragged_rows(tree) for tree in (first, *rest)]):  # each group of rows needs its own members' values
-        return packed_as(first, pointwise(fn, (value, first, *rest)))
+    if _has_ragged_rows(first) or any([_has_ragged_rows(tree) for tree in rest]):
+        return packed_as(first, pointwise(fn, (value, first, *rest)))  # it gives each group of rows its own values
     return map_leaves(lambda *leaves: fn(with_ndim(value, leaves[0].ndim), *leaves), first, *rest)
 
 

@@ -1,6 +1,6 @@
 """What all optimizers share: `init`, `step`, and the checks of their arguments."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import torch
@@ -32,7 +32,14 @@ class Optimizer:
     The state is a frozen tree with the batch size of the parameters, so `state[best]` selects members. `state["step"]`
     counts the updates made. Each running average is a child shaped like the parameters, named as in `torch.optim`.
     Once a parameter has gone without a gradient, `"missed"` counts how often.
+
+    Args:
+        hyper: The hyperparameters by name. The functions that make optimizers pass these.
+        slots: The names of the running averages that the state keeps for each parameter.
     """
+
+    def __init__(self, hyper: Mapping[str, Any], slots: Sequence[str] = ()) -> None:
+        self._hyper, self._slots = dict(hyper), tuple(slots)
 
     def init(self, params: object) -> FrozenTensorDict:
         """The state before the first step.

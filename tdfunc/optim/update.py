@@ -36,10 +36,8 @@ class Rule(Optimizer):
     _elementwise: ClassVar[bool] = True
 
     def __init__(self, hyper: dict[str, Hyper], slots: dict[str, bool], maximize: bool = False) -> None:
-        self._hyper = {
-            name: checked(name, value, below=_UPPER_LIMITS.get(name, torch.inf)) for name, value in hyper.items()
-        }
-        self._slots = tuple([slot for slot, wanted in slots.items() if wanted])
+        hyper = {name: checked(name, value, below=_UPPER_LIMITS.get(name, torch.inf)) for name, value in hyper.items()}
+        super().__init__(hyper, [slot for slot, wanted in slots.items() if wanted])
         self._maximize = maximize
 
     def _terms(self, hyper: Terms, count: Value) -> Terms:
