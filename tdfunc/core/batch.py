@@ -11,7 +11,7 @@ from tdfunc.core.packed import Packed
 from tdfunc.core.sequence import sequence_kind
 from tdfunc.core.traverse import to_python, walk
 from tdfunc.errors import blame, misfit
-from tdfunc.leaves.coded import Coded
+from tdfunc.leaves.base import Entry
 from tdfunc.leaves.column import as_rows
 from tdfunc.leaves.constant import Constant
 from tdfunc.leaves.ragged import is_jagged
@@ -61,11 +61,9 @@ def as_device(device: Any) -> torch.device | None:
 
 def lead_shape(entry: Any) -> Shape | None:
     """The dims of an entry that may be batch dims, or `None` if it fits any batch size."""
-    if isinstance(entry, Node):
-        return entry._batch
-    if isinstance(entry, Coded):
-        return tuple(entry._codes.shape)
-    if isinstance(entry, Constant) or not isinstance(getattr(entry, "shape", None), tuple):
+    if isinstance(entry, Entry):
+        return entry._lead_shape()
+    if not isinstance(getattr(entry, "shape", None), tuple):
         return None
     return tuple(entry.shape[:1] if is_jagged(entry) else entry.shape)
 

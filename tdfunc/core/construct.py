@@ -145,11 +145,7 @@ def _convert(parent: Node, value: Any) -> Any:
         return dict(value)
     if isinstance(value, (np.ndarray, np.number, np.bool_)):
         return _from_numpy(np.asarray(value), parent)
-    if is_dim_tensor(value):
-        return value
-    if hides_tensors(value):
-        _warn_hidden(value, "a tree cannot take it apart", "Put its tensors in a dict or a tensorclass")
-    return Constant(value)
+    return value if is_dim_tensor(value) else _constant(value)
 
 
 def _from_foreign(value: Any, plain: type[Node]) -> Any:
@@ -160,11 +156,19 @@ def _from_foreign(value: Any, plain: type[Node]) -> Any:
     return admit(plain._make({}, ()), found, 0)
 
 
-def _warn_hidden(value: object, reason: str, remedy: str) -> None:
-    warn(
-        f"this {type(value).__name__} holds tensors, but {reason}. It becomes a constant, which indexing, to() and "
-        f"gradients pass over. {remedy}, or wrap it in tdfunc.NonTensorData to say that a constant is meant."
-    )
+def _constant(value: object, failure: Exception | None = None) -> Constant:
+    """`value` as a constant, with a warning if it holds tensors. `failure` is what kept it from being a child."""
+    if failure is not None or hides_tensors(value):
+        reason, remedy = "a tree cannot take it apart", "Put them in dicts, tuples or tensorclasses"
+        if failure is not None:
+            reason, remedy = f"cannot be a child ({str(failure).partition('. ')[0]})", "Make it fit"
+        warn(
+            f"this {type(value).__name__} holds tensors, but {reason}. It becomes a constant, which indexing, to() and "
+            f"gradients pass over. {remedy}, or wrap it in tdfunc.NonTensorData to say that a constant is meant."
+        )
+    constant = Constant(value)
+    constant._listed = isinstance(value, list)
+    return constant
 
 
 def _from_numpy(array: np.ndarray, parent: Node) -> Any:
@@ -197,7 +201,7 @@ def _admit_container(parent: Node, value: Any, depth: int) -> Any:
         if starts_with(value, (Tensor, np.ndarray, Node)):
             return admit_sequence(parent, value, depth)
         return _child_or_constant(value, lambda: admit_sequence(parent, value, depth))
-    if len(data) and starts_with(value, (Tensor, np.ndarray, Node)) and not mixes_numbers_and_tensors(value):
+    if data and starts_with(value, (Tensor, np.ndarray, Node)) and not mixes_numbers_and_tensors(value):
         return _rows_or_sequence(parent, value, depth)
     if (tensor := from_numbers(value)) is not None:
         return admit(parent, tensor, depth)
@@ -210,13 +214,7 @@ def _admit_container(parent: Node, value: Any, depth: int) -> Any:
                 "of children, or tdfunc.column(...) for rows."
             )
         return rows
-    if data:
-        return _child_or_constant(value, lambda: admit_sequence(parent, value, depth))
-    if hides_tensors(value):
-        _warn_hidden(value, "a tree cannot take its items apart", "Put their tensors in dicts or tensorclasses")
-    constant = Constant(value)
-    constant._listed = isinstance(value, list)
-    return constant
+    return _child_or_constant(value, lambda: admit_sequence(parent, value, depth)) if data else _constant(value)
 
 
 def _rows_or_sequence(parent: Node, values: list[Any], depth: int) -> Any:
@@ -238,13 +236,11 @@ def _rows_or_sequence(parent: Node, values: list[Any], depth: int) -> Any:
 
 
 def _child_or_constant(value: Any, make_child: Callable[[], Node]) -> Any:
+    """Programs keep containers of tensors that do not fit the batch as constants, so that warns and does not raise."""
     try:
         return make_child()
     except (RuntimeError, KeyError, TypeError, ValueError) as error:
-        _warn_hidden(value, f"cannot be a child ({str(error).partition('. ')[0]})", "Make its tensors fit")
-    constant = Constant(value)
-    constant._listed = isinstance(value, list)
-    return constant
+        return _constant(value, error)
 
 
 def _admit_record(parent: Node, record: Any, depth: int) -> Any:
@@ -254,9 +250,7 @@ def _admit_record(parent: Node, record: Any, depth: int) -> Any:
         return admit(parent, fields, depth)
     if holds_tensors(fields):
         return _child_or_constant(record, lambda: admit(parent, fields, depth))
-    if hides_tensors(record):
-        _warn_hidden(record, "a tree cannot take its fields apart", "Put their tensors in dicts or tensorclasses")
-    return Constant(record)
+    return _constant(record)
 
 
 def _may_have_rows(field: Any, parent: Node) -> bool:

@@ -17,7 +17,7 @@ from tdfunc.typing import Names, Shape
 
 ITERATION = (
     "Iteration goes over rows; for keys, use keys() or items(). A DataLoader with batch_size=None iterates for keys "
-    "unless it is given a collate_fn, such as lambda tree: tree."
+    "unless it is given a collate_fn, such as tdfunc.freeze."
 )
 
 

@@ -63,7 +63,7 @@ class Join:
                     entries = [as_column(entry, lead) for entry, lead in zip(entries, leads, strict=True)]
                 data[key] = self.entries(entries, leads)
             except Exception as error:
-                if packed:  # the leaves name the key
+                if packed:  # try again on the leaves, so that the error names a key
                     return self.nodes([node._copy() for node in nodes])
                 blame(error, key)
                 raise

@@ -83,12 +83,15 @@ class Node(Entry):
         return plain._make(data, self._batch, self._names, self._device)
 
     def _accept(self, key: str, value: Any) -> Any:
-        """See a user's value before it is admitted. Typed records check and wrap their fields here."""
+        """Check or convert a user's value before `admit` does. Typed records and sequences override this."""
         return value
 
     def _declared_keys(self) -> list[str] | None:
         """The fields of a typed record, or `None` for a tree with free keys."""
         return None
+
+    def _lead_shape(self) -> Shape:
+        return self._batch
 
     def _tensors(self) -> list[Tensor]:
         return [x for entry in self._data.values() for x in (entry._tensors() if isinstance(entry, Entry) else [entry])]
@@ -143,7 +146,7 @@ class Node(Entry):
                 if value is not None:
                     data[key] = value
             except Exception as error:
-                if packed:  # as in `_map`
+                if packed:  # try again on the leaves, as `_map` does
                     return self._copy()._move(fn, old, new, rename)
                 blame(error, key)
                 raise
@@ -170,7 +173,7 @@ class Node(Entry):
             try:
                 data[key] = value._map(fn) if isinstance(value, Entry) else fn(value)
             except Exception as error:
-                if packed:  # the leaves may accept what their buffer does not, or else they name the key
+                if packed:  # try again on the leaves: that may work, and otherwise the error names a key
                     return self._copy()._map(fn)
                 blame(error, key)
                 raise

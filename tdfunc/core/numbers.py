@@ -37,10 +37,12 @@ def _flattened(values: Any, depth: int = 0) -> list[Any]:
 
 
 def mixes_numbers_and_tensors(values: Any) -> bool:
-    """Whether nested lists have both numbers and 0-d tensors, and nothing else."""
+    """Whether nested lists have both numbers and 0-d tensors or arrays, and nothing else."""
     items = _flattened(values)
     others = [item for item in items if not isinstance(item, (int, float, complex))]
-    return len(others) < len(items) and all([isinstance(item, Tensor) and not item.ndim for item in others])
+    return len(others) < len(items) and all(
+        [isinstance(item, (Tensor, np.ndarray)) and not item.ndim for item in others]
+    )
 
 
 def _has_shape(values: Any, shape: tuple[int, ...]) -> bool:
@@ -63,7 +65,7 @@ def from_numbers(values: Any, dtype: torch.dtype | None = None, device: str | No
     One-element tensors among the numbers keep their gradients, and count towards the dtype and the device.
     """
     first = _first_item(values)
-    if not isinstance(first, (numbers.Number, np.bool_, Tensor, list, tuple, range)):
+    if not isinstance(first, (numbers.Number, np.bool_, np.ndarray, Tensor, list, tuple, range)):
         return None
     if hasattr(first, "name") and not isinstance(first, Tensor):  # an enum
         return None
@@ -99,7 +101,9 @@ def numbers_for(value: Any, dtype: torch.dtype, cast: bool = True) -> Any:
     """
     if is_plain_number(value) and cast:
         return torch.tensor(value, dtype=dtype, device="cpu")  # raises if the number is out of range
-    if not (is_plain_number(value) or isinstance(value, (list, tuple, range))) or starts_with(value, (Tensor,)):
+    if not (is_plain_number(value) or isinstance(value, (list, tuple, range))):
+        return value
+    if starts_with(value, (Tensor, np.ndarray)) and not mixes_numbers_and_tensors(value):
         return value
     tensor = from_numbers(value, dtype if cast else None, "cpu")
     if tensor is None and cast and from_numbers(value) is not None:

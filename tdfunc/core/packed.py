@@ -212,10 +212,10 @@ def pack_node(node: N) -> N:
 
 def unpack_for_writing(node: N) -> N:
     """A packed node's leaves as tensors that may be changed in place one by one. They still lie in its buffers."""
-    return node._copy()._map(_own_history)
+    return node._copy()._map(_with_own_version)
 
 
-def _own_history(x: Tensor) -> Tensor:
+def _with_own_version(x: Tensor) -> Tensor:
     # Views of one buffer share a version counter, so a write into one would spoil a backward pass through another.
     return x if torch.compiler.is_compiling() or transform_level() is not None or x.requires_grad else x.data
 

@@ -226,7 +226,7 @@ def pointwise(
             else:
                 data[key] = op(*align_tensors(list(args), paired, placed, len(batch)))
         except Exception as error:
-            if packed:  # the leaves name the key
+            if packed:  # try again on the leaves, so that the error names a key
                 return pointwise(op, [o._copy() if isinstance(o, Node) else o for o in operands], special)
             blame(error, key)
             raise

@@ -16,7 +16,7 @@ from tdfunc.core.sequence import by_position, sequence_kind
 from tdfunc.core.traverse import to_python, walk
 from tdfunc.errors import MismatchError, blame, misfit, missing
 from tdfunc.keys import Path, as_path, check_depth
-from tdfunc.leaves.base import inserted, move, with_ndim
+from tdfunc.leaves.base import inserted, is_python_value, move, with_ndim
 from tdfunc.leaves.column import Column, as_rows
 from tdfunc.leaves.constant import Constant
 from tdfunc.leaves.ragged import Ragged, is_dense, is_jagged
@@ -57,14 +57,22 @@ def filler(entry: Any, old: Shape, new: Shape, value: Any = 0, **options: Any) -
     return entry.new_empty(shape, **options) if value is None else entry.new_full(shape, value, **options)
 
 
+def _as_keyed(value: Any, entry: Any) -> Any:
+    """A record that is written into a child, or a tuple or list that is written into a sequence, as a mapping."""
+    if not isinstance(entry, Node) or isinstance(value, Node):
+        return value
+    if sequence_kind(entry) is not None and isinstance(value, (tuple, list)):
+        return by_position(value)
+    return fields_of(value) if is_record(value) else value
+
+
 def as_precise_as(value: Any, entry: Any, cast: bool = True) -> Any:
     """The Python numbers in `value` as tensors that suit their leaves in `entry`. `admit` would round to float32."""
     if isinstance(entry, Node):
-        if sequence_kind(entry) is not None and isinstance(value, (tuple, list)):
-            value = by_position(value)
-        if isinstance(value, Node) or not (isinstance(value, Mapping) or is_record(value)):
+        value = _as_keyed(value, entry)
+        if isinstance(value, Node) or not isinstance(value, Mapping):
             return value
-        return {key: as_precise_as(part, find(entry, as_path(key)), cast) for key, part in fields_of(value).items()}
+        return {key: as_precise_as(part, find(entry, as_path(key)), cast) for key, part in value.items()}
     if not isinstance(value, (int, float, complex, list, tuple, range)):
         return value
     if isinstance(entry, Ragged) and entry.dtype is not None:  # a new row may have a dtype of its own
@@ -134,7 +142,7 @@ class Plan:
                     raise
                 source = with_ndim(source.expand(self.lead), len(shape))
                 self.writes.append(Write(path, tree, leaf, source.expand(shape), self.lead))
-            elif not isinstance(leaf, (Constant, Column)):
+            elif not is_python_value(leaf):
                 raise TypeError(f"the ragged rows at {path} are set from a tree or a mapping, not from one value.")
 
     def _for_leaf(self, given: Any, admitted: Any, leaf: Tensor) -> Tensor:
@@ -159,21 +167,18 @@ class Plan:
             if target is None and not self.allocate:
                 raise missing(path, list(holder._data))
             try:
-                if sequence_kind(target) is not None and isinstance(source, (tuple, list)):
-                    source = by_position(source)
-                elif isinstance(target, Node) and is_record(source) and not isinstance(source, Node):
-                    source = fields_of(source)
+                source = _as_keyed(source, target)
                 if not (isinstance(target, Node) and isinstance(source, (Node, Mapping))):
                     unset = isinstance(target, Constant) and target.data is None
-                    if isinstance(target, (Constant, Column)) and not unset and isinstance(source, (int, float)):
+                    takes_values = is_python_value(target) and not unset
+                    if takes_values and isinstance(source, (int, float)):
                         source = Constant(source)
                     elif not isinstance(value, Node):
-                        source = self._admit(
-                            holder, holder._accept(key, as_precise_as(source, target, self.cast)), lead
-                        )
-                    if isinstance(target, (Constant, Column)) and not unset and sequence_kind(source) is not None:
+                        source = holder._accept(key, as_precise_as(source, target, self.cast))
+                        source = self._admit(holder, source, lead)
+                    if takes_values and sequence_kind(source) is not None:
                         source = self._as_values(to_python(source), lead)
-                    if target is None or (unset and not isinstance(source, (Constant, Column))):
+                    if target is None or (unset and not is_python_value(source)):
                         target, source = self._allocate(holder, path, source, lead)
                 if isinstance(target, Node) and isinstance(source, (Node, Mapping)):
                     inner = known if isinstance(source, Node) else 0
@@ -224,14 +229,15 @@ class Plan:
             if not broadcasts(tuple(source.shape), shape):
                 raise self._unfit("a tensor of shape", given, shape)
             return source.expand(shape)
-        values = (Constant, Column)
-        if isinstance(target, values) and isinstance(source, values):
+        if is_python_value(target) and is_python_value(source):
             return expand_to(source, (), lead) if lead_shape(source) == () else self._led(source, lead)
         if isinstance(target, Ragged) or is_jagged(target):
             return self._led(source, lead)
-        if isinstance(target, values) and is_dense(source) and not source.ndim:  # an unbatched record's number
+        if (
+            is_python_value(target) and is_dense(source) and not source.ndim
+        ):  # a record without batch dims holds its numbers as tensors
             return Constant(source.item())
-        kinds = ["a Python value" if isinstance(e, values) else f"a {type(e).__name__}" for e in (source, target)]
+        kinds = ["a Python value" if is_python_value(e) else f"a {type(e).__name__}" for e in (source, target)]
         raise TypeError(f"cannot write {kinds[0]} into the rows of {kinds[1]}. Replace the whole entry with set.")
 
     @staticmethod

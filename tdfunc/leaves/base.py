@@ -80,6 +80,10 @@ class Entry:
         """Apply `fn`, which keeps shapes, to the tensors that hold the user's data."""
         return self
 
+    def _lead_shape(self) -> Shape | None:
+        """The dims that may be batch dims, or `None` if this entry fits any batch size."""
+        return None
+
     def _tensors(self) -> list[Tensor]:
         """The tensors that hold the user's data."""
         found = []

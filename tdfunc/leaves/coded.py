@@ -56,6 +56,9 @@ class Coded(Leaf):
     def _split(self, fn: SplitFn, old: Shape, news: Sequence[Shape], rename: Rename = None) -> Sequence[Any]:
         return [self._settle(codes) for codes in fn(self._codes)]
 
+    def _lead_shape(self) -> Shape:
+        return tuple(self._codes.shape)
+
     def _ids(self) -> Tensor:
         return self._codes >> self._shift if self._shift else self._codes
 

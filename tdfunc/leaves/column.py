@@ -75,7 +75,7 @@ class Column(Coded):
         return self._codes.shape
 
     def _map(self, fn: LeafFn) -> Self:
-        # Otherwise a write into the result would reach the source's column, though not its tensors.
+        # The codes are copied, or a write into the result would change the source's column but not its tensors.
         return self._move(fn if isinstance(fn, Viewing) else torch.clone, (), ())
 
     def _move(self, fn: LeafFn, old: Shape, new: Shape, rename: Rename = None) -> Self:
@@ -144,7 +144,7 @@ class Column(Coded):
     def __eq__(self, other: object) -> Any:
         if isinstance(other, (list, Column)) or not self.shape:
             return equal_value(self.tolist(), other.tolist() if isinstance(other, Column) else unwrap(other))
-        return self._matches(Column._filled(other.data if isinstance(other, Constant) else other, tuple(self.shape)))
+        return self._mask(map(equal_value, self._flat(), itertools.repeat(unwrap(other))))
 
     def __ne__(self, other: object) -> Any:
         equal = self == other
@@ -155,8 +155,10 @@ class Column(Coded):
 
     def _matches(self, other: "Column") -> Tensor:
         """Which rows hold the same value in both columns."""
-        flags = list(map(equal_value, self._flat(), other._flat()))
-        return torch.tensor(flags, dtype=torch.bool, device="cpu").reshape(self.shape)
+        return self._mask(map(equal_value, self._flat(), other._flat()))
+
+    def _mask(self, flags: Iterable[bool]) -> Tensor:
+        return torch.tensor(list(flags), dtype=torch.bool, device="cpu").reshape(self.shape)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return restore_column, kept_for_spawn(self._used())
@@ -169,7 +171,9 @@ class Column(Coded):
 
 
 def _renumbered(leaf: Coded) -> tuple[Tensor, Tensor]:
-    """The ids that a column uses, in ascending order, and its codes as positions among them."""
+    """Ascending ids that cover those in use, and the column's codes as positions among them."""
+    if not leaf._table.objects and len(leaf._table) <= 2 * leaf._codes.numel():  # copying all is quicker than choosing
+        return torch.arange(len(leaf._table), device="cpu"), leaf._codes
     if len(leaf._table) > 8 * leaf._codes.numel():
         return leaf._codes.unique(return_inverse=True)
     is_used = torch.zeros(len(leaf._table), dtype=torch.bool, device="cpu")

@@ -40,7 +40,7 @@ class Constant(Leaf):
     def __init__(self, data: object, batch_size: BatchSize | None = None, device: Device | None = None) -> None:
         self._value: Any = data._value if isinstance(data, Constant) else data
         sizes: Any = (batch_size,) if isinstance(batch_size, int) else batch_size
-        self._batch = () if sizes is None else tuple(sizes)
+        self._batch: Shape = () if sizes is None else tuple(sizes)
 
     @property
     def data(self) -> Any:

@@ -127,12 +127,15 @@ class Table:
         if rest.objects:
             return None
         offsets, text = _as_tensor(self.offsets), _as_tensor(self.text)
-        starts = offsets[ids[:cut]]
-        lengths = offsets[ids[:cut] + 1] - starts
         if cut and int(ids[cut - 1] - ids[0]) == cut - 1:
-            text = text[int(starts[0]) : int(starts[-1] + lengths[-1])]
+            offsets = offsets[int(ids[0]) : int(ids[0]) + cut + 1]
+            text, lengths = text[int(offsets[0]) : int(offsets[-1])], offsets.diff()
         else:
+            starts = offsets[ids[:cut]]
+            lengths = offsets[ids[:cut] + 1] - starts
             text = gather_segments(text, starts, lengths)
+        if not rest.fixed:
+            return text, lengths
         return torch.cat([text, _as_tensor(rest.text)]), torch.cat([lengths, _as_tensor(rest.offsets).diff()])
 
     @staticmethod

@@ -13,7 +13,7 @@ from tdfunc.core.node import Node
 from tdfunc.core.pairwise import Special, pointwise
 from tdfunc.core.unsigned import signed
 from tdfunc.tree.operands import as_operand as as_operand
-from tdfunc.tree.operands import by_leading_dims, equal_values, safe_for_gradients, unequal_values
+from tdfunc.tree.operands import by_leading_dims, equal_values, keep_python_values, safe_for_gradients, unequal_values
 from tdfunc.tree.operands import call_pointwise as call_pointwise
 from tdfunc.tree.operands import choose_rows as choose_rows
 
@@ -143,7 +143,7 @@ class Arithmetic(Node):
                 x.dtype
             )
 
-        return pointwise(fill, (self, by_leading_dims(mask, [self])))
+        return pointwise(fill, (self, by_leading_dims(mask, [self])), keep_python_values)
 
     eq = _method("eq", equal_values)
     ne = _method("ne", unequal_values)

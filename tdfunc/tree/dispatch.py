@@ -50,7 +50,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-# By function, since compiled code cannot read the `__name__` of a built-in method.
+# Names are looked up by function, since compiled code cannot read the `__name__` of a built-in method.
 _NAMES = {getattr(torch, name): name for name in (*_METHODS, *_LIKE, *_FUNCTIONS, *POINTWISE, "where")} | {
     getattr(torch.Tensor, name): name for name in (*_OPERATORS, *POINTWISE) if hasattr(torch.Tensor, name)
 }

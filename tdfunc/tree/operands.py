@@ -20,11 +20,11 @@ from tdfunc.core.rows import broadcasts
 from tdfunc.core.sequence import by_position, sequence_kind
 from tdfunc.errors import MismatchError, warn
 from tdfunc.keys import as_path
-from tdfunc.leaves.base import is_python_value, on_device_of, with_ndim
+from tdfunc.leaves.base import Leaf, is_python_value, on_device_of, with_ndim
 from tdfunc.leaves.column import Column, as_column
 from tdfunc.leaves.constant import Constant
 from tdfunc.leaves.equality import equal_value
-from tdfunc.leaves.ragged import Ragged, is_jagged
+from tdfunc.leaves.ragged import is_jagged
 from tdfunc.leaves.shared_values import UnbatchedTensor
 from tdfunc.typing import Shape
 
@@ -114,10 +114,15 @@ def unequal_values(args: Sequence[Any], batch: Shape) -> Any:
     return equal if equal is NotImplemented else ~equal
 
 
+def keep_python_values(args: Sequence[Any], batch: Shape) -> Any:
+    """An operation on some rows leaves every constant as it is, even an `UnbatchedTensor`."""
+    return args[0].clone() if is_python_value(args[0]) else NotImplemented
+
+
 def choose_rows(args: Sequence[Any], batch: Shape) -> Any:
     """`where` takes each row's string or ragged tensor from the side that the condition names."""
     condition, *sides = args
-    special = [isinstance(side, (Constant, Column, Ragged)) or (len(batch) > 0 and is_jagged(side)) for side in sides]
+    special = [isinstance(side, Leaf) or (len(batch) > 0 and is_jagged(side)) for side in sides]
     if is_python_value(condition) and all(special):  # a tree of masks passed it through
         equal = equal_values(sides, batch)
         if equal is NotImplemented or not equal.all():

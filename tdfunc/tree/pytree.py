@@ -93,8 +93,8 @@ def flatten(node: Node) -> tuple[list[Any], Context]:
             constants[key] = value.data if type(value) is Constant else value
             continue
         else:
-            hollow = isinstance(value, Node) and not _has_shaped_leaf(value)
-            shapes.append(None if hollow else _concrete(lead_shape(value)))
+            has_no_shape = isinstance(value, Node) and not _has_shaped_leaf(value)
+            shapes.append(None if has_no_shape else _concrete(lead_shape(value)))
         keys.append(key)
         children.append(value)
     if torch.compiler.is_exporting():
@@ -137,7 +137,7 @@ def _kept_names(context: Context, batch: Shape) -> Names | None:
 
 
 def _follow(child: Node, context: Context, batch: Shape) -> Node:
-    """Give a child with no leaf to learn from the new batch size of its parent."""
+    """A child without tensors cannot tell its new batch size, so it takes its parent's."""
     old = child._batch[: len(context.batch)]
     return child if old == batch else child._move(lambda x: x, old, batch, lambda _: (None,) * len(batch))
 

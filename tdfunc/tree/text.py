@@ -36,7 +36,7 @@ def show_key(key: str) -> str:
 
 
 def is_shaped(leaf: Any) -> bool:
-    """Whether a leaf is described by its shape. Constants are not, nor most of what a pytree library may put in."""
+    """Whether a leaf is shown by its shape. Constants, and placeholders from a pytree library, are shown by value."""
     if isinstance(leaf, Entry):
         return not isinstance(leaf, Constant)
     return isinstance(getattr(leaf, "shape", None), tuple)

@@ -128,11 +128,11 @@ ROWS, MASK = torch.tensor([1, 0]), torch.tensor([True, False])
         lambda t: t.thaw().update_at_(t, ROWS),
     ],
 )
-def test_an_index_goes_to_the_device_once(op):
+def test_an_index_is_not_copied_for_each_leaf(op):
     tree = freeze({f"layer{i}": {"w": torch.ones(2, 3)} for i in range(5)}, [2], device="meta")
     with HostCopies() as copies:
         op(tree)
-    assert copies.count == 1
+    assert 1 <= copies.count <= 2  # a write also sends which of its rows repeat
 
 
 @pytest.mark.parametrize("prepare", [freeze, TensorDict, tdfunc.pack])

@@ -39,7 +39,7 @@ NUMBERS = [
 def test_a_number_is_stored_as_torch_stores_it(dtype, number):
     want = torch.tensor([number, number], dtype=dtype)
     tree = freeze({"n": {"x": torch.zeros(2, dtype=dtype)}}, [2])
-    for value in (number, [number] * 2, {"n": {"x": number}}, {("n", "x"): (number, number)}):
+    for value in (number, [number] * 2, {"n": {"x": number}}, {("n", "x"): (number, number)}, [want[0], number]):
         td = tree.thaw(copy=True)
         td[[0, 1]] = value
         assert td["n", "x"].tolist() == tree.at[:].set(value)["n", "x"].tolist() == want.tolist()
