@@ -75,8 +75,10 @@ def from_numbers(values: Any, dtype: torch.dtype | None = None, device: str | No
             tensor = torch.tensor(values, dtype=dtype, device=device)
             # torch takes the shape from the first row, and checks the others only if that one has elements.
             return tensor if tensor.numel() or _has_shape(values, tuple(tensor.shape)) else None
-        dtypes = [x.dtype if isinstance(x, Tensor) else torch.tensor(x).dtype for x in _flattened(values)]
-        return _stacked(values, dtype or functools.reduce(torch.promote_types, dtypes), tensors[0].device)
+        if dtype is None:
+            dtypes = [x.dtype if isinstance(x, Tensor) else torch.tensor(x).dtype for x in _flattened(values)]
+            dtype = functools.reduce(torch.promote_types, dtypes)
+        return _stacked(values, dtype, tensors[0].device)
     except (ValueError, TypeError, RuntimeError):
         return None
 

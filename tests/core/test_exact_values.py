@@ -224,6 +224,11 @@ def test_collated_strings_always_make_a_column(make, size):
     assert batch["none"] is None and batch["unit"] == "m"
 
 
+def test_a_loader_without_a_batch_size_takes_freeze_as_its_collate_fn():
+    tree = freeze({"x": [1, 2], "w": ["a", "b"]}, [2])
+    same(list(DataLoader([tree, tree], None, collate_fn=pickle.loads(pickle.dumps(freeze)))), [tree, tree])
+
+
 def test_the_constants_of_a_dataset_stay_constants():
     tree = freeze({"x": [1, 2], "split": "train"}, [2])
     for dataset in (tree, list(tree), ConcatDataset([tree, tree]), [row.float() for row in tree.unbind()]):
