@@ -5,7 +5,7 @@ DEVICE ?= cpu
 BASE ?= main
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint notebooks docs bench bench-compare
+.PHONY: demo test test-oldest lint notebooks docs bench bench-compare
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/digits_ensemble.py $(ARGS)
@@ -13,10 +13,19 @@ demo: $(VENV)/.examples
 test: $(VENV)/.dev
 	$(BIN)/pytest -q -n 2 $(ARGS)
 
+# The oldest versions that pyproject.toml allows, in an environment of their own. The tests that compare with
+# tensordict are skipped there. OLDEST may name an environment that already has that torch, such as a conda one.
+OLDEST ?= .venv-oldest
+test-oldest:
+	test -x $(OLDEST)/bin/python || $(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/python -m pip install --quiet "torch==2.9.*" "numpy==2.0.*" "optree==0.17.*" --editable ".[tests]"
+	$(OLDEST)/bin/python -m pytest -q -n 2 $(ARGS)
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy --strict --follow-imports=silent tests/typed_program.py
 	$(BIN)/lint-imports --no-cache
 
 notebooks: $(VENV)/.docs

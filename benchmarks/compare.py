@@ -23,7 +23,7 @@ def best_times(folder):
     """`python -m` puts `folder` first on the path, so its copy of tdfunc is the one that runs."""
     output = folder / "results.json"
     command = [sys.executable, "-m", "pytest", "-q", "benchmarks", "-k", CASES, "--benchmark-quiet"]
-    command += ["--sides=^tdfunc(?!.*compiled)", f"--benchmark-json={output}"]
+    command += ["--sides=^tdfunc(?!.*(compile|jit))", f"--benchmark-json={output}"]
     subprocess.run(command, cwd=folder, env=os.environ | STEADY, check=True)
     infos = [result["extra_info"] for result in json.loads(output.read_bytes())["benchmarks"]]
     return {f"{info['row']}: {side}": best for info in infos for side, best in info["best"].items()}

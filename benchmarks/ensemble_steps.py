@@ -98,7 +98,7 @@ def carried(step, *carry):
     return run
 
 
-def pure(members, x, y, compiled=False, form=tdfunc.freeze):
+def pure(members, x, y, transform=lambda step: step, form=tdfunc.freeze):
     opt, params = tdfunc.optim.adam(RATE), form(tdfunc.stack(map(tdfunc.nn.parameters, members)))
     gradient = tdfunc.vmap(tdfunc.value_and_grad(lambda p: mse_loss(tdfunc.nn.call(members[0], p, x), y)))
 
@@ -106,7 +106,7 @@ def pure(members, x, y, compiled=False, form=tdfunc.freeze):
         losses, grads = gradient(params)
         return *opt.step(params, grads, state), losses
 
-    return carried(torch.compile(step, fullgraph=True) if compiled else step, params, opt.init(params))
+    return carried(transform(step), params, opt.init(params))
 
 
 def jax_optax(members, x, y):
@@ -140,5 +140,6 @@ SIDES = {
     "tdfunc, Ensemble": module,
     "tdfunc, pure": pure,
     "tdfunc, pure, packed": functools.partial(pure, form=tdfunc.pack),
-    "tdfunc, pure, compiled": functools.partial(pure, compiled=True),
+    "tdfunc, torch.compile": functools.partial(pure, transform=functools.partial(torch.compile, fullgraph=True)),
+    "tdfunc, jit": functools.partial(pure, transform=lambda step: tdfunc.jit(step)),
 }

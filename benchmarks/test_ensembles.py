@@ -1,13 +1,11 @@
 """The time and the peak memory of an ensemble's training step."""
 
-import concurrent.futures
-import multiprocessing
-import pathlib
 import sys
 
 import pytest
 import torch
 from ensemble_steps import SIDES, SIZES, loop, problem
+from processes import forget_peak, in_new_process, resident
 
 
 @pytest.mark.parametrize("size", SIZES)
@@ -22,11 +20,6 @@ def test_step(measure, wanted, device, size):
     measure(steps, "ensembles", size)
 
 
-def resident(field):
-    lines = pathlib.Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) << 10 for line in lines if line.startswith(field))
-
-
 def peak_bytes(side, device):
     """What training the large ensemble adds to a new process, once the small one has loaded all code."""
     torch.set_num_threads(1)
@@ -36,7 +29,7 @@ def peak_bytes(side, device):
     before = resident("VmRSS") if device.type == "cpu" else torch.accelerator.memory_allocated(device)
     step = SIDES[side](*data)
     step()
-    pathlib.Path("/proc/self/clear_refs").write_text("5")  # forget the peak so far, which may be the compiler's
+    forget_peak()  # which may be the compiler's so far
     for _ in range(10):
         step()
     return (resident("VmHWM") if device.type == "cpu" else torch.accelerator.max_memory_allocated(device)) - before
@@ -48,7 +41,6 @@ def test_peak_memory(benchmark, device, side, monkeypatch):
     if device.type != "cpu" and "JAX" in side:
         pytest.skip("torch cannot see JAX's allocations")
     monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")  # so that freed tensors leave the process
-    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        peak = benchmark.pedantic(lambda: pool.submit(peak_bytes, side, device).result(), rounds=1)
+    peak = benchmark.pedantic(lambda: in_new_process(peak_bytes, side, device), rounds=1)
     benchmark.group = "peak memory (see the report; these times mean nothing)"
     benchmark.extra_info.update(table="ensembles", row="peak MB, 5 large", cells={side: peak / 1e6})

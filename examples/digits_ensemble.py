@@ -1,4 +1,4 @@
-"""Train an ensemble of MLPs on handwritten digits, all members at once, with one pure step.
+"""Train an ensemble of MLPs on handwritten digits, all members at once, as one compiled loop over steps.
 
 Each member has its own seed, learning rate and minibatches. The data is scikit-learn's copy of the UCI optical digits
 (E. Alpaydin and C. Kaynak).
@@ -11,12 +11,13 @@ import torch
 from matplotlib import colormaps, colors, figure
 from sklearn.datasets import load_digits
 from torch.nn.functional import cross_entropy
-from tqdm import trange
+from tqdm import tqdm
 
 import tdfunc
 from tdfunc import nn, optim
 
 MEMBERS, ROWS, HELD_OUT = 32, 64, 360
+STEPS_PER_CALL = 25  # between two updates of the progress bar
 
 
 def load_data():
@@ -32,27 +33,35 @@ def make_model(seed):
 
 
 def train_together(models, rates, train, rows, compiled):
-    """Returns the stacked parameters, the losses `[steps, members]`, and the seconds for each step after the first."""
+    """Returns the stacked parameters, the losses `[steps, members]`, the seconds to compile, and those of a step."""
     params = tdfunc.stack([nn.parameters(model) for model in models])
     opt = optim.adam(lr=rates)
-    state = opt.init(params)
 
     def loss(p, batch):
         return cross_entropy(nn.call(models[0], p, batch["x"]), batch["y"])
 
-    def step(params, state, batch):
-        losses, grads = tdfunc.vmap(tdfunc.value_and_grad(loss))(params, batch)
-        return *opt.step(params, grads, state), losses
+    def step(carry, step_rows):
+        params, state = carry
+        losses, grads = tdfunc.vmap(tdfunc.value_and_grad(loss))(params, train[step_rows])  # [members, ROWS] rows
+        return opt.step(params, grads, state), losses
 
-    if compiled:
-        step = torch.compile(step, fullgraph=True)
-    history, seconds = [], []
-    for i in trange(len(rows), desc=f"{len(models)} members"):
-        start = time.perf_counter()
-        params, state, losses = step(params, state, train[rows[i]])  # a batch of size [members, ROWS]
-        seconds.append(time.perf_counter() - start)
-        history.append(losses)
-    return params, torch.stack(history), seconds[1:]
+    def take_steps(carry, rows):
+        return tdfunc.scan(step, carry, rows)
+
+    run = tdfunc.jit(take_steps) if compiled else take_steps
+    carry, parts = (params, opt.init(params)), rows.split(STEPS_PER_CALL)
+    start = time.perf_counter()
+    for length in {len(part) for part in parts} if compiled else ():  # a first call compiles; its result is dropped
+        run(carry, rows[:length])
+    compiling, history, seconds = time.perf_counter() - start, [], []
+    with tqdm(total=len(rows), desc=f"{len(models)} members") as bar:
+        for part in parts:
+            start = time.perf_counter()
+            carry, losses = run(carry, part)
+            seconds.append((time.perf_counter() - start) / len(part))
+            history.append(losses)
+            bar.update(len(part))
+    return carry[0], torch.cat(history), compiling, seconds
 
 
 def train_in_a_loop(models, rates, train, rows):
@@ -85,7 +94,9 @@ def plot(losses, rates, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--plot", default="digits_ensemble.png", metavar="PATH", help="where to save the loss curves")
-    parser.add_argument("--compile", action="store_true", help="run the step through torch.compile")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--eager", action="store_true", help="run without tdfunc.jit")
+    mode.add_argument("--compile", action="store_true", help="run with tdfunc.jit, which is the default")
     parser.add_argument("--steps", type=int, default=300, help="training steps, at least 2")
     args = parser.parse_args()
     if args.steps < 2:
@@ -94,7 +105,7 @@ def main():
     train, test = load_data()
     models, rates = [make_model(seed) for seed in range(MEMBERS)], torch.logspace(-3, -1.5, MEMBERS)
     rows = torch.randint(len(train), (args.steps, MEMBERS, ROWS))
-    params, losses, together = train_together(models, rates, train, rows, args.compile)
+    params, losses, compiling, together = train_together(models, rates, train, rows, not args.eager)
     looped = train_in_a_loop(models, rates, train, rows[:30])
     plot(losses, rates, args.plot)
 
@@ -102,7 +113,10 @@ def main():
     each = (votes.argmax(-1) == test["y"]).float().mean(1)
     fast, slow = (1e3 * torch.tensor(seconds).median() for seconds in (together, looped))
     print(f"loss curves: {args.plot}")
-    print(f"speed-up over a Python loop: {slow / fast:.1f}x (median step {fast:.2f} ms against {slow:.2f} ms)")
+    if not args.eager:
+        print(f"compile time: {compiling:.1f} s")
+    print(f"step time: {fast:.2f} ms")
+    print(f"speed-up over a Python loop: {slow / fast:.1f}x (its step takes {slow:.2f} ms)")
     print(f"single members: {each.min():.3f} to {each.max():.3f}")
     print(f"ensemble accuracy: {(votes.mean(0).argmax(-1) == test['y']).float().mean():.3f}")
 

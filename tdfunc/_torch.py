@@ -300,7 +300,8 @@ empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-d
 
 def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """A quick test of whether other tensors have just the types, layouts, devices and flags that these have."""
-    sizes, strides = [list(x.shape) for x in tensors], [list(x.stride()) for x in tensors]
+    sizes: Any = [list(x.shape) for x in tensors]
+    strides: Any = [list(x.stride()) for x in tensors]
     return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 

@@ -4,6 +4,8 @@ on:
   push:
     branches: [main]
   pull_request:
+  schedule:
+    - cron: "17 3 * * 1"
 
 permissions:
   contents: read
@@ -19,6 +21,35 @@ jobs:
           cache: pip
           cache-dependency-path: constraints.txt
       - run: bash .ci/run
+
+  platforms:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [ubuntu-latest, macos-latest, windows-latest]
+        versions:
+          - {python: "3.11", torch: "2.9"}
+          - {python: "3.14", torch: "2.14"}
+    runs-on: ${{ matrix.os }}
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.versions.python }}
+      - run: python -m pip install "torch==${{ matrix.versions.torch }}.*" ".[tests]"
+      - run: python -m pytest -q -n 2
+
+  thorough:
+    if: github.event_name == 'schedule'
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: make test
+        env:
+          HYPOTHESIS_PROFILE: thorough
 
   benchmarks:
     if: github.event_name == 'pull_request'

@@ -1,6 +1,6 @@
 """A node apart from its entries, for caches that must recognize it and make it again."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from tdfunc.core.node import Node
@@ -14,9 +14,10 @@ def rebuilder_of(node: Node) -> Callable[[dict[str, Any]], Node]:
     return lambda parts: build(parts, batch, names)
 
 
-def signature_and_parts(node: Node) -> tuple[Hashable, Mapping[str, Any]]:
+def signature_and_parts(node: Node) -> tuple[object, Mapping[str, Any]]:
     """A value that is equal for nodes that `with_parts` rebuilds alike, and the node's `parts_of`."""
     data, layout = node._data, None
     if type(data) is Packed:
-        data, layout = data.parts, (data.layout.signature, *data.layout.plan)
+        layout = data.layout.signature, *data.layout.plan
+        data = data.parts
     return (type(node), node._frozen, node._batch, node._names, node._device, layout, *data), data

@@ -72,7 +72,7 @@ def stack(trees: Iterable[Any], dim: int = 0, *, out: Tree | None = None) -> Any
 
 
 @overload
-def lazy_stack(trees: Iterable[T], dim: int = 0, *, out: Tree | None = None) -> T: ...
+def lazy_stack(trees: Iterable[T], dim: int = 0, *, out: Tree | None = None) -> T: ...  # type: ignore[overload-overlap]
 @overload
 def lazy_stack(trees: Iterable[object], dim: int = 0, *, out: Tree | None = None) -> FrozenTensorDict: ...
 def lazy_stack(trees: Iterable[Any], dim: int = 0, *, out: Tree | None = None) -> Any:
@@ -147,7 +147,7 @@ def unbind(tree: V, dim: Dim = 0) -> tuple[V, ...]:
         A view of each row, with the structure of `tree`.
     """
     if isinstance(tree, Tree):
-        return tree.unbind(dim)  # type: ignore[return-value]
+        return tree.unbind(dim)
     map_structure(refuse_hidden_tensors, tree)
     size = mapped_size(map_structure(lambda leaf: leaf if has_rows(leaf) else None, tree), dim)
     rows = map_structure(lambda leaf: iter(_rows_of(leaf, dim, size)), tree)
@@ -205,7 +205,9 @@ def _choose(path: Path, model: object, condition: Any, input: Any, other: Any) -
         return _choose(path, model, mask, *holders)["rows"]
     if all([isinstance(side, (Tensor, *NUMBERS)) for side in sides]):
         return torch.where(mask, input, other)
-    refuse_hidden_tensors(input)
+    refuse_hidden_tensors(model)
+    if any([isinstance(side, NUMBERS) for side in sides]) and not any([isinstance(side, Tensor) for side in sides]):
+        return model  # a constant, which a number leaves as it is, as in a tree
     if not same_value(input, other):
         raise MismatchError(f"the two sides hold {input!r} and {other!r}. Make these equal, or put each in a tree.")
     return input

@@ -123,7 +123,7 @@ def _product(x: Tensor, y: Tensor) -> Tensor:
 
 
 @overload
-def pack(tree: TensorDictBase) -> FrozenTensorDict: ...  # type: ignore[overload-overlap]
+def pack(tree: TensorDictBase) -> FrozenTensorDict: ...
 @overload
 def pack(tree: Record) -> Record: ...
 def pack(tree: Tree) -> Any:

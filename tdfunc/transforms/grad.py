@@ -94,8 +94,8 @@ def value_and_grad(
 ) -> Callable[Concatenate[V, P], tuple[tuple[Tensor, Aux], V]]: ...
 @overload
 def value_and_grad(
-    fn: Callable[P, object], argnums: int | tuple[int, ...] = 0, has_aux: bool = False
-) -> Callable[P, tuple[PyTree, PyTree]]: ...
+    fn: Callable[..., object], argnums: int | tuple[int, ...] = 0, has_aux: bool = False
+) -> Callable[..., PyTree]: ...
 def value_and_grad(
     fn: Callable[..., Any], argnums: int | tuple[int, ...] = 0, has_aux: bool = False
 ) -> Callable[..., Any]:
@@ -161,7 +161,9 @@ def grad(
     fn: Callable[Concatenate[V, P], tuple[Tensor, Aux]], argnums: Literal[0] = 0, *, has_aux: Literal[True]
 ) -> Callable[Concatenate[V, P], tuple[V, Aux]]: ...
 @overload
-def grad(fn: Callable[P, object], argnums: int | tuple[int, ...] = 0, has_aux: bool = False) -> Callable[P, PyTree]: ...
+def grad(
+    fn: Callable[..., object], argnums: int | tuple[int, ...] = 0, has_aux: bool = False
+) -> Callable[..., PyTree]: ...
 def grad(fn: Callable[..., Any], argnums: int | tuple[int, ...] = 0, has_aux: bool = False) -> Callable[..., Any]:
     """Turn `fn` into a function that gives its gradients.
 

@@ -190,7 +190,7 @@ def as_tree(value: PyTree) -> tuple[Any, Callable[[Tree], PyTree]]:
     leaves = leaves_of(value)
     if not leaves:
         raise TypeError(f"{describe(value)} holds no tree or tensor. Convert it with tdfunc.freeze.")
-    shapes = [tuple(x.shape) for x in leaves if not isinstance(x, Constant)]  # type: ignore[attr-defined]
+    shapes = [tuple(x.shape) for x in leaves if not isinstance(x, Constant)]
     batch = common_prefix(shapes) if any([isinstance(x, Node) for x in leaves]) else ()
     wrapped = value if open_container(value) is not None else {"value": value}
 

@@ -3,7 +3,7 @@
 import collections
 import inspect
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, NamedTuple, ParamSpec, TypeVar, overload
 
 import torch
@@ -40,11 +40,11 @@ class _Cache:
 
     def __init__(self, fn: Callable[..., Any], compile: bool) -> None:
         self.fn, self.compile, self.name = fn, compile, getattr(fn, "__name__", type(fn).__name__)
-        self.entries: dict[Hashable, list[_Entry]] = {}
-        self._last: tuple[list[Hashable], _Entry] = [], _Entry(Watch(), None)
+        self.entries: dict[object, list[_Entry]] = {}
+        self._last: tuple[list[object], _Entry] = [], _Entry(Watch(), None)
         self._lock = threading.RLock()
         self._causes = collections.Counter[str]()
-        self._last_arguments: dict[str, list[Hashable]] = {}
+        self._last_arguments: dict[str, list[object]] = {}
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         signature, hidden = Signature(), context.hidden_values() if context.current.hidden else []
@@ -76,7 +76,7 @@ class _Cache:
             context.set_hidden_values(hidden)
         return result
 
-    def _add_entry(self, key: Hashable, signature: Signature, call: Any) -> _Entry:
+    def _add_entry(self, key: object, signature: Signature, call: Any) -> _Entry:
         with self._lock:
             earlier = self.entries.get(key, [])
             if (entry := next(filter(_Entry.is_current, earlier), None)) is not None:  # another thread was first
@@ -114,7 +114,7 @@ class _Cache:
                 )
 
 
-def _key_of(value: object) -> list[Hashable]:
+def _key_of(value: object) -> list[object]:
     signature = Signature()
     signature.add([value])
     return [*signature.key, *map(form_of, signature.tensors)]

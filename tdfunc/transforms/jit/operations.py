@@ -45,7 +45,7 @@ class OnCopies:
     written: tuple[int | str, ...]
 
     def __call__(self, *args: Any, **kwargs: Any) -> list[Any]:
-        given: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}
+        given: dict[int | str, Any] = dict([*enumerate(args), *kwargs.items()])
         copies = {place: map_arguments(torch.clone, Tensor, given[place]) for place in self.written}
         given |= copies
         result = self.op(*[given[i] for i in range(len(args))], **{name: given[name] for name in kwargs})

@@ -67,7 +67,7 @@ def draws(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
 
 def _written_in_call(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[int | str, Any]:
     """The arguments that a call writes into, by position or keyword."""
-    given: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}
+    given: dict[int | str, Any] = dict([*enumerate(args), *kwargs.items()])
     return {place: given[place] for places in _written_places(op) for place in places if place in given}
 
 

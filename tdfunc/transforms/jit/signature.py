@@ -43,7 +43,7 @@ class _Identity:
         return isinstance(other, _Identity) and other.value is self.value
 
 
-def static_key(value: Any) -> Hashable:
+def static_key(value: Any) -> object:
     """A key that is equal only for Python values that are interchangeable, as 1 and 1.0, or 0.0 and -0.0, are not."""
     kind = type(value)
     if kind is float or kind is complex:
@@ -89,7 +89,7 @@ class SealedTable(Table):
             "Do that outside jit, or turn the values into a tensor first.",
         )
 
-    get = add = __len__ = _refuse
+    get = add = __len__ = _refuse  # type: ignore[assignment]
 
 
 class Signature:
@@ -105,7 +105,7 @@ class Signature:
     __slots__ = ("key", "objects", "tables", "tensors")
 
     def __init__(self) -> None:
-        self.key: list[Hashable] = []
+        self.key: list[object] = []
         self.tensors: list[Tensor] = []
         self.tables: list[Table] = []
         self.objects: list[object] = []

@@ -98,7 +98,7 @@ def _scatter(values: Values, name: str, given: dict[str, Any], result: Buffer) -
 
 def lower_indexing(values: Values, name: str, given: dict[str, Any], result: Buffer) -> bool:
     """Lower an operation if it is one of these, and say whether it was."""
-    first = next(iter(given.values()), None)
+    first: Any = next(iter(given.values()), None)
     match name:
         case "cat":
             _cat(values, given["tensors"], given["dim"], result)

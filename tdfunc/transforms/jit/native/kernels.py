@@ -75,32 +75,32 @@ class _Body:
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.blocks: dict[Block, str] = {}
-        self._names: dict[Expression, str] = {}
+        self._variables: dict[Expression, str] = {}
 
     def address(self, access: Access) -> str:
         terms = [f"i{dim} * {stride}" for dim, stride in enumerate(access.strides) if stride]
         for position, size, stride, wraps in access.lookups:
             terms.append(f"td::checked<{size}, {int(wraps)}>({self.value(position)}, failed) * {stride}")
-        position = " + ".join([*terms, str(access.offset)])
+        address = " + ".join([*terms, str(access.offset)])
         if access.block is None:
-            return position
-        return f"{self.blocks.setdefault(access.block.root, f'p{len(self.blocks)}')}[{position}]"
+            return address
+        return f"{self.blocks.setdefault(access.block.root, f'p{len(self.blocks)}')}[{address}]"
 
     def value(self, expression: Expression) -> str:
-        if expression not in self._names:
+        if expression not in self._variables:
             if isinstance(expression, Access):
                 code = self.address(expression)
             else:
                 code = expression.code.format(*map(self.value, expression.arguments))
-            self._names[expression] = name = f"v{len(self.lines)}"
+            self._variables[expression] = name = f"v{len(self.lines)}"
             self.lines.append(f"const {_value_type(expression.dtype)} {name} = {code};")
-        return self._names[expression]
+        return self._variables[expression]
 
     def store(self, target: Access, value: Expression) -> None:
         name = self.value(value)
         if target.block is not None and not target.block.is_local:
             self.lines.append(f"{self.address(target)} = {name};")
-        self._names[target] = name
+        self._variables[target] = name
 
     @property
     def clauses(self) -> str:

@@ -50,7 +50,7 @@ def _hoisted(steps: Sequence[Step]) -> list[Step]:
     result: list[Step] = []
     for step in steps:
         if isinstance(step, Loop):
-            changing, body = {each.buffer for each in (*step.carries, *step.rows)}, []
+            changing, body = {carry.buffer for carry in step.carries} | {row.buffer for row in step.rows}, []
             always_repeats = step.gate is None and (step.length or 0) > 1
             for inner in _hoisted(step.body):
                 if always_repeats and not inner.is_random and changing.isdisjoint(v.buffer for v in inner.reads()):

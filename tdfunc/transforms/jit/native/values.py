@@ -62,8 +62,8 @@ def _through(expression: Expression, view: View) -> Expression | None:
     for count, stride in zip(view.shape, view.strides, strict=True):
         move = None
         if count > 1 and stride and 0 not in view.shape:
-            dim = next((dim for dim, size in runs if stride < buffer.strides[dim] * size), None)
-            if dim is None or stride % buffer.strides[dim]:
+            dim = next((dim for dim, size in runs if stride < buffer.strides[dim] * size), -1)
+            if dim < 0 or stride % buffer.strides[dim]:
                 return None
             move = dim, stride // buffer.strides[dim]
             reach[dim] += move[1] * (count - 1)
