@@ -245,7 +245,10 @@ SAMPLERS: dict[Any, Callable[..., Any]] = {
     Tensor.geometric_: functools.partial(_in_place, _geometric),
     Tensor.bernoulli_: functools.partial(_in_place, _bernoulli),
     Tensor.random_: functools.partial(_in_place, _integers),
-    torch.nn.init.uniform_: _init_uniform,
-    torch.nn.init.normal_: _init_normal,
-    torch.nn.init.kaiming_uniform_: _init_kaiming,
+}
+#: The stand-ins for functions of `torch.nn.init`. They go by name, since transformers swaps the functions for wrappers.
+INITIALIZERS: dict[str, Callable[..., Any]] = {
+    "uniform_": _init_uniform,
+    "normal_": _init_normal,
+    "kaiming_uniform_": _init_kaiming,
 }

@@ -5,7 +5,8 @@ A dispatch mode sees every operator that really runs, and refuses any that would
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -16,12 +17,13 @@ from torch.overrides import TorchFunctionMode
 from tdfunc import _torch
 from tdfunc.random.arguments import as_single_key
 from tdfunc.random.keyed_layers import LAYERS
-from tdfunc.random.keyed_samplers import SAMPLERS, differentiable_dirichlet
+from tdfunc.random.keyed_samplers import INITIALIZERS, SAMPLERS, differentiable_dirichlet
 from tdfunc.random.stream import KeyStream
 from tdfunc.transforms.context import current, opened
-from tdfunc.transforms.rerouting import body_of, rerouted_under_transforms
+from tdfunc.transforms.rerouting import ReroutedFunction, body_of
 
 _STAND_INS = SAMPLERS | LAYERS
+_dirichlet = ReroutedFunction(_torch.DirichletFunction, differentiable_dirichlet)
 #: These allocate memory that is about to be filled, perhaps with a draw for each member of a vmap.
 _UNFILLED = {torch.empty, torch.empty_like, Tensor.new, Tensor.new_empty}
 
@@ -35,6 +37,12 @@ _BODIES = {
         functional.multi_head_attention_forward,
     )
 }
+
+
+def _stand_in_for(func: Any) -> Callable[..., Any] | None:
+    if type(func) is FunctionType and func.__name__ in INITIALIZERS and func is getattr(torch.nn.init, func.__name__):
+        return INITIALIZERS[func.__name__]
+    return _STAND_INS.get(func)
 
 
 def _cannot_follow(operation: object) -> RuntimeError:
@@ -54,9 +62,9 @@ class _Redirect(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         self.stream.check_writes()
-        if func in _STAND_INS:
+        if (stand_in := _stand_in_for(func)) is not None:
             with _torch.suspended(self.guard):
-                return self._draw(func, args, dict(kwargs))
+                return self._draw(func, stand_in, args, dict(kwargs))
         if func in _BODIES:
             with self:
                 return _BODIES[func](*args, **kwargs)
@@ -77,7 +85,7 @@ class _Redirect(TorchFunctionMode):
         self.stream.note_result(result, args)
         return result
 
-    def _draw(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _draw(self, func: Any, stand_in: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         if kwargs.pop("generator", None) is not None or any([isinstance(x, torch.Generator) for x in args]):
             raise RuntimeError(
                 f"{func.__name__} was given a generator, so it cannot draw from the key of random.use. Leave the "
@@ -85,10 +93,10 @@ class _Redirect(TorchFunctionMode):
             )
         out = kwargs.pop("out", None)
         if out is None:
-            return _STAND_INS[func](self.stream, *args, **kwargs)
+            return stand_in(self.stream, *args, **kwargs)
         if func in (torch.rand, torch.randn, torch.randint, torch.randperm):
             kwargs = {"dtype": out.dtype, "device": out.device} | kwargs
-        drawn = _STAND_INS[func](self.stream, *args, **kwargs)
+        drawn = stand_in(self.stream, *args, **kwargs)
         return self.stream.write(out if out.shape == drawn.shape else out.resize_(drawn.shape), drawn)
 
 
@@ -139,9 +147,8 @@ def use(key: Tensor) -> Iterator[None]:
     """
     stream = KeyStream(as_single_key(key, "random.use"), use)
     guard = _RefuseGenerators()
-    with opened(stream), _Redirect(stream, guard), _torch.in_this_thread(guard):
-        with rerouted_under_transforms(_torch.DirichletFunction, differentiable_dirichlet):
-            yield
+    with opened(stream), _Redirect(stream, guard), _torch.in_this_thread(guard), _dirichlet:
+        yield
     stream.check_writes()
 
 

@@ -1,9 +1,7 @@
 """Running code with stand-ins for some of torch's functions."""
 
-import collections
-import contextlib
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from types import FunctionType
 from typing import Any, TypeAlias
 
@@ -46,29 +44,27 @@ class Rerouted(TorchFunctionMode):
         return self.stand_ins.get(func, func)(*args, **(kwargs or {}))
 
 
-_lock = threading.Lock()
-#: How many blocks of `rerouted_under_transforms` are open for each class, in all threads.
-_open_blocks: collections.Counter[type] = collections.Counter()
+class ReroutedFunction:
+    """A block in which an `autograd.Function` that lacks rules for transforms calls a stand-in under them.
 
-
-@contextlib.contextmanager
-def rerouted_under_transforms(function_class: Any, stand_in: Callable[..., Any]) -> Iterator[None]:
-    """A block in which an `autograd.Function` that lacks rules for transforms calls `stand_in` under them.
-
-    Such a function raises before any mode is asked. So while a block is open, its class has another `apply`, which is
-    torch's own outside transforms.
+    Such a function raises before any mode is asked. So while any thread is in the block, its class has another `apply`,
+    which is torch's own outside transforms. Make only one of these for a class.
     """
 
-    def apply(cls: Any, *args: Any) -> Any:
-        return stand_in(*args) if _torch.is_transformed() else super(function_class, cls).apply(*args)
+    def __init__(self, function_class: Any, stand_in: Callable[..., Any]) -> None:
+        def apply(cls: Any, *args: Any) -> Any:
+            return stand_in(*args) if _torch.is_transformed() else super(function_class, cls).apply(*args)
 
-    with _lock:
-        _open_blocks[function_class] += 1
-        function_class.apply = classmethod(apply)
-    try:
-        yield
-    finally:
-        with _lock:
-            _open_blocks[function_class] -= 1
-            if not _open_blocks[function_class]:
-                del function_class.apply
+        self._class, self._apply = function_class, classmethod(apply)
+        self._lock, self._open_blocks = threading.Lock(), 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._open_blocks += 1
+            self._class.apply = self._apply
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._open_blocks -= 1
+            if not self._open_blocks:
+                del self._class.apply

@@ -120,6 +120,14 @@ def test_modules_that_checkpoint(way):
     assert_close({key: weight.grad for key, weight in ensemble.stacked.named_parameters()}, want)
 
 
+def test_a_hook_that_asks_for_gradients_as_those_of_transformers_do():
+    net, x = mlp(), torch.randn(4)
+    net[0].register_forward_hook(lambda layer, args, output: output.requires_grad_(True))
+    net(x).sum().backward()
+    got = vmap(grad(lambda p, x: call(net, p, x).sum()), (None, 0))(parameters(net), twice(x))
+    assert_close(got[1]["0", "weight"], net[0].weight.grad)
+
+
 def test_torchs_checkpoint_still_recomputes_beside_and_after_a_transformed_call():
     def count_runs():
         runs, x = [], torch.ones(2, requires_grad=True)

@@ -291,6 +291,16 @@ def test_init_gives_each_key_the_module_made_with_it():
     assert "1" not in init(make_unusual, KEY, trainable=True) and init(make_unusual, KEYS[:0]).batch_size == (0,)
 
 
+def test_an_initializer_that_a_library_has_wrapped(monkeypatch):
+    want, original = init(lambda: nn.Embedding(3, 2), KEY), nn.init.normal_
+
+    def normal_(*args, **kwargs):
+        return original(*args, **kwargs)
+
+    monkeypatch.setattr(nn.init, "normal_", normal_)
+    tdfunc.testing.assert_close(init(lambda: nn.Embedding(3, 2), KEY), want)
+
+
 def test_init_refuses_what_makes_no_population():
     with pytest.raises(TypeError, match="function that makes a module"):
         init(nn.Linear(2, 2), KEY)

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from torch.nn.functional import batch_norm, embedding, linear, normalize
 
 from tdfunc import _torch
-from tdfunc.modules.vmap_rules.checkpoints import run_without_checkpoints
+from tdfunc.modules.vmap_rules.checkpoints import allow_requires_grad, run_without_checkpoints
 from tdfunc.modules.vmap_rules.recurrent import KERNELS
 from tdfunc.modules.vmap_rules.second_order import SECOND_ORDER
 from tdfunc.transforms.autocast import AUTOCAST, is_autocasting
 from tdfunc.transforms.rerouting import Rerouted, StandIns
+from tdfunc.transforms.structure import tensors_of
 
 _ATTENTION = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 _FUSED = (nn.RNNBase, nn.RNNCellBase, nn.Embedding, *_ATTENTION, _torch.SpectralNorm)
@@ -146,7 +147,11 @@ def _is_second_order(layers: list[nn.Module], inputs: Any) -> bool:
     if levels != 1 or torch.compiler.is_compiling():
         return levels > 0
     own = [x for layer in layers for table in (_torch.PARAMETERS, _torch.BUFFERS) for x in vars(layer)[table].values()]
-    return any(map(_is_recorded, own + _torch.torch_pytree.tree_leaves(inputs)))
+    args, kwargs = inputs
+    given = [
+        x for value in (*args, *kwargs.values()) for x in ([value] if type(value) is Tensor else tensors_of(value))
+    ]
+    return any(map(_is_recorded, own + given))
 
 
 @_torch.untraced
@@ -170,9 +175,9 @@ def _adapt_layer(layer: nn.Module) -> None:
 
 
 def adapt(layers: list[nn.Module], inputs: Any, entry: Callable[..., Any]) -> Callable[..., Any]:
-    """Prepare the copies of a module's layers for one call with `inputs`, and return what to call in place of `entry`.
+    """Prepare the copies of a module's layers for one call, and return what to call in place of `entry`.
 
-    `entry` is the copy of the root, or a method of it.
+    `inputs` has the call's arguments and keywords. `entry` is the copy of the root, or a method of it.
     """
     for layer in layers:
         keep_unflattened(layer)
@@ -183,6 +188,8 @@ def adapt(layers: list[nn.Module], inputs: Any, entry: Callable[..., Any]) -> Ca
         kind, state = type(layer), layer.__dict__
         if "forward" in state or state[_torch.FORWARD_PRE_HOOKS] or state[_torch.FORWARD_HOOKS]:
             plain = False
+            if not compiling:
+                allow_requires_grad(state[_torch.FORWARD_HOOKS])
         if "forward" in state:
             continue
         if kind is nn.Linear:
