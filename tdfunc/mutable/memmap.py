@@ -1,7 +1,6 @@
 """tensordict's spellings of saving, loading and allocating."""
 
 import errno
-import functools
 import os
 import pathlib
 from typing import Any, Self
@@ -25,17 +24,10 @@ from tdfunc.storage.formats.tensordict import NotWritableError
 from tdfunc.storage.mapping.regions import Region, region_of
 from tdfunc.storage.mapping.tensor import Mode, is_writing
 from tdfunc.storage.store.saving import create_store
-from tdfunc.tree.frozen import FrozenTensorDict
 from tdfunc.typing import Device, FilePath
 
 _CPU = torch.device("cpu")
 _READ_ONLY_FILES = (errno.EACCES, errno.EPERM, errno.EROFS)
-
-
-@functools.cache
-def _tensordict_class() -> Any:
-    """`TensorDict`, which inherits from this module and so cannot be imported here."""
-    return type(FrozenTensorDict().thaw())
 
 
 def _regions(tree: Node) -> dict[tuple[str, ...], Region | None]:
@@ -50,7 +42,7 @@ class Memmap(Placed):
     def _stored(self, prefix: FilePath | None, existsok: bool, blank: bool, options: dict[str, Any]) -> Any:
         check_options(options)
         root = None if blank and self._frozen else type(self._like({}, (), None))
-        plain = _tensordict_class() if blank else self._plain()
+        plain = self._thawed_type() if blank else self._plain()
         build = Builder(plain, root, classes_in(self), _CPU, writable=blank)
         try:
             folder = None if prefix is None else formats.store_folder(prefix, must_be_new=not existsok)
@@ -163,7 +155,7 @@ class Memmap(Placed):
             The tree. A store that holds a tensorclass gives that class.
         """
         check_options(options)
-        plain, found = _tensordict_class(), formats.format_of(path := absolute(prefix))
+        plain, found = cls._thawed_type(), formats.format_of(path := absolute(prefix))
         shared = found.is_writable if mode is None else is_writing(mode)
         build = Builder(plain, None if cls is plain else cls, device=_CPU, writable=shared)
         try:
@@ -195,7 +187,7 @@ class Memmap(Placed):
     def _reload(self, prefix: FilePath, key: Path, options: dict[str, Any]) -> Self:
         if self._frozen:
             raise self._frozen_error()
-        cls = _tensordict_class() if key else type(self)
+        cls = self._thawed_type() if key else type(self)
         stored = lookup(Memmap.load_memmap.__func__(cls, prefix, **options), key)  # type: ignore[attr-defined]
         self.unlock_()._become(stored.unlock_())
         place = stored._place

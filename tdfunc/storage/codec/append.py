@@ -92,9 +92,9 @@ class Appender(Encoder):
                 return old
             if not isinstance(entry, (Constant, Column)):
                 raise _other_kind(entry, old)
-            return self._values_onto(entry, _spread(self.decode(old), stored), None, lead)
+            return self._values_onto(entry, old, lead, stored)
         if old["kind"] == "column" and isinstance(entry, (Constant, Column)):
-            return self._values_onto(entry, self.decode(old), None if self._is_fixed(old) else old, lead)
+            return self._values_onto(entry, old, lead, tuple(old["codes"]["shape"]))
         if old["kind"] == "tensor" and is_dense(entry):
             remedy = "For rows of unequal length, use tdfunc.ragged"
             _check_items(entry.dtype, entry.shape[len(lead) :], old["dtype"], old["shape"][len(lead) :], remedy)
@@ -115,13 +115,16 @@ class Appender(Encoder):
         """Whether the values of a jagged tensor go on after its last row, as version 1 allows."""
         return old["kind"] == "jagged" and int(self.decode(old).offsets()[-1]) != old["values"]["shape"][old["dim"] - 1]
 
-    def _values_onto(self, entry: Any, stored: Column, old: Description | None, lead: Shape) -> Description:
-        column = _spread(entry, lead + stored.shape[len(lead) :]) if isinstance(entry, Constant) else entry
-        if column.shape[1:] != stored.shape[1:]:
-            raise _unfit(f"a column of shape {list(column.shape)}", str(list(stored.shape)), "Reshape it")
-        texts = TextSegments(column, None, old is not None and old["encoding"] == "json")
-        if old is None or texts.is_json != (old["encoding"] == "json"):
-            old = self._column(TextSegments(stored, None, texts.is_json))
+    def _values_onto(self, entry: Any, old: Description, lead: Shape, stored: Shape) -> Description:
+        """A stored constant first becomes a column, and stored strings become JSON when other values arrive."""
+        column = _spread(entry, lead + stored[len(lead) :]) if isinstance(entry, Constant) else entry
+        if column.shape[1:] != stored[1:]:
+            raise _unfit(f"a column of shape {list(column.shape)}", str(list(stored)), "Reshape it")
+        texts = TextSegments(column, None, old.get("encoding") == "json")
+        if old["kind"] == "constant" or self._is_fixed(old) or texts.is_json != (old["encoding"] == "json"):
+            before = self.decode(old)
+            before = _spread(before, stored) if isinstance(before, Constant) else before
+            old = self._column(TextSegments(before, None, texts.is_json))
             texts = TextSegments(column, None, old["encoding"] == "json")
         return self._column(texts, old)
 

@@ -19,6 +19,7 @@ from tdfunc.errors import blame
 from tdfunc.keys import as_path
 from tdfunc.leaves.column import column
 from tdfunc.leaves.lists import cast_exactly, listed_rows
+from tdfunc.leaves.ragged import Ragged
 from tdfunc.storage.codec.append import Appender
 from tdfunc.storage.codec.arrays import Stored, dtype_named, roomy_start
 from tdfunc.storage.codec.nodes import Description, arrays_in, entry_at
@@ -36,6 +37,7 @@ def _from_list(values: list[Any], stored: Description | None) -> Any:
         return column(values)
     if data_in(values):
         return values
+    rows: Ragged | Tensor | None
     if (leaf := from_numbers(values)) is None:
         rows = listed_rows(column(values), torch.float64) if set(map(type, values)) == {list} else None
     else:
