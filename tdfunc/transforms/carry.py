@@ -14,7 +14,7 @@ from tdfunc.keys import Path
 from tdfunc.leaves.base import Entry
 from tdfunc.leaves.column import Column
 from tdfunc.leaves.constant import Constant, same_value
-from tdfunc.transforms.jit.errors import CannotTrace
+from tdfunc.transforms.jit.errors import CannotLoop
 from tdfunc.transforms.stacking import NUMBERS, number_like
 from tdfunc.transforms.structure import PyTree, describe, refuse_hidden_tensors, zip_structures
 
@@ -61,7 +61,7 @@ class Leaves:
             if isinstance(leaf, (Tensor, Column)):
                 yield path, leaf
             elif isinstance(leaf, Entry) and not isinstance(leaf, Constant):
-                raise CannotTrace("it carries ragged rows. Pad them first")
+                raise CannotLoop("it carries ragged rows. Pad them first")
 
     def tensors(self, order: "Leaves | None" = None) -> list[Tensor]:
         """The tensors and the codes of columns, in the order in which `order` has them."""

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tdfunc import _torch
 from tdfunc.transforms import context, traced_loops
-from tdfunc.transforms.jit.errors import CannotTrace
+from tdfunc.transforms.jit.errors import CannotLoop
 from tdfunc.transforms.jit.graph import Buffer, View, pruned, tensors_in
 from tdfunc.transforms.jit.layers import layers_of
 from tdfunc.transforms.jit.recorder import Recorder, declaring_its_writes, draws, fills_its_storage, written_tensors
@@ -159,7 +159,7 @@ def checkpoint(fn: Callable[P, R]) -> Callable[P, R]:
         if context.is_tracing():
             try:
                 return traced_loops.once(lambda: fn(*cloned_if_mutable(args), **cloned_if_mutable(kwargs)))
-            except CannotTrace:
+            except CannotLoop:
                 return fn(*args, **kwargs)
         tape, outer = _Tape(), context.current.is_checkpointing
         context.current.is_checkpointing = True

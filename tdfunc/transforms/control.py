@@ -12,7 +12,7 @@ from tdfunc.transforms import context, traced_loops
 from tdfunc.transforms.batching import where
 from tdfunc.transforms.carry import Leaves
 from tdfunc.transforms.grad import has_gradient
-from tdfunc.transforms.jit.errors import CannotTrace
+from tdfunc.transforms.jit.errors import CannotLoop
 from tdfunc.transforms.jit.layers import any_member
 from tdfunc.transforms.stacking import NUMBERS
 from tdfunc.transforms.structure import PyTree, cloned_if_mutable, describe, map_tensors
@@ -82,7 +82,7 @@ def cond(pred: Tensor | bool, true_fn: Callable[..., R], false_fn: Callable[...,
         if context.is_tracing() and not _torch.is_vmapped(is_taken):
             try:
                 return traced_loops.once(lambda: with_hidden(operands), is_taken)
-            except CannotTrace:
+            except CannotLoop:
                 pass  # running both branches is right too
         return with_hidden(_gradient_only_if(is_taken, operands))
 

@@ -14,7 +14,7 @@ from tdfunc.errors import MismatchError, warn
 from tdfunc.transforms import traced_loops
 from tdfunc.transforms.batching import unbind
 from tdfunc.transforms.context import is_tracing
-from tdfunc.transforms.jit.errors import CannotTrace
+from tdfunc.transforms.jit.errors import CannotLoop
 from tdfunc.transforms.stacking import stack_outputs
 from tdfunc.transforms.structure import (
     PyTree,
@@ -124,7 +124,7 @@ def scan(
     if not torch.compiler.is_compiling() and is_tracing():
         try:
             return traced_loops.scan(functools.partial(_take_step, fn), init, xs, size, dim, reverse)
-        except CannotTrace as reason:
+        except CannotLoop as reason:
             warn(f"tdfunc.jit: this scan is traced step by step, which is slow to compile, since {reason}.")
     rows = unbind(xs, dim) if leaves_of(xs) else [xs] * size
     writable, carry, y, ys = _WritableCarry(), init, None, []

@@ -1,5 +1,6 @@
 """Signatures, staleness, aliasing and errors: what `jit` does around a graph."""
 
+import copy
 import dataclasses
 import functools
 import subprocess
@@ -38,6 +39,7 @@ def test_every_kind_of_tree_and_container_goes_in_and_out():
     values = [tree.rename("row"), tree.thaw(), tdfunc.pack(tree), Record(torch.ones(3), batch_size=[3])]
     got = check(lambda trees, more: ([t.flip(0) for t in trees], more), values, {"k": (None, "text", 1.5)})
     assert list(map(type, got[0])) == list(map(type, values))
+    check(copy.deepcopy, tree.exclude("w"))
     plain = replayed(lambda p: Plain(p.x * p.scale))
     assert [plain(Plain(torch.ones(1), scale)).x.item() for scale in (2.0, 3.0)] == [2, 3]
 
@@ -224,6 +226,7 @@ def store_gradient(x):
         (lambda x: x * CLOSED.item(), RuntimeError, "no values"),
         (lambda x: x * CLOSED.tolist()[0], RuntimeError, "no values"),
         (lambda x: x * np.asarray(CLOSED)[0], RuntimeError, "no values"),
+        (lambda x: f"{x.sum():.2f}", RuntimeError, "no values"),
         (lambda x: x[x > 0], RuntimeError, r"x\[x > 0\](.|\n)*torch\.where"),
         (lambda x: x @ torch.ones(3), RuntimeError, "size|shape"),
         (lambda x: types.SimpleNamespace(y=x + 1), TypeError, "SimpleNamespace"),
@@ -234,8 +237,9 @@ def store_gradient(x):
     ],
 )
 def test_what_a_graph_cannot_do_is_refused(fn, error, message):
-    with pytest.raises(error, match=message):
+    with pytest.raises(error, match=message) as caught:
         replayed(fn)(torch.ones(2, requires_grad=True))
+    assert len(caught.traceback) <= 6
     assert CLOSED.tolist() == [1]
 
 
@@ -280,6 +284,9 @@ def collects(x):
         (lambda x: x * 2, torch.eye(2).to_sparse()),
         (lambda x: x.as_strided([2], [1]) + 0, torch.arange(6.0)[::2]),
         (collects, torch.ones(3, 2)),
+        (lambda x: torch.manual_seed(0) and torch.rand(3), None),
+        (lambda x: torch.rand(3, generator=torch.Generator().manual_seed(1)), None),
+        (lambda x: tdfunc.vmap(torch.rand_like, randomness="same", chunk_size=1)(x).diff(), torch.ones(2)),
     ],
 )
 def test_what_cannot_be_traced_runs_as_it_is_after_one_warning(fn, argument):
@@ -330,9 +337,10 @@ f(torch.ones(()))
 def test_values_that_follow_from_constants_can_be_read():
     def f(x):
         positions = torch.arange(len(x)) * torch.tensor(2)
-        steps = positions.diff().unique().tolist()
+        steps = [int(positions.diff().unique()[0]), *torch.arange(2).tolist()]
         return tdfunc.scan(lambda c, _: (c * steps[0] if (positions >= 0).all() else -c, None), x, length=2)[0].sum()
 
-    check(tdfunc.grad(f), torch.ones(3))
+    check(tdfunc.vmap(f), torch.ones(2, 3))
+    check(tdfunc.grad(lambda x: x[: int(torch.arange(3).sum() - 1)].sum()), torch.ones(3))
     with pytest.raises(RuntimeError, match="no values"):
         replayed(lambda x: x * torch.rand(()).item())(torch.ones(3))

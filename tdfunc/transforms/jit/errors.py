@@ -1,14 +1,14 @@
 """What goes wrong while tracing, told in terms of the user's code."""
 
 import linecache
-import os
 import sys
+from types import TracebackType
 
-import torch
-
-import tdfunc
-
-_LIBRARIES = tuple([os.path.dirname(module.__file__ or "") + os.sep for module in (torch, tdfunc)])
+_LIBRARIES = frozenset({"torch", "tdfunc", "optree", "contextlib", "copy", "functools"})
+_TRACER_MODULES = (
+    *[f"tdfunc.transforms.{name}" for name in ("jit", "context", "traced_loops")],
+    *[f"torch.{name}" for name in ("_compile", "_dynamo", "_decomp", "_refs", "_prims", "_ops", "_subclasses")],
+)
 
 
 class CannotTrace(BaseException):
@@ -18,6 +18,10 @@ class CannotTrace(BaseException):
     """
 
 
+class CannotLoop(CannotTrace):
+    """A body cannot be traced as a loop of its own, though it can be as part of the code around it."""
+
+
 class NeedsValues(RuntimeError):
     """An operation cannot run on fake tensors."""
 
@@ -25,12 +29,22 @@ class NeedsValues(RuntimeError):
 def user_line() -> str:
     """The innermost running line outside torch and tdfunc, as a traceback shows it."""
     frame = sys._getframe(1)
-    while frame.f_back and (
-        frame.f_code.co_filename.startswith(_LIBRARIES) or "contextlib" in frame.f_code.co_filename
-    ):
+    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES:
         frame = frame.f_back
     file, line = frame.f_code.co_filename, frame.f_lineno
     return f'File "{file}", line {line}\n    {linecache.getline(file, line).strip()}'
+
+
+def without_tracer_frames(traceback: TracebackType | None) -> TracebackType | None:
+    """A traceback without the frames of `jit` itself, so that it ends at the user's line."""
+    kept = []
+    while traceback is not None:
+        if not traceback.tb_frame.f_globals.get("__name__", "").startswith(_TRACER_MODULES):
+            kept.append(traceback)
+        traceback = traceback.tb_next
+    for entry in reversed(kept):
+        traceback = TracebackType(traceback, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return traceback
 
 
 def value_was_read() -> NeedsValues:

@@ -11,7 +11,7 @@ import torch
 from tdfunc import _torch
 from tdfunc.errors import warn
 from tdfunc.transforms import context
-from tdfunc.transforms.jit.errors import CannotTrace
+from tdfunc.transforms.jit.errors import CannotTrace, without_tracer_frames
 from tdfunc.transforms.jit.signature import Signature, form_of
 from tdfunc.transforms.jit.trace import Trace
 from tdfunc.transforms.jit.watch import Watch
@@ -161,6 +161,10 @@ def jit(fn: Callable[..., Any] | None = None, *, compile: bool = True) -> Callab
     def jitted(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or context.current.tracer is not None or _torch.is_intercepted():
             return fn(*protected(args), **protected(kwargs))
-        return cache.call(args, kwargs)
+        try:
+            return cache.call(args, kwargs)
+        except Exception as error:
+            error.__traceback__ = without_tracer_frames(error.__traceback__)
+            raise
 
     return named_after(fn, jitted)

@@ -39,7 +39,7 @@ class TracedFunctions(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        if func in _READERS:
+        if func in _READERS or (func is Tensor.__format__ and args[1]):
             return self._read(func, args, kwargs)
         if name in ("__get__", "__set__") and not (name == "__get__" and func.__self__.__name__ in _VIEW_ATTRIBUTES):
             if not _torch.is_fake(at_level(args[0], 0)) and (name == "__set__" or func.__self__.__name__ == "grad"):
@@ -52,6 +52,8 @@ class TracedFunctions(TorchFunctionMode):
         args, kwargs = map_arguments(self.tracer.scope.capture, Tensor, (args, kwargs))
         if func in _BY_STRIDES and self.tracer.buffer_of(at_level(args[0], 0)) in self.tracer.inputs:
             raise errors.CannotTrace("as_strided depends on how an input lies in memory. Call it on a clone")
+        if func is Tensor.__deepcopy__:
+            return args[0].detach().clone().requires_grad_() if args[0].requires_grad else args[0].clone()
         if func is Tensor.__getitem__:
             return _get_item(*args)
         if func is Tensor.__setitem__:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tdfunc import _torch
-from tdfunc.transforms.jit.errors import CannotTrace
+from tdfunc.transforms.jit.errors import CannotLoop
 
 
 class Kind(NamedTuple):
@@ -51,7 +51,7 @@ class Transforms:
         self.sizes: dict[int, int | None] = {}
         for level, name, size in _torch.running_transforms():
             if name not in ("Vmap", "Grad"):
-                raise CannotTrace(f"it runs under torch.func's {name.lower()}")
+                raise CannotLoop(f"it runs under torch.func's {name.lower()}")
             self.sizes[level] = size
         self.top = max(self.sizes, default=0)
         self.grad_levels = [0, *[level for level, size in self.sizes.items() if size is None]]

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tdfunc import _torch
-from tdfunc.transforms.jit.errors import CannotTrace
+from tdfunc.transforms.jit.errors import CannotLoop
 from tdfunc.transforms.jit.graph import Buffer, Step, contiguous_strides
 from tdfunc.transforms.jit.layers import Kind, Transforms, at_level, kind_of, layers_of, leaves_behind
 
@@ -79,7 +79,7 @@ class Scope:
         """Give up if a gradient would leave this scope through a tensor that `capture` was never shown."""
         leaves = leaves_behind([layer for x in outputs for _, layer in layers_of(x)])
         if not all(map(self.owns, leaves)):
-            raise CannotTrace(
+            raise CannotLoop(
                 "a tensor that it closes over, and that needs a gradient, goes straight into a custom "
                 "autograd.Function or a torch.func transform. Pass x.view_as(x) there instead"
             )

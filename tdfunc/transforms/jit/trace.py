@@ -46,6 +46,11 @@ class Trace:
             self._rebuild = rebuilder(result, tables)
             outputs = [tracer.root.capture(x) for x in returned.tensors]
             _check_results(tracer, returned, outputs)
+        if watch.undone:
+            warn(
+                f"tdfunc.jit: the function stores a tensor in {watch.undone[0]}, which a graph cannot do, so that is "
+                "left as it was. Return the tensor instead."
+            )
         self._link(tracer, placeholders, outputs, backends.compiled if compile else ReplayedProgram)
 
     def _link(self, tracer: Tracer, placeholders: list[Tensor], outputs: list[Tensor], backend: Any) -> None:

@@ -12,6 +12,7 @@ from tdfunc.core.packed import own_views
 from tdfunc.transforms import context
 from tdfunc.transforms.jit import errors, operations
 from tdfunc.transforms.jit.functions import TracedFunctions
+from tdfunc.transforms.jit.generator import GeneratorWatch
 from tdfunc.transforms.jit.graph import (
     Buffer,
     Call,
@@ -24,7 +25,7 @@ from tdfunc.transforms.jit.graph import (
     without_draws,
 )
 from tdfunc.transforms.jit.layers import at_level
-from tdfunc.transforms.jit.recorder import Recorder, buffer_like, declaring_its_writes
+from tdfunc.transforms.jit.recorder import Recorder, buffer_like, declaring_its_writes, draws
 from tdfunc.transforms.jit.replay import ReplayedProgram
 from tdfunc.transforms.jit.scope import Scope
 from tdfunc.transforms.jit.watch import Watch
@@ -43,7 +44,7 @@ class Tracer(Recorder):
     def __init__(self, decompositions: Mapping[Any, Callable[..., Any]], watch: Watch) -> None:
         super().__init__()
         self.decompositions, self.watch = decompositions, watch
-        self._fake = _torch.Faker()
+        self._fake, self._generator = _torch.Faker(), GeneratorWatch()
         self.scope = self.root = Scope(self, None)
         self.steps = self.root.steps
         #: For each input of the graph, its placeholder; and the real tensor, unless it is an argument.
@@ -58,8 +59,9 @@ class Tracer(Recorder):
         torch.set_autocast_cache_enabled(False)  # a cast that was made in one scope is not there in the next
         context.current.tracer = self
         try:
-            with torch.autograd.set_multithreading_enabled(False), own_views(), self, TracedFunctions(self):
-                yield
+            with torch.autograd.set_multithreading_enabled(False), self._generator, own_views():
+                with self, TracedFunctions(self):
+                    yield
         finally:
             context.current.tracer = None
             torch.set_autocast_cache_enabled(caches_casts)
@@ -159,6 +161,8 @@ class Tracer(Recorder):
 
     def _record_or_compute(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Record an operation. One whose result or shape depends on values runs now, if those are known."""
+        if draws(op, args, kwargs):
+            self._generator.note_draw(_torch.named_arguments(op, args, kwargs).get("generator"))
         try:
             return self.record(op, args, kwargs)
         except errors.NeedsValues as error:

@@ -20,7 +20,6 @@ from torch.nn import Module
 from tdfunc import _torch
 from tdfunc.core.node import Node
 from tdfunc.core.traverse import entries_of
-from tdfunc.errors import warn
 from tdfunc.leaves.base import Entry
 from tdfunc.leaves.constant import Constant
 from tdfunc.transforms.jit.signature import ATOMS, static_key
@@ -95,6 +94,8 @@ class Watch:
 
     def __init__(self) -> None:
         self.slots: list[Slot] = []
+        #: The places in which the trace stored tensors, and which have their old contents again.
+        self.undone: list[str] = []
         self._visited: dict[int, object] = {}
         self._checks: list[tuple[Callable[[Any, Any], Any], list[Any], list[Any], list[Any]]] = []
 
@@ -177,7 +178,8 @@ class Watch:
 
     def _add_object(self, value: object, name: str, depth: int) -> None:
         package = type(value).__module__.partition(".")[0]
-        if package in ("types", "argparse") or package not in sys.stdlib_module_names:
+        is_ours = type(value).__module__.startswith(__package__ or "")  # the traces of another jitted function
+        if package in ("types", "argparse") or not (is_ours or package in sys.stdlib_module_names):
             self.add(type(value), name, depth)
             for key in list(getattr(value, "__dict__", ()))[:MAX_ITEMS]:
                 self._note(operator.getitem, vars(value), key, f"{name}.{key}", depth + 2)
@@ -215,11 +217,7 @@ class Watch:
             leaks = [slot for slot in changed if _holds_traced(slot.holder if slot.read is _length else slot.now())]
             for slot in reversed(leaks):
                 _restore(slot)
-        if leaks:
-            warn(
-                f"tdfunc.jit: the function stores a tensor in {leaks[0].name.removeprefix('the length of ')}, which a "
-                "graph cannot do, so that is left as it was. Return the tensor instead."
-            )
+            self.undone = [slot.name.removeprefix("the length of ") for slot in leaks]
         for module in list(ran.values()):  # the copies that `nn.call` made are gone by now
             self.add_module(module)
         self._visited.clear()

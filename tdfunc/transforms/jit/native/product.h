@@ -87,7 +87,7 @@ struct Product {
   // The rows are shared evenly among the tiles: the first TALL ones have one row more than ROWS.
   static constexpr int64_t TILES = pieces(M, VECTORS == 1 ? 12 : 6), ROWS = M / TILES, TALL = M % TILES;
   // A panel of this depth stays in the first cache, and a band of tiles keeps its part of the left factor in the second.
-  static constexpr int64_t DEPTH = pieces(K, pieces(K, 16384 / (WIDTH * sizeof(T))));
+  static constexpr int64_t DEPTH = pieces(K, pieces(K, WIDTH * sizeof(T) > 128 ? 128 : 16384 / (WIDTH * sizeof(T))));
   static constexpr int64_t BAND = pieces(TILES, pieces(TILES, 200000 / ((ROWS + 1) * DEPTH * sizeof(T))));
   // Far-apart rows would evict each other from the caches, so a factor that has them is copied first.
   static constexpr bool PACKS_LEFT = N > 2 * WIDTH && LK * sizeof(T) >= 512 && DEPTH * LK * sizeof(T) > 32768;
