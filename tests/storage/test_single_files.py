@@ -70,6 +70,22 @@ def test_a_tree_without_rows_is_exported_where_the_format_has_none(suffix):
         exported(documents([3])[0], ".parquet")
 
 
+@pytest.mark.parametrize("suffix", ["", ".safetensors", ".h5", ".npz"])
+def test_unbatched_tensors_and_metadata_keep_their_kinds(suffix, tmp_path):
+    tree = freeze({"x": X, "table": tdfunc.UnbatchedTensor(X.T), "unit": tdfunc.MetaData("m")}, [2])
+    (tdfunc.export if suffix else tdfunc.save)(tree, path := tmp_path / f"t{suffix}")
+    if not suffix:
+        with tdfunc.writer(path, "open") as out:
+            out.append(tree)
+            with pytest.raises(ValueError, match="at 'table'.*the same"):
+                out.append(tree + 1)
+        with pytest.raises(TypeError, match="at 'table'"):
+            tdfunc.export(tree, tmp_path / "t.parquet")
+    back = tdfunc.load(path)[-2:]
+    assert_close(back + 1, tree + 1)
+    assert tdfunc.pad_sequence([back.clone(), tree])["unit"] == "m"
+
+
 def test_other_readers_see_plain_data(tmp_path):
     for suffix in TABLES:
         tdfunc.export(documents([1, 2]), tmp_path / f"t{suffix}")

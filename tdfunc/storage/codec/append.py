@@ -10,8 +10,10 @@ from tdfunc.errors import KeyMismatchError, MismatchError, blame
 from tdfunc.leaves.buffers import flat_kind
 from tdfunc.leaves.column import Column
 from tdfunc.leaves.constant import Constant
+from tdfunc.leaves.equality import same_value
 from tdfunc.leaves.lists import cast_exactly, even_rows, listed_rows
 from tdfunc.leaves.ragged import Ragged, as_ragged, is_dense, is_jagged, jagged_to_ragged
+from tdfunc.leaves.shared_values import UnbatchedTensor
 from tdfunc.storage.codec.arrays import array_of, dtype_name, dtype_named
 from tdfunc.storage.codec.encode import Encoder
 from tdfunc.storage.codec.nodes import Description, arrays_in, describe_node
@@ -87,6 +89,11 @@ class Appender(Encoder):
         return kept | {"batch_size": [stored[0] + batch_of(node)[0], *stored[1:]], "entries": found["entries"]}
 
     def _leaf(self, entry: Any, old: Description, lead: Shape, stored: Shape, depth: int) -> Description:
+        if old["kind"] == "unbatched" or isinstance(entry, UnbatchedTensor):
+            is_same = old["kind"] == "unbatched" and isinstance(entry, UnbatchedTensor)
+            if not (is_same and same_value(entry.data.cpu(), self.decode(old).data)):
+                raise MismatchError("an UnbatchedTensor must be the same in the store and in every batch.")
+            return old
         if old["kind"] == "constant":
             if isinstance(entry, Constant) and dumps(to_json(entry.data)) == dumps(old["value"]):
                 return old

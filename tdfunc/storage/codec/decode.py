@@ -11,13 +11,12 @@ from tdfunc.core.node import Node
 from tdfunc.leaves.blocks import Block
 from tdfunc.leaves.coded import Coded
 from tdfunc.leaves.column import Column
-from tdfunc.leaves.constant import Constant
 from tdfunc.leaves.ragged import Ragged
+from tdfunc.leaves.shared_values import UnbatchedTensor
 from tdfunc.storage.codec.arrays import Stored
 from tdfunc.storage.codec.checks import check_node, field
-from tdfunc.storage.codec.nodes import Build, build_node, check_stored_depth, repacked
+from tdfunc.storage.codec.nodes import Build, build_constant, build_node, check_stored_depth, repacked
 from tdfunc.storage.codec.tables import READ_ONLY, BlockTable, JsonTable, Pack, RowTable, TextTable
-from tdfunc.storage.codec.values import from_json
 
 Fetch: TypeAlias = Callable[[Stored], Tensor]
 
@@ -84,7 +83,9 @@ class Decoder:
             case "tree":
                 return self._node(found, depth + 1)
             case "constant":
-                return Constant(from_json(found["value"]))
+                return build_constant(found)
+            case "unbatched":
+                return UnbatchedTensor(self._array(found))
             case "jagged":
                 return self._jagged(found)
             case "column":

@@ -22,6 +22,7 @@ from tdfunc.leaves.buffers import flat_kind
 from tdfunc.leaves.column import Column
 from tdfunc.leaves.constant import Constant
 from tdfunc.leaves.ragged import Ragged, is_dense, is_jagged, jagged_to_ragged
+from tdfunc.leaves.shared_values import UnbatchedTensor
 from tdfunc.storage.codec.arrays import (
     Array,
     Stored,
@@ -32,9 +33,8 @@ from tdfunc.storage.codec.arrays import (
     roomy_start,
     selected,
 )
-from tdfunc.storage.codec.nodes import Description, describe_node
+from tdfunc.storage.codec.nodes import Description, describe_constant, describe_node
 from tdfunc.storage.codec.segments import RaggedSegments, TextSegments
-from tdfunc.storage.codec.values import to_json
 
 
 class Write(NamedTuple):
@@ -91,8 +91,10 @@ class Encoder:
         """Describe a tree or a leaf, or just these `rows` of its first dim."""
         if isinstance(entry, Node):
             return self._node(entry, rows, depth)
+        if isinstance(entry, UnbatchedTensor):
+            return {"kind": "unbatched", **self._array(array_of(entry.data))}
         if isinstance(entry, Constant):
-            return {"kind": "constant", "value": to_json(entry.data)}
+            return describe_constant(entry)
         if is_dense(entry):
             return {"kind": "tensor", **self._array(array_of(entry, self.blank, rows))}
         if self.blank:

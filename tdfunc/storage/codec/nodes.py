@@ -1,4 +1,4 @@
-"""What a description says of a node besides its entries, for every format that keeps a tree's structure."""
+"""What a description says of nodes and constants, for every format that keeps a tree's structure."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
@@ -8,7 +8,10 @@ from tdfunc.core.packed import is_packed, pack_node
 from tdfunc.core.sequence import SEQUENCE_KINDS, as_sequence, sequence_kind
 from tdfunc.core.traverse import batch_of, entries_of, with_entries
 from tdfunc.keys import MAX_DEPTH, Path
+from tdfunc.leaves.constant import Constant
+from tdfunc.leaves.shared_values import MetaData
 from tdfunc.storage.codec.checks import UnsupportedError, check_node, field, sizes
+from tdfunc.storage.codec.values import from_json, to_json
 from tdfunc.tree.frozen import FrozenTensorDict
 from tdfunc.typing import Names, Shape
 
@@ -38,6 +41,17 @@ def describe_node(node: Any) -> Description:
     if is_packed(node):
         found["packed"] = True
     return found | {"entries": {}}
+
+
+def describe_constant(constant: Constant) -> Description:
+    """The description of a constant that is no `UnbatchedTensor`."""
+    found = {"kind": "constant", "value": to_json(constant.data)}
+    return found | {"metadata": True} if isinstance(constant, MetaData) else found
+
+
+def build_constant(found: Description) -> Constant:
+    """The inverse of `describe_constant`."""
+    return (MetaData if "metadata" in found else Constant)(from_json(found["value"]))
 
 
 def check_stored_depth(depth: int) -> None:

@@ -22,9 +22,18 @@ from tdfunc.leaves.buffers import flat_rows
 from tdfunc.leaves.column import Column
 from tdfunc.leaves.constant import Constant
 from tdfunc.leaves.ragged import Ragged, is_dense, is_jagged
+from tdfunc.leaves.shared_values import UnbatchedTensor
 from tdfunc.storage.codec.arrays import array_of, dtype_name, dtype_named
 from tdfunc.storage.codec.checks import reading
-from tdfunc.storage.codec.nodes import Build, Description, build_node, describe_node, repacked
+from tdfunc.storage.codec.nodes import (
+    Build,
+    Description,
+    build_constant,
+    build_node,
+    describe_constant,
+    describe_node,
+    repacked,
+)
 from tdfunc.storage.codec.values import from_json, to_json
 from tdfunc.storage.store.manifest import VERSION, check_version
 from tdfunc.tree.frozen import freeze
@@ -68,8 +77,12 @@ class Outliner:
     def _entry(self, entry: Any) -> tuple[Description, Any]:
         if isinstance(entry, Node):
             return self._node(entry)
+        if isinstance(entry, UnbatchedTensor):
+            if not self.as_paths:
+                raise TypeError("a table has no place for an UnbatchedTensor. Exclude this key, or use another format.")
+            return self._entry(entry.data)[0] | {"kind": "unbatched"}, entry.data
         if isinstance(entry, Constant):
-            return {"kind": "constant", "value": to_json(entry.data)}, entry
+            return describe_constant(entry), entry
         if is_dense(entry):
             return {"kind": "tensor", "dtype": dtype_name(array_of(entry).dtype)}, entry
         found: Description
@@ -142,15 +155,17 @@ def _leaf(leaf: Any, found: Description) -> Any:
     match found["kind"]:
         case "tensor":
             return _narrowed(leaf, dtype_named(found["dtype"])) if isinstance(leaf, Tensor) else leaf
+        case "unbatched":
+            return UnbatchedTensor(_narrowed(leaf, dtype_named(found["dtype"])))
         case "column":
             column = as_column(leaf, tuple(found["shape"]))
             if "encoding" not in found:
                 return column
             return Column._from_flat([from_json(json.loads(text)) for text in column._flat()], tuple(column.shape))
         case "constant":  # in a table it is repeated in each row, where another tool may have changed it
-            value = from_json(found["value"])
+            constant = build_constant(found)
             cells = [] if leaf is None else as_column(leaf, tuple(lead_shape(leaf) or ()))._flat()
-            return Constant(value) if all([cell == value for cell in cells]) else leaf
+            return constant if all([cell == constant.data for cell in cells]) else leaf
     rows = _rows(leaf, found)._map(lambda x: _narrowed(x, dtype_named(found["dtype"])))
     rows._jagged = int(found["kind"] == "jagged")
     return rows._settle(rows._codes) if rows._jagged else rows

@@ -13,6 +13,7 @@ from tdfunc.core.traverse import walk
 from tdfunc.errors import KeyMismatchError, StoreError, show
 from tdfunc.leaves.constant import Constant
 from tdfunc.leaves.ragged import is_dense
+from tdfunc.leaves.shared_values import UnbatchedTensor
 from tdfunc.storage.codec.arrays import Array, Stored, dtype_name, dtype_named, write_array
 from tdfunc.storage.codec.checks import UnsupportedError, check_containers, field, read_json, reading, sizes
 from tdfunc.storage.codec.decode import Decoder
@@ -39,7 +40,9 @@ def _names(tree: Node) -> list[str]:
     """The name in the file of each tensor."""
     names: dict[str, None] = {}
     for key, leaf in walk(tree):
-        if isinstance(leaf, Constant):
+        if isinstance(leaf, UnbatchedTensor):
+            leaf = leaf.data
+        elif isinstance(leaf, Constant):
             continue
         code = _CODES.get(dtype_name(leaf.dtype)) if is_dense(leaf) else None
         if code is None or (code == "F4" and not leaf.ndim):

@@ -81,7 +81,7 @@ def _layout(tree: Description, path: Path = ()) -> dict[Path, Any]:
         if entry["kind"] == "tree":
             found |= _layout(entry, (*path, key))
         elif entry["kind"] != "constant":
-            found[(*path, key)] = f"{entry['dtype']}{entry['shape']}" if entry["kind"] == "tensor" else entry["kind"]
+            found[(*path, key)] = f"{entry['dtype']}{entry['shape']}" if "file" in entry else entry["kind"]
     return found
 
 
@@ -103,7 +103,7 @@ def _keep_tensors(wanted: Description, stored: Description) -> None:
         old = stored["entries"].get(key, {})
         if entry["kind"] == old.get("kind") == "tree":
             _keep_tensors(entry, old)
-        elif entry["kind"] == "tensor" and all([entry[name] == old.get(name) for name in ("kind", "dtype", "shape")]):
+        elif "file" in entry and all([entry[name] == old.get(name) for name in ("kind", "dtype", "shape")]):
             wanted["entries"][key] = old
 
 
