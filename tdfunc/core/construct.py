@@ -203,7 +203,7 @@ def _admit_container(parent: Node, value: Any, depth: int) -> Any:
         return _child_or_constant(value, lambda: admit_sequence(parent, value, depth))
     if data and starts_with(value, (Tensor, np.ndarray, Node)) and not mixes_numbers_and_tensors(value):
         return _rows_or_sequence(parent, value, depth)
-    if (tensor := from_numbers(value)) is not None:
+    if (tensor := from_numbers(value, data=data)) is not None:
         return admit(parent, tensor, depth)
     rows = as_rows(value, parent._batch) if isinstance(value, list) else None
     if rows is not None:

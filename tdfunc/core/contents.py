@@ -49,6 +49,8 @@ def data_in(value: object) -> list[Any]:
     found, pending, seen = [], [value], set()
     while pending:
         item = pending.pop()
+        if type(item) is dict and set(map(type, item.values())) <= _ATOMS:  # most rows of a long list
+            continue
         if _is_data(item):
             found.append(item)
         elif isinstance(item, (tuple, list, Mapping)) or is_record(item):

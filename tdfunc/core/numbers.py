@@ -59,10 +59,13 @@ def _stacked(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.tensor(values, dtype=dtype, device=device).reshape(())
 
 
-def from_numbers(values: Any, dtype: torch.dtype | None = None, device: str | None = None) -> Tensor | None:
+def from_numbers(
+    values: Any, dtype: torch.dtype | None = None, device: str | None = None, data: list[Any] | None = None
+) -> Tensor | None:
     """A number or nested lists of numbers as a tensor, or `None` if they are uneven or hold anything else.
 
-    One-element tensors among the numbers keep their gradients, and count towards the dtype and the device.
+    One-element tensors among the numbers keep their gradients, and count towards the dtype and the device. A caller
+    that has `data_in(values)` passes it as `data`, to save a second pass.
     """
     first = _first_item(values)
     if not isinstance(first, (numbers.Number, np.bool_, np.ndarray, Tensor, list, tuple, range)):
@@ -70,7 +73,7 @@ def from_numbers(values: Any, dtype: torch.dtype | None = None, device: str | No
     if hasattr(first, "name") and not isinstance(first, Tensor):  # an enum
         return None
     try:
-        tensors = [item for item in data_in(values) if isinstance(item, Tensor)]
+        tensors = [item for item in (data_in(values) if data is None else data) if isinstance(item, Tensor)]
         if not tensors:
             tensor = torch.tensor(values, dtype=dtype, device=device)
             # torch takes the shape from the first row, and checks the others only if that one has elements.

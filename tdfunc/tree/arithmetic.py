@@ -108,14 +108,14 @@ class Arithmetic(Node):
     def __invert__(self) -> Self:
         return self._map(torch.bitwise_not)
 
-    def where(self, condition: Tensor | Node, other: object, *, pad: complex | None = None) -> Self:
+    def where(self, condition: Tensor | Node | bool, other: object, *, pad: complex | None = None) -> Self:
         """Choose each row from this tree or from another.
 
         >>> tdfunc.freeze({"x": [1, 2]}, [2]).where(torch.tensor([True, False]), 0)["x"]
         tensor([1, 0])
 
         Args:
-            condition: A mask that lines up with the leading batch dims, or a tree with a mask for each leaf.
+            condition: A mask that lines up with the leading batch dims, a tree with a mask for each leaf, or a bool.
             other: A tree, a mapping, a tensor or a number.
             pad: The value of a leaf that only one of the two trees has, on the other side.
 

@@ -70,7 +70,8 @@ def torch_function(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> An
     if name in _FUNCTIONS:
         return _FUNCTIONS[name](*args, **kwargs)
     trees = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, Node)]
-    if trees and (name in POINTWISE or name in _OPERATORS):
+    is_pairwise = name in ("max", "min") and len(args) == 2 and isinstance(args[1], (Node, torch.Tensor))
+    if trees and (name in POINTWISE or name in _OPERATORS or is_pairwise):
         return call_pointwise(func, trees[0], args, kwargs, POINTWISE.get(name.strip("_")))
     if name == "where" and len(args) + len(kwargs) == 3:
         sides = [kwargs[key] for key in ("condition", "input", "other")[len(args) :]]

@@ -57,6 +57,8 @@ def _like_leaves(value: Any, entry: Any) -> Any:
 
 def by_leading_dims(mask: Any, trees: Sequence[Any]) -> Any:
     """Line a mask with too few dims up with the leading batch dims, as indexing does."""
+    if isinstance(mask, bool):  # as `tree.all()` gives it
+        return torch.tensor(mask, device="cpu")
     batch = longest([tree._batch for tree in trees if isinstance(tree, Node)] or [()])
     if not isinstance(mask, Tensor) or not 0 < mask.ndim < len(batch):
         return mask

@@ -153,3 +153,8 @@ def test_densify():
     assert tree.densify(torch.jagged)["r"].offsets().tolist() == [0, 2, 3, 5]
     with pytest.raises(ValueError, match="'r'.*jagged"):
         tree.densify()
+
+
+def test_torch_max_of_two_trees_and_a_bool_as_a_condition(numbers):
+    same((torch.max(numbers, -numbers), torch.min(numbers, -numbers)), (numbers.abs(), -numbers.abs()))
+    same(numbers.where(numbers.isnan().any(), -numbers), -numbers)
