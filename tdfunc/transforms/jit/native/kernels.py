@@ -21,13 +21,16 @@ from tdfunc.typing import Shape
 _WORTH_THREADS = 1 << 17
 #: A float32 sum of more terms than this is accumulated in float64.
 _LONG_SUM = 2048
-#: How many results a reduction across rows accumulates at a time.
-_STRIP = 256
+#: How many results a reduction across rows accumulates at a time, and how many parts one along a row has.
+_STRIP, _PARTS = 256, 32
+#: How many columns a transposing loop takes at a time, so that the rows that it jumps between stay in the cache.
+_TILE = 16
+#: For each reduction, the value to start from, and how to combine two.
 _REDUCTIONS = {
-    "sum": ("0", "{0} + {1}", "+"),
-    "prod": ("1", "{0} * {1}", "*"),
-    "max": ("td::lowest<{0}>()", "td::max({0}, {1})", None),
-    "min": ("td::highest<{0}>()", "td::min({0}, {1})", None),
+    "sum": ("0", "{0} + {1}"),
+    "prod": ("1", "{0} * {1}"),
+    "max": ("td::lowest<{0}>()", "td::max({0}, {1})"),
+    "min": ("td::highest<{0}>()", "td::min({0}, {1})"),
 }
 
 
@@ -119,6 +122,23 @@ def _in_threads(shape: Shape, depth: int, clauses: str) -> list[str]:
     return [f"#pragma omp parallel for collapse({depth}) num_threads(threads){clauses}"]
 
 
+def _in_strips(shape: Shape, width: int, lines: list[str]) -> list[str]:
+    """`lines` for each strip of the last dim, from `first` up to `last`."""
+    size = shape[-1]
+    last = f"first + {width}" if size % width == 0 else f"td::min<int64_t>(first + {width}, {size})"
+    return [
+        f"for (int64_t first = 0; first < {size}; first += {width}) {{",
+        f"const int64_t last = {last};",
+        *lines,
+        "}",
+    ]
+
+
+def _across_strip(shape: Shape, lines: list[str], clauses: str = "") -> list[str]:
+    i = f"i{len(shape) - 1}"
+    return [f"#pragma omp simd{clauses}", f"for (int64_t {i} = first; {i} < last; {i}++) {{", *lines, "}"]
+
+
 def _elementwise(shape: Shape, stores: list[Store], body: _Body, updates: bool) -> list[str]:
     for store in stores:
         body.store(*store)
@@ -127,37 +147,34 @@ def _elementwise(shape: Shape, stores: list[Store], body: _Body, updates: bool) 
         return _loops(shape, [*outer, inner], body.lines)
     if not outer and (threads := _in_threads(shape, 1, body.clauses)):
         return [threads[0].replace(" for ", " for simd "), *_loops(shape, [inner], body.lines)]
+    if outer and shape[inner] > 4 * _TILE and any(abs(each.strides[inner]) >= 128 for each in _all_accesses(stores)):
+        tile = _loops(shape, outer, _across_strip(shape, body.lines, body.clauses))
+        return _in_threads(shape, 1, body.clauses) + _in_strips(shape, _TILE, tile)
     vector_loop = [f"#pragma omp simd{body.clauses}", *_loops(shape, [inner], body.lines)]
     return _in_threads(shape, len(outer), body.clauses) + _loops(shape, outer, vector_loop)
 
 
 def _reduction(shape: Shape, store: Store, body: _Body, kind: str) -> list[str]:
+    """The last dim is taken in strips, with a running total for each place in a strip."""
     *outer, inner = range(len(shape))
     kept, reduced = [d for d in outer if store.target.strides[d]], [d for d in outer if not store.target.strides[d]]
     terms = math.prod([size for size, stride in zip(shape, store.target.strides, strict=True) if not stride])
     is_long = kind == "sum" and store.value.dtype == torch.float32 and terms > _LONG_SUM
     total_type = "double" if is_long else C_TYPES[store.value.dtype]
-    (start, combine, operator), value, target = _REDUCTIONS[kind], body.value(store.value), body.address(store.target)
-    start, threads = start.format(total_type), _in_threads(shape, len(kept), body.clauses)
-    if not store.target.strides[inner]:  # along rows
-        vectorize = [f"#pragma omp simd reduction({operator}: total){body.clauses}"] * (operator is not None)
-        step = _loops(shape, [inner], [*body.lines, f"total = {combine.format('total', value)};"])
-        lines = [f"{total_type} total = {start};", *_loops(shape, reduced, vectorize + step), f"{target} = total;"]
-        return threads + _loops(shape, kept, ["{", *lines, "}"])
-    strip, size = min(shape[inner], _STRIP), shape[inner]
-    end = f"first + {strip}" if size % strip == 0 else f"td::min<int64_t>(first + {strip}, {size})"
-    across, total = f"for (int64_t i{inner} = first; i{inner} < last; i{inner}++) {{", f"totals[i{inner} - first]"
-    step = [f"#pragma omp simd{body.clauses}", across, *body.lines, f"{total} = {combine.format(total, value)};", "}"]
-    lines = [
-        f"for (int64_t first = 0; first < {size}; first += {strip}) {{",
-        f"const int64_t last = {end};",
-        f"{total_type} totals[{strip}];",
-        *[across, f"{total} = {start};", "}"],
-        *_loops(shape, reduced, step),
-        *[across, f"{target} = {total};", "}"],
-        "}",
-    ]
-    return threads + _loops(shape, kept, lines)
+    (start, combine), value, target = _REDUCTIONS[kind], body.value(store.value), body.address(store.target)
+    is_along_rows, total = not store.target.strides[inner], f"totals[i{inner} - first]"
+    width = min(shape[inner], (_PARTS if shape[inner] > 4 * _PARTS else _PARTS // 4) if is_along_rows else _STRIP)
+    begin = [f"{total_type} totals[{width}];", f"for (auto& total : totals) total = {start.format(total_type)};"]
+    step = _across_strip(
+        shape, [*body.lines, f"{total} = {combine.format(total, f'{total_type}({value})')};"], body.clauses
+    )
+    if is_along_rows:
+        fold = f"td::fold(totals, []({total_type} a, {total_type} b) {{ return {combine.format('a', 'b')}; }})"
+        lines = [*begin, *_loops(shape, reduced, _in_strips(shape, width, step)), f"{target} = {fold};"]
+    else:
+        finish = _across_strip(shape, [f"{target} = {total};"])
+        lines = _in_strips(shape, width, [*begin, *_loops(shape, reduced, step), *finish])
+    return _in_threads(shape, len(kept), body.clauses) + _loops(shape, kept, ["{", *lines, "}"])
 
 
 def kernel_function(kernel: Kernel) -> tuple[str, list[Block]]:

@@ -88,6 +88,17 @@ TD_INLINE float sqrt(float x) { return __builtin_sqrtf(x); }
 TD_INLINE double sqrt(double x) { return __builtin_sqrt(x); }
 TD_ROUNDING(floor, floor) TD_ROUNDING(ceil, ceil) TD_ROUNDING(trunc, trunc) TD_ROUNDING(round, nearbyint)
 
+// Combines the totals of a reduction's parts, half with half, so that each round is one vector operation.
+template <int count, class T, class Combine> TD_INLINE T fold_first(T* totals, Combine combine) {
+  constexpr int half = (count + 1) / 2;
+  for (int i = half; i < count; i++) totals[i - half] = combine(totals[i - half], totals[i]);
+  if constexpr (half > 1) return fold_first<half>(totals, combine);
+  return totals[0];
+}
+template <int count, class T, class Combine> TD_INLINE T fold(T (&totals)[count], Combine combine) {
+  return fold_first<count>(totals, combine);
+}
+
 // Measured from the nearer end, so that weights of 0 and 1 are exact.
 template <class T> TD_INLINE T lerp(T a, T b, T weight) {
   const bool near_start = abs(weight) < T(0.5);
