@@ -1,6 +1,6 @@
 """Keeping the batch size when the `DataLoader` of an older torch pins a tree.
 
-Before 2.10, torch asks whether a batch is a mapping before it looks for a `pin_memory` method. It then calls the class
+torch 2.9 and 2.10 ask whether a batch is a mapping before they look for a `pin_memory` method. They then call the class
 with a dict of pinned values and nothing else, so the constructor has to find the original tree itself.
 """
 
@@ -13,7 +13,8 @@ import torch
 from tdfunc.core.node import Node
 from tdfunc.leaves.base import Entry
 
-PINS_TREES_AS_MAPPINGS = torch.__version__ < "2.10"
+#: 2.13 is the oldest version that is known not to. Where torch does not, the check finds nothing.
+PINS_TREES_AS_MAPPINGS = torch.__version__ < "2.13"
 
 
 def rebuild_if_pinning(node: Node, pinned: Mapping[str, Any]) -> bool:
