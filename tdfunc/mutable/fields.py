@@ -75,7 +75,10 @@ def annotations_of(cls: type) -> dict[str, Any]:
     if sys.version_info >= (3, 14):
         import annotationlib
 
-        return annotationlib.get_annotations(cls, format=annotationlib.Format.FORWARDREF)
+        values = annotationlib.get_annotations(cls, format=annotationlib.Format.FORWARDREF)
+        # A forward reference that is part of an expression hides the other parts, which the source text still has.
+        texts = annotationlib.get_annotations(cls, format=annotationlib.Format.STRING)
+        return {name: texts[name] if "ForwardRef(" in repr(value) else value for name, value in values.items()}
     return inspect.get_annotations(cls)
 
 

@@ -10,6 +10,12 @@ from torch.nn.parameter import is_lazy
 from tdfunc._torch import view_base
 from tdfunc.leaves.ragged import is_jagged
 from tdfunc.storage.mapping.regions import check_current, region_of
+from tdfunc.transforms.context import is_tracing
+
+
+def is_symbolic() -> bool:
+    """Whether `torch.compile` or `jit` is tracing this code, so that tensors have neither values nor addresses."""
+    return torch.compiler.is_compiling() or is_tracing()
 
 
 def _is_view_of_a_leaf(tensor: Tensor) -> bool:
@@ -44,7 +50,7 @@ def check_writable(target: Tensor) -> None:
 
 def memory_of(tensor: Any) -> int:
     """A number that is equal for tensors that share their storage or map one file, or 0 if that cannot be told."""
-    if torch.compiler.is_compiling() or not isinstance(tensor, Tensor):
+    if is_symbolic() or not isinstance(tensor, Tensor):
         return 0
     try:
         region = getattr(storage := tensor.untyped_storage(), "tdfunc_region", None)
@@ -69,5 +75,5 @@ def memories_of(tensors: Iterable[Any]) -> set[int]:
 
 
 def may_overlap(tensor: Any, written: set[int]) -> bool:
-    """Whether `tensor` may lie in one of the `written` memories. Compiled code cannot tell, so it says yes."""
-    return isinstance(tensor, Tensor) and (torch.compiler.is_compiling() or memory_of(tensor) in written)
+    """Whether `tensor` may lie in one of the `written` memories. In a trace or under vmap, it always may."""
+    return isinstance(tensor, Tensor) and (not (memory := memory_of(tensor)) or memory in written)

@@ -6,13 +6,13 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor
 
-from tdfunc._torch import same_view
+from tdfunc._torch import same_view, shares_memory
 from tdfunc.core.node import Node
 from tdfunc.core.rows import broadcasts
 from tdfunc.core.traverse import walk
 from tdfunc.errors import MismatchError
 from tdfunc.leaves.ragged import Ragged
-from tdfunc.mutable.guards import check_writable, may_overlap, memories_of, memory_of
+from tdfunc.mutable.guards import check_writable, is_symbolic, may_overlap, memories_of, memory_of
 from tdfunc.mutable.writable import Writable
 from tdfunc.tree.arithmetic import Method, call_pointwise
 
@@ -37,7 +37,7 @@ class _Calls:
                     f"{self.name} cannot fit {list(x.shape)} into {list(target.shape)}. Use its pure form."
                 )
         dtypes = [(x.dtype, x.device) for x in (target, *operands)]
-        if dtypes not in self.checked_dtypes and not torch.compiler.is_compiling():
+        if dtypes not in self.checked_dtypes and not is_symbolic():
             self.checked_dtypes.append(dtypes)  # run on empty tensors first, to catch dtype errors before writing
             getattr(self._empty_like(target, 1), self.name)(
                 *map(self._empty_like, args), **{k: self._empty_like(v) for k, v in kwargs.items()}
@@ -57,8 +57,8 @@ class _Calls:
     def _repeats(self, target: Tensor, operands: Sequence[Tensor]) -> bool:
         """Whether `target` is already among the calls, as a tied weight is. It must be updated once only."""
         memory = memory_of(target)
-        if torch.compiler.is_compiling():
-            return any([call[0] is target for call in self.calls])
+        if is_symbolic():
+            return any([x is target or (shares_memory(x, target) and same_view(x, target)) for x, _, _ in self.calls])
         earlier = self.by_memory.setdefault(target.data_ptr() if memory and target.numel() else id(target), [])
         for other, args, kwargs in [self.calls[i] for i in earlier]:
             if same_view(other, target):

@@ -23,7 +23,7 @@ from tdfunc.leaves.constant import Constant
 from tdfunc.leaves.equality import same_value
 from tdfunc.leaves.ragged import as_ragged, is_dense
 from tdfunc.leaves.shared_values import UnbatchedTensor
-from tdfunc.mutable.guards import check_writable, may_overlap, memories_of, memory_of
+from tdfunc.mutable.guards import check_writable, is_symbolic, may_overlap, memories_of, memory_of
 from tdfunc.storage.codec.arrays import as_numpy
 from tdfunc.tree.at import RowUpdates
 from tdfunc.typing import Index
@@ -41,7 +41,7 @@ def _is_plain_memory(x: Tensor) -> bool:
 
 
 def _copies_whole_rows(target: Tensor, items: tuple[Any, ...], source: Tensor) -> bool:
-    if len(items) != 1 or not isinstance(rows := items[0], Tensor) or torch.compiler.is_compiling():
+    if len(items) != 1 or not isinstance(rows := items[0], Tensor) or is_symbolic():
         return False
     return rows.ndim == 1 and source.numel() >= _MANY and all(map(_is_plain_memory, (target, rows, source)))
 

@@ -288,11 +288,3 @@ def is_tensorclass(value: object) -> bool:
         Whether it is a tensorclass, or an instance of one.
     """
     return issubclass(value if isinstance(value, type) else type(value), TensorClass)
-
-
-def __getattr__(name: str) -> Any:  # until tdfunc/__init__.py imports the decorator from its own file
-    if name != "tensorclass":
-        raise AttributeError(name)
-    from tdfunc.mutable.decorator import tensorclass
-
-    return tensorclass

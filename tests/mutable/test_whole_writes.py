@@ -201,3 +201,22 @@ def test_blocks_write_through_to_files_and_to_the_source_of_a_row_view():
     with td.get_sub_tensordict(0).unsqueeze(0) as row:
         row["new"] = row["x"] + 1
     assert mapped.is_memmap() and mapped["x"][:, 0].tolist() == [0, 1] and td["new"][:, 0].tolist() == [1, 0]
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("transform", [lambda fn: tdfunc.jit(fn, compile=False), tdfunc.vmap], ids=["jit", "vmap"])
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda t: t.update_({"a": t["b"], "b": t["a"]}),
+        lambda t: t.add_({"a": t["b"], "b": t["a"]}),
+        lambda t: t.update_at_(t[:-1], slice(1, None)),
+        lambda t: t.replace(tied=t["a"]).add_(1),
+        lambda t: t.lock_().mul_(2),
+    ],
+)
+def test_writes_under_a_transform_read_their_operands_first(transform, write):
+    td = TensorDict(a=torch.rand(2, 3), b=torch.rand(2, 3), batch_size=[2, 3])
+    got = transform(lambda t: write(t.clone()))(td if transform is tdfunc.vmap else td[0])
+    want = torch.stack([write(row.clone()) for row in td])
+    tdfunc.testing.assert_close(got, want if transform is tdfunc.vmap else want[0])

@@ -150,3 +150,11 @@ def test_a_chain_of_distributions_scores_the_values_that_it_is_given():
     assert isinstance(ProbabilisticTensorDictSequential(steps).get_dist(out), Normal)
     with pytest.raises(TypeError, match="last step"):
         ProbabilisticTensorDictSequential(steps[:2], return_composite=False)
+
+
+def test_jit_follows_the_interaction_type():
+    module = Sampler("rate", "a", distribution_class=lambda rate: torch.distributions.Exponential(rate, False))
+    run = tdfunc.jit(lambda rate: [module(rate), nn.TruncatedNormal(rate, 1.0, 0.0, 4.0, False).mean], compile=False)
+    for kind, want in [("mean", 0.5), ("mode", 0.0)]:
+        with set_interaction_type(kind):
+            assert_close(run(torch.tensor(2.0)), [torch.tensor(want), torch.tensor(2.0)])
