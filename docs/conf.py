@@ -12,7 +12,6 @@ myst_heading_anchors = 2
 myst_enable_extensions = ["dollarmath"]
 autodoc_member_order = "bysource"
 autodoc_typehints = "signature"
-autodoc_preserve_defaults = True
 python_use_unqualified_type_names = True
 python_maximum_signature_line_length = 88
 autodoc_inherit_docstrings = False

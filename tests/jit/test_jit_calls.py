@@ -344,3 +344,31 @@ def test_values_that_follow_from_constants_can_be_read():
     check(tdfunc.grad(lambda x: x[: int(torch.arange(3).sum() - 1)].sum()), torch.ones(3))
     with pytest.raises(RuntimeError, match="no values"):
         replayed(lambda x: x * torch.rand(()).item())(torch.ones(3))
+
+
+def test_state_that_the_function_does_not_read_causes_no_trace(monkeypatch):
+    class Trainer(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.params, self.steps, self.rate, self.history = torch.ones(2), 0, 0.5, []
+            self.update = replayed(self.descend)
+
+        @property
+        def scale(self):
+            return 1 - self.rate
+
+        def descend(self, params):
+            traces.append(None)
+            return params.mul(self.scale)
+
+        def train_once(self):
+            self.params, self.steps = self.update(self.params), self.steps + 1
+            self.history.append(self.params)
+
+    trainer, traces = Trainer(), []
+    for i in range(3):
+        monkeypatch.setitem(globals(), "mul", i)  # a global that only shares its name with a method
+        trainer.train_once()
+    trainer.rate = -7.0
+    trainer.train_once()
+    assert trainer.params.tolist() == [1, 1] and len(traces) == 2

@@ -1,0 +1,221 @@
+"""Finding the Python state that a function can read: variables, attributes and items."""
+
+import argparse
+import collections
+import functools
+import operator
+import os
+import sys
+import sysconfig
+from collections.abc import Callable, Iterable, Mapping
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+from torch.nn import Module
+
+from tdfunc import _torch
+from tdfunc.core.node import Node
+from tdfunc.core.traverse import entries_of
+from tdfunc.leaves.base import Entry
+from tdfunc.leaves.constant import Constant
+from tdfunc.transforms.bytecode import names_used_by
+from tdfunc.transforms.jit.signature import ATOMS, static_key
+
+#: A list or dict with more items is data, such as a vocabulary, and costs too much to look through on every call.
+MAX_ITEMS = 256
+MAX_DEPTH = 12
+_INSTALLED = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")})
+_OWN_PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+_TABLES = (_torch.PARAMETERS, _torch.BUFFERS, _torch.MODULES, _torch.FORWARD_HOOKS, _torch.FORWARD_PRE_HOOKS)
+#: A string constant counts, since `getattr` may be given it, and so does an assignment, which may have to be undone.
+_READS_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "LOAD_CONST", "IMPORT_FROM", "STORE_ATTR")
+_NAMESPACES = (ModuleType, SimpleNamespace, argparse.Namespace)
+_GONE = object()
+
+
+class Slot(NamedTuple):
+    """`read(holder, key)` gave `value`."""
+
+    read: Callable[[Any, Any], Any]
+    holder: Any
+    key: Any
+    value: Any
+    #: How the user would spell it.
+    name: str
+
+    def now(self) -> Any:
+        try:
+            return self.read(self.holder, self.key)
+        except (LookupError, ValueError):  # a deleted key, or an emptied cell
+            return _GONE
+
+    def holds(self) -> bool:
+        now = self.now()
+        if now is self.value:
+            return True
+        return type(now) is type(self.value) and _is_plain_value(now) and static_key(now) == static_key(self.value)
+
+
+def _is_plain_value(value: object) -> bool:
+    return type(value) in ATOMS or (type(value) is tuple and all(map(_is_plain_value, value)))
+
+
+def length(holder: Any, key: None) -> int:
+    """The `Slot.read` that notices new items."""
+    return len(holder)
+
+
+def _contents(array: np.ndarray, key: None) -> bytes:
+    return array.tobytes()
+
+
+def _entry(tree: Node, key: str) -> Any:
+    return entries_of(tree)[key]
+
+
+def _key_count(tree: Node, key: None) -> int:
+    return len(entries_of(tree))
+
+
+def _is_users(file: str | None) -> bool:
+    return file is not None and not file.startswith((*_INSTALLED, _OWN_PACKAGE))
+
+
+def _is_users_class(cls: type) -> bool:
+    return cls.__module__ == "__main__" or _is_users(getattr(sys.modules.get(cls.__module__), "__file__", None))
+
+
+def _is_read_by_libraries(cls: type) -> bool:
+    """Whether code that is not looked through may read the attributes of an instance."""
+    neutral = {"torch.nn.modules.module", *sys.stdlib_module_names}
+    return any(not _is_users_class(base) and base.__module__ not in neutral for base in cls.__mro__)
+
+
+class Reachable:
+    """The slots that can be reached from some values, through closures, globals, containers, modules and objects.
+
+    Of the user's own objects, only attributes and methods count whose names the reached code mentions. Otherwise a
+    method of a trainer would depend on all that the trainer keeps, such as its count of steps.
+    """
+
+    def __init__(self, all_attributes: bool = False) -> None:
+        self._all_attributes = all_attributes
+        self.slots: list[Slot] = []
+        self._visited: dict[int, object] = {}
+        self._mentioned = {"forward", "training"}
+        #: By name, what to do once some code mentions it.
+        self._waiting: dict[str, list[Callable[[], None]]] = collections.defaultdict(list)
+
+    def _note(self, read: Callable[[Any, Any], Any], holder: Any, key: Any, name: str, depth: int) -> None:
+        slot = Slot(read, holder, key, None, name)
+        self.slots.append(slot._replace(value=slot.now()))
+        self.add(self.slots[-1].value, name, depth + 1)
+
+    def _note_attributes(
+        self, table: Mapping[str, Any], keys: Iterable[str], name: str, depth: int, always: bool
+    ) -> None:
+        for key in keys:
+            note = functools.partial(self._note, operator.getitem, table, key, f"{name}.{key}", depth)
+            if always or self._all_attributes or key in self._mentioned:
+                note()
+            else:
+                self._waiting[key].append(note)
+
+    def add(self, value: Any, name: str, depth: int = 0) -> None:
+        """Find all that `value` leads to. `name` is how the user would spell it."""
+        if type(value) in ATOMS or isinstance(value, Tensor) or depth > MAX_DEPTH or id(value) in self._visited:
+            return
+        self._visited[id(value)] = value
+        if isinstance(value, FunctionType):
+            self._add_function(value, depth)
+        elif isinstance(value, MethodType):
+            self.add(value.__func__, name, depth)
+            self.add(value.__self__, "self", depth)
+        elif isinstance(value, functools.partial):
+            self.add((value.func, value.args, value.keywords), name, depth)
+        elif isinstance(value, (staticmethod, classmethod, property)):
+            self.add(value.fget if isinstance(value, property) else value.__func__, name, depth)
+        elif isinstance(value, Module):
+            self._add_module(value, name)
+        elif isinstance(value, Entry):
+            self._add_tree(value, name, depth)
+        elif isinstance(value, (list, tuple, dict)):
+            self._add_container(value, name, depth)
+        elif isinstance(value, np.ndarray):
+            if value.size <= MAX_ITEMS and not value.dtype.hasobject:
+                self._note(_contents, value, None, name, depth)
+        elif isinstance(value, type):
+            self._add_class(value, depth)
+        elif not isinstance(value, ModuleType) or _is_users(getattr(value, "__file__", None)):
+            self._add_object(value, name, depth)
+
+    def _add_function(self, fn: FunctionType, depth: int) -> None:
+        is_users = _is_users(fn.__code__.co_filename)
+        for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
+            if is_users:
+                self._note(getattr, cell, "cell_contents", name, depth)
+            else:  # a wrapper such as that of `vmap`, whose variables stay as they are
+                self.add(Slot(getattr, cell, "cell_contents", None, name).now(), name, depth)
+        if is_users:
+            self.add((fn.__defaults__, fn.__kwdefaults__), fn.__name__, depth)
+            for name in sorted(names_used_by(fn.__code__, "LOAD_GLOBAL") & fn.__globals__.keys()):
+                if isinstance(value := fn.__globals__[name], ModuleType):
+                    self.add(value, name, depth)
+                else:
+                    self._note(operator.getitem, fn.__globals__, name, name, depth)
+            for name in sorted(names_used_by(fn.__code__, *_READS_ATTRIBUTE) - self._mentioned):
+                self._mentioned.add(name)
+                for note in self._waiting.pop(name, ()):
+                    note()
+
+    def _add_class(self, cls: type, depth: int) -> None:
+        for base in filter(_is_users_class, cls.__mro__):
+            members = vars(base)
+            self._note_attributes(members, [key for key in members if key[:2] != "__"], base.__name__, depth, False)
+            for key, member in members.items():  # an operator may be used without its name
+                if key[:2] == "__" and key not in ("__init__", "__post_init__") and isinstance(member, FunctionType):
+                    self.add(member, key, depth + 1)
+
+    def _add_container(self, value: Any, name: str, depth: int) -> None:
+        if len(value) > MAX_ITEMS:
+            return
+        items = list(value.items() if isinstance(value, dict) else enumerate(value))
+        if isinstance(value, tuple):
+            for key, item in items:
+                self.add(item, f"{name}[{key}]", depth + 1)
+            return
+        self._note(length, value, None, f"the length of {name}", depth)
+        for key, _ in items:
+            self._note(operator.getitem, value, key, f"{name}[{key!r}]", depth)
+
+    def _add_tree(self, value: Entry, name: str, depth: int) -> None:
+        if not isinstance(value, (Node, Constant)):
+            return
+        self.add(type(value), name, depth)
+        if isinstance(value, Constant):
+            self.add(value.data, name, depth + 1)
+        elif not value._frozen and type(entries_of(value)) is dict:
+            self._note(_key_count, value, None, f"the keys of {name}", depth)
+            for key in entries_of(value):
+                self._note(_entry, value, key, f"{name}[{key!r}]", depth)
+
+    def _add_object(self, value: object, name: str, depth: int) -> None:
+        cls, state = type(value), getattr(value, "__dict__", {})
+        is_ours = cls.__module__.startswith(__package__ or "")  # the traces of another jitted function
+        if not is_ours and (cls.__module__.partition(".")[0] not in sys.stdlib_module_names or cls in _NAMESPACES):
+            self.add(cls, name, depth)
+            if _is_read_by_libraries(cls):
+                self._note_attributes(state, list(state)[:MAX_ITEMS], name, depth + 2, True)
+            else:
+                self._note_attributes(state, list(state), name, depth, False)
+
+    def _add_module(self, module: Module, name: str) -> None:
+        state = vars(module)
+        self.add(type(module), name)
+        for table in [state[key] for key in _TABLES if isinstance(state[key], dict)]:
+            self._note(length, table, None, f"the parts of {name}", 0)
+            self._note_attributes(table, list(table), name, 0, True)
+        own = ["training", *[key for key in state if key not in _torch.MODULE_ATTRIBUTES]]
+        self._note_attributes(state, own, name, MAX_DEPTH - 4, _is_read_by_libraries(type(module)))
