@@ -90,6 +90,8 @@ class Join:
         kinds = set(map(type, entries))
         if kinds == {Tensor} and not self.lazy:
             return self._tensors(entries)
+        if len(kinds) == 1 and is_python_value(entries[0]):
+            return self._values(entries, leads)
         for entry, lead in zip(entries, leads, strict=True):
             if isinstance(entry, Node) and entry._batch != lead:
                 entry._check_led_by(lead)

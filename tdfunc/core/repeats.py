@@ -42,16 +42,15 @@ def _is_readable(positions: Tensor) -> bool:
 
 def may_repeat(items: tuple[Any, ...], batch: Shape) -> bool:
     """Whether a normalized index names a row twice, or might for all that can be read of it."""
-    tensors = [item for item in items if isinstance(item, Tensor) and item.ndim > 0 and item.dtype != torch.bool]
-    if not tensors:
+    if len(items) == 1 and _is_readable(rows := items[0]) and rows.dtype is torch.int64 and rows.ndim == 1:
+        if rows.shape[0] <= _FEW:
+            return len({row % batch[0] for row in rows.tolist()}) < rows.shape[0]
+    tensors = [item for item in items if isinstance(item, Tensor)]
+    if not any([item.ndim > 0 and item.dtype != torch.bool for item in tensors]):
         return False
-    if not all([_is_readable(item) for item in items if isinstance(item, Tensor)]):
+    if not all([_is_readable(item) for item in tensors]):
         return True
-    positions = (
-        tensors[0].numpy().ravel() % max(batch[0], 1) if len(items) == 1 else flat_positions(items, batch).numpy()
-    )
-    if len(positions) <= _FEW:
-        return len(set(positions.tolist())) < len(positions)
+    positions = flat_positions(items, batch).numpy()
     ordered = np.sort(positions)
     return bool((ordered[1:] == ordered[:-1]).any())
 
