@@ -15,6 +15,7 @@ from tdfunc.leaves.blocks import ROW_BITS, Block, FlatTable
 from tdfunc.leaves.coded import Coded, Table
 from tdfunc.leaves.column import to_nested_lists
 from tdfunc.leaves.constant import Constant
+from tdfunc.leaves.row_views import watched_view
 from tdfunc.leaves.segments import is_untracked, offsets_of
 from tdfunc.typing import Shape
 
@@ -46,6 +47,8 @@ class Ragged(Coded):
     _blank: Tensor | None = None
     #: Whether the codes were made to name each row of a `FlatTable` in turn. Only a write can change them.
     _in_order = False
+    #: The jagged tensor for which this leaf stands during one batch operation.
+    _origin: Tensor | None = None
 
     @classmethod
     def _from_blocks(cls, blocks: Sequence[Block], codes: Tensor, inner: int = 0, jagged: int = 0) -> Self:
@@ -87,7 +90,7 @@ class Ragged(Coded):
             ids = to_list((codes >> ROW_BITS).unique()) if codes.ndim else [int(codes) >> ROW_BITS]
             if len(ids) == 1:
                 block = leaf._table.get(ids)[0]
-                return block.rows(codes) if copied else block.view(codes)
+                return block.rows(codes) if copied else watched_view(block, leaf, self._origin)
             leaf._inner = codes.ndim - 1
         return leaf
 
@@ -280,7 +283,7 @@ def jagged_to_ragged(entry: Any, batch: Shape) -> Any:
     leaf = Ragged._from_flat(
         FlatTable(entry.values(), entry.offsets().to("cpu", torch.int64), dim - 1, lengths), batch[:1]
     )
-    leaf._jagged, leaf._blank = dim, entry.values().narrow(dim - 1, 0, 0)
+    leaf._jagged, leaf._blank, leaf._origin = dim, entry.values().narrow(dim - 1, 0, 0), entry
     return leaf
 
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 
 from tdfunc._torch import was_written
+from tdfunc.leaves.row_views import check_row_is_current
 from tdfunc.storage import system
 from tdfunc.storage.codec.arrays import Array, write_array
 from tdfunc.storage.codec.checks import damaged
@@ -163,9 +164,11 @@ def is_labelled(value: Any) -> bool:
 
 
 def check_current(leaf: object) -> None:
-    """Refuse a write that would go into a file which nobody can open any more, or which its store no longer names."""
-    region = region_of(leaf)
-    if region is not None and region.shared and region.size and isinstance(leaf, Tensor):
+    """Refuse a write into a file that nobody can open any more or its store no longer names, or into a replaced row."""
+    if not isinstance(leaf, Tensor):
+        return
+    check_row_is_current(leaf)
+    if (region := region_of(leaf)) is not None and region.shared and region.size:
         region.check_current(leaf.untyped_storage().data_ptr())
 
 

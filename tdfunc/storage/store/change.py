@@ -17,6 +17,7 @@ from tdfunc.storage.codec.encode import Write
 from tdfunc.storage.codec.nodes import Description, arrays_in
 from tdfunc.storage.codec.values import dumps
 from tdfunc.storage.files import check_space, copy_mode, locked, naming, sync_path
+from tdfunc.storage.mapping.orphans import mark_orphans
 from tdfunc.storage.store.manifest import MANIFEST, VERSION, WRITTEN, Manifest
 from tdfunc.storage.store.reader import Mapper
 
@@ -154,9 +155,10 @@ class Change:
             sync_path(path, last=False)
         self._unsynced.clear()
         replaces_files = self._has_new_names
-        self._publish(self.draft(tree))
+        self._publish(manifest := self.draft(tree))
         if replaces_files:
             self._sweep(self.last)
+            mark_orphans(self.folder, {manifest.locate(array["file"]) for _, array in arrays_in(tree)})
 
     def _publish(self, manifest: Manifest) -> None:
         files = [array["file"] for _, array in arrays_in(manifest.tree)]

@@ -22,6 +22,7 @@ from tdfunc.storage.codec.decode import Decoder, stored_array
 from tdfunc.storage.codec.nodes import Build, Description, arrays_in, build_frozen, entry_at
 from tdfunc.storage.codec.values import dumps
 from tdfunc.storage.files import absolute, check_folder, open_file
+from tdfunc.storage.mapping.orphans import watch
 from tdfunc.storage.mapping.regions import Region
 from tdfunc.storage.mapping.tensor import map_tensor
 from tdfunc.storage.store.manifest import MANIFEST, WRITTEN, Manifest, Stamp, stamp_of
@@ -88,9 +89,13 @@ class Mapper:
         return path
 
     def fetch(self, stored: Stored) -> Tensor:
-        manifest, fields = self.manifest, (len(stored.header), stored.nbytes, self.shared, self.follow, None)
-        region = StoreRegion(self.checked_path(stored), *fields, manifest.path, manifest.stamp)
-        return map_tensor(region, stored.dtype, stored.shape, functools.partial(_check_file, manifest, stored))
+        manifest, path = self.manifest, self.checked_path(stored)
+        fields = len(stored.header), stored.nbytes, self.shared, self.follow, None
+        region = StoreRegion(path, *fields, manifest.path, manifest.stamp)
+        leaf = map_tensor(region, stored.dtype, stored.shape, functools.partial(_check_file, manifest, stored))
+        if self.shared:
+            watch(leaf, manifest.folder, path)
+        return leaf
 
     def tree(self, build: Build) -> Node:
         """The whole tree. This uses up the manifest's description, whose lists become those of the constants."""
