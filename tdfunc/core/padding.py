@@ -16,6 +16,7 @@ from tdfunc.errors import MismatchError, blame, show
 from tdfunc.keys import NestedKey, Path, as_path
 from tdfunc.leaves.base import Entry, with_ndim
 from tdfunc.leaves.blocks import FlatTable, shared_dtype
+from tdfunc.leaves.constant import Constant
 from tdfunc.leaves.lists import listed_rows
 from tdfunc.leaves.ragged import Ragged, is_dense, jagged_to_ragged
 from tdfunc.leaves.segments import movable
@@ -212,7 +213,9 @@ def to_padded(tree: N, padding: float, mask_key: NestedKey | None, side: Literal
                         masks.append((path, torch.ones(leaf.shape, dtype=torch.bool, device=leaf.device)))
                     continue
                 rows = jagged_to_ragged(leaf, lead_shape(leaf) or ())
-                if not isinstance(rows, Ragged) and (rows := listed_rows(leaf)) is None:
+                if isinstance(leaf, Constant) and batch_of(find(tree, path[:-1])):
+                    continue  # a list that is not one for each row
+                if not isinstance(rows, Ragged) and (rows := listed_rows(leaf, fill_gaps=True)) is None:
                     continue
                 dense, mask = _padded(rows, padding, left)
             except Exception as error:

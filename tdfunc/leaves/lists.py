@@ -22,29 +22,32 @@ from tdfunc.typing import Shape
 def _end_to_end(rows: list[Any], dtype: torch.dtype | None) -> Tensor:
     """The elements of all rows, in one tensor whose dtype is close enough to `dtype` that nothing is lost yet."""
     kinds = set(map(type, rows))
-    if kinds == {np.ndarray}:
-        return torch.from_numpy(np.concatenate(rows))
-    if not kinds <= {list, tuple, range}:
-        return torch.cat([row if isinstance(row, Tensor) else _end_to_end([_plain(row)], dtype) for row in rows])
-    values = torch.from_numpy(np.array(list(itertools.chain.from_iterable(rows))))
-    return values.to(torch.get_default_dtype()) if dtype is None and values.dtype == torch.float64 else values
-
-
-def _plain(row: Any) -> Any:
-    return row if type(row) is np.ndarray else list(row)
+    if not (kinds == {np.ndarray} or kinds <= {list, tuple, range}):
+        plain = [row if isinstance(row, (Tensor, np.ndarray)) else list(row) for row in rows]
+        return torch.cat([row if isinstance(row, Tensor) else _end_to_end([row], dtype) for row in plain])
+    array = np.concatenate(rows) if np.ndarray in kinds else np.array(list(itertools.chain.from_iterable(rows)))
+    if array.dtype == np.float64 and (abs(array) >= 2**53).any():  # NumPy makes floats of uint64 beside other integers
+        exact = np.concatenate([np.array(row, object) for row in rows])
+        if all([isinstance(number, (int, np.integer)) for number in exact.flat]):
+            return torch.from_numpy(exact.astype(np.int64 if exact.min() < 0 else np.uint64))
+    if dtype is None and array.dtype == np.float64 and np.ndarray not in kinds:
+        return torch.from_numpy(array).to(torch.get_default_dtype())
+    return torch.from_numpy(array.view(array.dtype.str))  # torch knows only one of NumPy's two types for uint64
 
 
 def cast_exactly(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """`values.to(dtype)`, which raises rather than wrap or truncate to an integer."""
+    """`values.to(dtype)`, which may round a float, but raises rather than overflow or truncate to an integer."""
     cast = values.to(dtype)
-    if not (dtype.is_floating_point or dtype.is_complex or cast is values or values.is_meta):
-        if not torch.equal(cast.to(values.dtype), values) or (not dtype.is_signed and _has_negatives(values)):
-            raise ValueError(f"some values do not fit {dtype}. Choose a wider dtype, or convert them first.")
+    if cast is values or values.is_meta or dtype.is_complex:
+        return cast
+    if dtype.is_floating_point:
+        fits = torch.equal(cast.to(torch.promote_types(values.dtype, torch.float32)).isfinite(), values.isfinite())
+    else:
+        wraps = values.dtype.is_signed != dtype.is_signed and bool(((cast if dtype.is_signed else values) < 0).any())
+        fits = not wraps and torch.equal(cast.to(values.dtype), values)
+    if not fits:
+        raise ValueError(f"some values do not fit {dtype}. Choose a wider dtype, or convert them first.")
     return cast
-
-
-def _has_negatives(values: Tensor) -> bool:
-    return values.dtype.is_signed and bool((values < 0).any())
 
 
 def ragged(rows: Iterable[Sequence[Any] | np.ndarray[Any, Any] | Tensor], dtype: torch.dtype | None = None) -> Ragged:
@@ -74,6 +77,8 @@ def ragged(rows: Iterable[Sequence[Any] | np.ndarray[Any, Any] | Tensor], dtype:
         raise TypeError(
             f"ragged: each row is a list, array or tensor of numbers. For other values, use tdfunc.column. ({error})"
         ) from None
+    except OverflowError:
+        raise ValueError("ragged: no integer dtype holds all these values. Use tdfunc.column.") from None
     except (ValueError, RuntimeError) as error:
         raise MismatchError(
             f"ragged: rows may differ in their first dim only. For other rows, use tdfunc.lazy_stack. ({error})"
@@ -89,11 +94,11 @@ def even_rows(tensor: Tensor, lead: Shape) -> Ragged:
     return Ragged._from_flat(FlatTable(values, torch.arange(count + 1, device="cpu") * tensor.shape[n]), lead)
 
 
-def listed_rows(entry: object, dtype: torch.dtype | None = None) -> Ragged | None:
-    """A column of lists of numbers as ragged rows, or `None` for any other entry. A gap counts as an empty row.
+def listed_rows(entry: object, dtype: torch.dtype | None = None, fill_gaps: bool = False) -> Ragged | None:
+    """A column of lists of numbers as ragged rows, or `None` for any other entry.
 
     Lists of unequal length become such a column, or a constant until their tree has a batch size. Their floats get
-    `dtype` if that is a floating-point one.
+    `dtype` if that is a floating-point one. A column with `None` in it counts only if those may become empty rows.
     """
     shape: Shape
     if isinstance(entry, Constant) and entry._listed:
@@ -102,7 +107,7 @@ def listed_rows(entry: object, dtype: torch.dtype | None = None) -> Ragged | Non
         values, shape = entry._flat(), tuple(entry.shape)
     else:
         return None
-    if not any([type(value) is list for value in values]) or not set(map(type, values)) <= {list, type(None)}:
+    if set(map(type, values)) not in ({list}, {list, type(None) if fill_gaps else list}):
         return None
     try:
         rows = ragged(lists := [value or [] for value in values])

@@ -35,11 +35,22 @@ def is_foreign(value: object) -> bool:
     )
 
 
+def _dataset_table(dataset: Any, columns: list[str] | None = None) -> Any:
+    """The rows and columns that a Hugging Face dataset shows. Its `data` ignores any shuffle or selection."""
+    shown = dataset.format
+    if shown["type"] == "custom":
+        raise ValueError(
+            "this dataset has a transform, which a tree would leave out. Apply it with dataset.map, or drop it with "
+            "dataset.with_format(None)."
+        )
+    return dataset.with_format("arrow", columns or (None if shown["output_all_columns"] else shown["columns"]))[:]
+
+
 def _dataset_column(column: Any) -> Any:
     """A Hugging Face column as an Arrow one. Its source is a dataset, or a column of structs."""
     if _is(column.source, "datasets.arrow_dataset", "Column"):
         return _dataset_column(column.source).combine_chunks().field(column.column_name)
-    return column.source.select_columns([column.column_name]).with_format("arrow")[:].column(0)
+    return _dataset_table(column.source, [column.column_name]).column(column.column_name)
 
 
 def read_foreign(value: Any) -> tuple[Any, Shape]:
@@ -49,7 +60,7 @@ def read_foreign(value: Any) -> tuple[Any, Shape]:
     if _is(value, "pandas", "DataFrame"):
         return from_frame(value), (len(value),)
     if _is(value, "datasets.arrow_dataset", "Dataset"):
-        value = value.with_format("arrow")[:]  # this follows any shuffle or selection, which `data` does not
+        value = _dataset_table(value)
     elif _is(value, "datasets.arrow_dataset", "Column"):
         value = _dataset_column(value)
     elif _is(value, "polars", "DataFrame", "Series"):

@@ -101,6 +101,9 @@ def from_arrow(array: Any) -> Any:
     if array.type == pa.time64("ns"):
         array = array.cast(pa.time64("us"))  # raises, where Python's `time` would silently drop the nanoseconds
     kind = array.type
+    if getattr(kind, "extension_name", "").startswith("pandas."):  # Arrow would give a period as its serial number
+        series = array.to_pandas()
+        return Column._from_flat(list(series.astype(object).where(series.notna(), None)), (len(array),))
     if array.null_count:
         pass  # a gap is no number, and NaN in its place would round large integers
     elif isinstance(kind, pa.BaseExtensionType):

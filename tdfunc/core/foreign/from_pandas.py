@@ -12,19 +12,37 @@ from tdfunc.errors import blame
 from tdfunc.keys import unravel_key
 from tdfunc.leaves.column import Column
 from tdfunc.leaves.lists import ragged
+from tdfunc.leaves.ragged import Ragged
 
 
-def _objects(series: Any, pa: Any) -> Any:
-    """A series of Python objects. What Arrow has no one type for stays as it is, in a column."""
-    gaps, values = series.isna().to_numpy(), series.to_numpy()
-    if not gaps.any() and len(values) and all([isinstance(value, (Tensor, np.ndarray)) for value in values]):
-        with contextlib.suppress(TypeError, ValueError):
+def _without_arrays(value: Any, pa: Any) -> Any:
+    """A cell with lists in place of the NumPy arrays that pandas makes of a file's lists."""
+    if isinstance(value, np.ndarray) and value.ndim:
+        if value.ndim == 1 and value.dtype != object:
+            return pa.array(value).to_pylist() if value.dtype.kind in "mM" else value.tolist()
+        value = list(value)
+    if type(value) is dict:
+        return {key: _without_arrays(item, pa) for key, item in value.items()}
+    return [_without_arrays(item, pa) for item in value] if type(value) is list else value
+
+
+def _objects(values: list[Any], pa: Any) -> Any:
+    """Python objects as numbers, ragged rows or a child, if that changes none of them, and otherwise as a column.
+
+    Arrow's own guess is not trusted beyond numbers: in a list it turns a time into a date, or text into bytes.
+    """
+    kinds = set(map(type, values))
+    kind = kinds.pop() if len(kinds) == 1 else object
+    with contextlib.suppress(pa.ArrowException, OverflowError, TypeError, ValueError):
+        if issubclass(kind, (Tensor, np.ndarray)) and len({row.dtype for row in values if len(row)}) <= 1:
             return ragged(values)
-    kinds = set(map(type, values[~gaps]))
-    if len(kinds) == 1 and not gaps.any() and issubclass(kinds.pop(), (int, float, str, list, dict, np.generic)):
-        with contextlib.suppress(pa.ArrowException, OverflowError, UnicodeError):
+        if issubclass(kind, (int, float, str, np.generic)):
             return from_arrow(pa.array(values))
-    return Column._from_flat([None if gap else value for gap, value in zip(gaps, values, strict=True)], values.shape)
+        if kind is list and isinstance(rows := from_arrow(pa.array(values)), Ragged):
+            return rows
+    if kind is dict and all([row.keys() == values[0].keys() for row in values]) and set(map(type, values[0])) == {str}:
+        return {key: _objects([row[key] for row in values], pa) for key in values[0]}
+    return Column._from_flat([_without_arrays(value, pa) for value in values], (len(values),))
 
 
 def from_series(series: Any) -> Any:
@@ -36,12 +54,11 @@ def from_series(series: Any) -> Any:
         return values
     pa = require("pyarrow", "pandas")
     if series.dtype != object:
-        array = None
         with contextlib.suppress(pa.ArrowException, TypeError):
-            array = pa.array(series)
-        if array is not None and "extension<pandas." not in str(array.type):  # periods and intervals stay objects
-            return from_arrow(array)
-    return _objects(series.astype(object), pa)
+            return from_arrow(pa.array(series))
+    return _objects(
+        [None if gap else value for gap, value in zip(series.isna(), series.astype(object), strict=True)], pa
+    )
 
 
 def _key(label: object) -> tuple[str, ...]:
@@ -51,9 +68,13 @@ def _key(label: object) -> tuple[str, ...]:
 
 
 def from_frame(frame: Any) -> dict[tuple[str, ...], Any]:
-    """The columns of a frame, after the levels of its index that have a name of their own."""
-    named = [(i, name) for i, name in enumerate(frame.index.names) if name is not None and name not in frame.columns]
-    columns = [(name, frame.index.get_level_values(i).to_series()) for i, name in named] + list(frame.items())
+    """The columns of a frame, after the levels of its index that have a name and do not just repeat a column."""
+    levels = [frame.index.get_level_values(i) for i, name in enumerate(frame.index.names) if name is not None]
+    columns = [
+        (level.name, level.to_series())
+        for level in levels
+        if level.name not in frame.columns or not level.to_series(frame.index).equals(frame[level.name])
+    ] + list(frame.items())
     check_distinct([unravel_key(_key(label)) for label, _ in columns])
     entries = {}
     for label, series in columns:

@@ -31,7 +31,11 @@ def _unfit(given: str, stored: str, remedy: str = "Convert it") -> MismatchError
 def _other_kind(entry: Any, old: Description) -> MismatchError:
     kinds = [(Node, "a tree"), (Ragged, "ragged rows"), ((Column, Constant), "Python values")]
     given = next((name for cls, name in kinds if isinstance(entry, cls)), "a tensor")  # type: ignore[arg-type]
-    return _unfit(given, _STORED_KINDS.get(old["kind"], "ragged rows"))
+    stored = _STORED_KINDS.get(old["kind"], "ragged rows")
+    if "Python values" in (given, stored):
+        remedy = "Numbers or lists with gaps are Python values: fill the gaps, or use tdfunc.column in every batch"
+        return _unfit(given, stored, remedy)
+    return _unfit(given, stored)
 
 
 def _check_items(dtype: Any, shape: Shape, stored_dtype: str, stored_shape: list[int], remedy: str) -> None:
@@ -100,6 +104,8 @@ class Appender(Encoder):
             if not isinstance(entry, (Constant, Column)):
                 raise _other_kind(entry, old)
             return self._values_onto(entry, old, lead, stored)
+        if old["kind"] == "column" and not stored[0]:  # an empty list tells nothing of what is to come
+            return self.entry(entry, None, depth)
         if old["kind"] == "column" and isinstance(entry, (Constant, Column)):
             return self._values_onto(entry, old, lead, tuple(old["codes"]["shape"]))
         if old["kind"] == "tensor" and is_dense(entry):

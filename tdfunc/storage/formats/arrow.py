@@ -5,6 +5,8 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from tdfunc._extras import require
 from tdfunc.core.foreign.from_arrow import from_arrow
 from tdfunc.core.foreign.to_arrow import python_values, to_arrow
@@ -69,10 +71,15 @@ def _blaming(path: str, pa: Any) -> Iterator[None]:
 
 
 def _tree(path: str, table: Any, request: Request) -> Node:
+    """An index that pandas wrote is a key if it has a name. Of one that counts evenly, it writes only the bounds."""
     outline = (table.schema.metadata or {}).get(_OUTLINE)
     rows = table.num_rows if table.num_columns or outline is None else None
-    unnamed_index = [name for name in table.column_names if name.startswith("__index_level_")]  # as pandas writes it
-    return assemble(path, from_arrow(table.drop_columns(unnamed_index)), outline, request.build, rows)
+    entries = from_arrow(table.drop_columns([name for name in table.column_names if name.startswith("__index_level_")]))
+    for index in (table.schema.pandas_metadata or {}).get("index_columns", ()):
+        if isinstance(index, dict) and index["name"] is not None:
+            if len(numbers := np.arange(index["start"], index["stop"], index["step"])) == rows:
+                entries = {str(index["name"]): numbers, **entries}
+    return assemble(path, entries, outline, request.build, rows)
 
 
 def open_parquet(path: str, request: Request, **options: Any) -> Node:

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from tdfunc.core.node import Node
 from tdfunc.core.numbers import exact_numbers
-from tdfunc.core.traverse import entries_of, walk
-from tdfunc.errors import blame, missing, show
-from tdfunc.keys import NestedKey, Path, as_path
+from tdfunc.core.traverse import batch_of, entries_of, walk
+from tdfunc.errors import blame, missing, show, warn
+from tdfunc.keys import NestedKey, Path, as_path, is_key
+from tdfunc.leaves.constant import Constant
 from tdfunc.storage.codec.encode import Encoder
 from tdfunc.storage.codec.nodes import Description, describe_node, entry_at
 from tdfunc.storage.files import absolute
@@ -19,6 +20,15 @@ from tdfunc.storage.store.manifest import MANIFEST, Manifest
 from tdfunc.storage.store.reader import Mapper
 from tdfunc.tree.frozen import freeze
 from tdfunc.typing import FilePath
+
+
+def _paths(remove: NestedKey | Iterable[NestedKey], stored: Description) -> list[Path]:
+    """The keys to remove. A tuple of strings may be one nested key or several keys, so the store must tell which."""
+    if type(remove) is tuple and len(remove) > 1 and is_key(remove) and entry_at(stored, path := as_path(remove)):
+        if all([entry_at(stored, as_path(key)) for key in remove]):
+            raise ValueError(f"remove={remove} may mean one nested key or several keys. Pass a list of keys.")
+        return [path]
+    return list(dict.fromkeys(map(as_path, [remove] if isinstance(remove, str) else remove)))
 
 
 def _remove(tree: Description, path: Path) -> None:
@@ -38,8 +48,10 @@ def _merged(stored: Description, after: Node, encoder: Encoder, kept: dict[Path,
                 raise KeyError(f"the store holds a {stored['class']['name']}, which has no field {show(path)}.")
             if old is not None and old["kind"] == "tree" and isinstance(entry, Node):
                 found[key] = _merged(old, entry, encoder, kept, path)
+            elif entry is kept.get(path):
+                found[key] = old
             else:
-                found[key] = old if entry is kept.get(path) else encoder.entry(entry, None, len(path) + 1)
+                found[key] = encoder.entry(entry, None, len(path) + 1)
         except Exception as error:
             blame(error, key)
             raise
@@ -58,7 +70,14 @@ def _changing(folder: str) -> Change:
 
 def _update(change: Change, stored: Description, entries: Any, blank: bool = False) -> Description:
     encoder, before = Encoder(blank), Mapper(change.draft(stored)).entry(stored)
-    check_limits(found := _merged(stored, before.update(entries), encoder, dict(walk(before)), ()))
+    after, kept = before.update(entries), dict(walk(before))
+    for path, leaf in walk(after):
+        if isinstance(leaf, Constant) and leaf._listed and leaf is not kept.get(path) and batch_of(after):
+            warn(
+                f"at {show(path)}: a list of {len(leaf.data)} does not fit the batch size {list(batch_of(after))}, so "
+                "it is stored as one value that all rows share. If that is meant, wrap it in tdfunc.NonTensorData."
+            )
+    check_limits(found := _merged(stored, after, encoder, kept, ()))
     change.write(encoder.writes)
     change.commit(found)
     return found
@@ -85,7 +104,7 @@ def update_store(path: FilePath, entries: object = None, remove: NestedKey | Ite
         path: The store's folder.
         entries: A mapping, a tree or a table, whose leaves fit the store's batch size. Children are merged, as in
             `tree.update`.
-        remove: The keys to take out first, which must exist: one string, or a list of strings and tuples.
+        remove: The keys to take out first, which must exist: one key, or a list of them.
 
     Returns:
         Nothing. Trees that are open keep what they had, so load the store again.
@@ -94,6 +113,6 @@ def update_store(path: FilePath, entries: object = None, remove: NestedKey | Ite
         entries = {} if entries is None else freeze(entries)
     with _changing(absolute(path)) as change:
         stored = change.go_on()
-        for key in dict.fromkeys(map(as_path, [remove] if isinstance(remove, str) else remove)):
+        for key in _paths(remove, stored):
             _remove(stored, key)
         _update(change, stored, exact_numbers(entries))

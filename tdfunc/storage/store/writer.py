@@ -9,12 +9,12 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from tdfunc.core.batch import longest_batch
+from tdfunc.core.batch import lead_shape
 from tdfunc.core.contents import data_in
 from tdfunc.core.foreign import is_foreign
 from tdfunc.core.node import Node
 from tdfunc.core.numbers import from_numbers
-from tdfunc.core.traverse import batch_of
+from tdfunc.core.traverse import batch_of, walk
 from tdfunc.errors import blame
 from tdfunc.keys import as_path
 from tdfunc.leaves.column import column
@@ -32,19 +32,23 @@ _NO_ROWS: Description = {"kind": "tree", "batch_size": [0], "names": None, "entr
 
 
 def _from_list(values: list[Any], stored: Description | None) -> Any:
-    """Numbers, or lists of them, in the stored dtype. Floats that start a leaf are doubles, so later ones fit too."""
-    if stored is not None and stored["kind"] in ("column", "constant"):
-        return column(values)
+    """A list with an item for each row. Numbers get the stored dtype, or else float64, so that later ones fit too."""
     if data_in(values):
         return values
-    rows: Ragged | Tensor | None
-    if (leaf := from_numbers(values)) is None:
-        rows = listed_rows(column(values), torch.float64) if set(map(type, values)) == {list} else None
-    else:
-        rows = torch.tensor(values, dtype=torch.float64) if leaf.is_floating_point() else leaf
+    rows: Ragged | Tensor | None = None
+    has_values = stored and (
+        stored["kind"] == "constant" or (stored["kind"] == "column" and stored["codes"]["shape"][0])
+    )
+    if values and not has_values:
+        if (rows := from_numbers(values)) is None:
+            rows = listed_rows(column(values), torch.float64)
+        elif rows.is_floating_point():
+            rows = torch.tensor(values, dtype=torch.float64)
+    if rows is None:
+        return column(values)
     array = stored and stored.get("values", stored)
-    if rows is None or not array or "dtype" not in array or not all(array["shape"]):
-        return values if rows is None else rows
+    if not array or "dtype" not in array or not all(array["shape"]):
+        return rows
     cast = functools.partial(cast_exactly, dtype=dtype_named(array["dtype"]))
     return cast(rows) if isinstance(rows, Tensor) else rows._map(cast)
 
@@ -56,7 +60,8 @@ def _with_lists_converted(batch: Mapping[Any, Any], stored: Description | None) 
         try:
             if isinstance(value, Mapping) and not isinstance(value, Node) and not is_foreign(value):
                 value = _with_lists_converted(value, old)
-            converted[key] = _from_list(value, old) if isinstance(value, list) else value
+            is_rows = isinstance(value, list) or (type(value) is tuple and not data_in(value))  # as `zip` gives
+            converted[key] = _from_list(list(value), old) if is_rows else value
         except Exception as error:
             blame(error, *as_path(key))
             raise
@@ -68,7 +73,8 @@ def _as_batch(batch: Any, stored: Description | None) -> Node:
     if not isinstance(batch, Node):
         is_plain = isinstance(batch, Mapping) and not is_foreign(batch)
         loose = freeze(_with_lists_converted(batch, stored) if is_plain else batch)
-        batch = freeze(loose, batch_of(loose) or longest_batch(loose)[: len(stored["batch_size"]) if stored else 1])
+        first = next(filter(None, [lead_shape(leaf) for _, leaf in walk(loose)]), ())
+        batch = freeze(loose, batch_of(loose) or first[: len(stored["batch_size"]) if stored else 1])
     if not batch_of(batch):
         raise ValueError(
             "append takes a batch of rows, and this has no batch dim. Give every leaf the same first dim and the tree "
