@@ -26,8 +26,8 @@ from tdfunc.transforms.structure import protected
 from tdfunc.tree.base import Tree
 
 
-def _mean(count: Tensor, param: Tensor, total: Tensor) -> Tensor:
-    return (total / count.to(total.device)).to(param.dtype)
+def _mean(count: Tensor, total: Tensor) -> Tensor:
+    return total / count.to(total.device)
 
 
 def _unmoved_if_idle(path: Path, total: Tree, new: Tree, old: Tree) -> dict[Path, Any]:
@@ -60,7 +60,7 @@ class Accumulate(Wrapper):
         due = count >= for_members("every", self._every, batch_of(params), count.device)
         if common_value(due) == 0:
             return protected(params), self._joined(inner, count, total)
-        new, inner = self._step_where(due, params, map_members(_mean, count, trained, total), inner, restore)
+        new, inner = self._step_where(due, params, map_members(_mean, count, total), inner, restore)
         if missing:  # weight decay and momentum must not move a parameter that has had no gradient
             kept = [_unmoved_if_idle(path, total, new, params) for path in missing]
             new = with_leaves(new, {path: leaf for leaves in kept for path, leaf in leaves.items()})

@@ -15,7 +15,8 @@ G = TypeVar("G")
 
 
 def _norm(rows: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(rows, dim=-1, dtype=widened(rows.dtype))
+    # Given `dim=-1`, torch 2.10 traces a wrong shape if that dim has size 1.
+    return torch.linalg.vector_norm(rows, dim=rows.ndim - 1, dtype=widened(rows.dtype))
 
 
 def global_norm(tree: object) -> Tensor:

@@ -13,12 +13,12 @@ from tdfunc.core.traverse import batch_of, walk
 from tdfunc.errors import KeyMismatchError, MismatchError
 from tdfunc.optim.gradients import completed, with_leaves
 from tdfunc.optim.hyper import evaluated, for_members
+from tdfunc.optim.members import as_wide
 from tdfunc.optim.optimizer import Optimizer, Restore, State, dict_of, new_counter, trained_part, tree_like
-from tdfunc.transforms.structure import map_structure, tensors_of
+from tdfunc.transforms.structure import describe, map_structure, protected, tensors_of
 from tdfunc.transforms.vmap import vmap
 from tdfunc.tree.base import Tree
 from tdfunc.tree.frozen import FrozenTensorDict, freeze
-from tdfunc.tree.text import describe
 
 #: What a rule keeps for one member: tensors, numbers and trees, by name.
 OwnState: TypeAlias = Mapping[str, Any] | Tree | None
@@ -72,17 +72,18 @@ class Custom(Optimizer):
         return f"custom({', '.join(names + [f'{name}={value!r}' for name, value in self._hyper.items()])})"
 
     def _init(self, params: Tree, restore: Restore) -> State:
-        trained = trained_part(params)
-        init = _for_each_member(lambda p: _state_tree(self._init_member(p), "init"), len(batch_of(params)))
-        step = new_counter(trained)
+        trained, batch, step = trained_part(params)._map(as_wide), batch_of(params), new_counter(params)
+        if 0 in batch:  # torch's vmap cannot run most operations for no members
+            own = _state_tree(self._init_member(trained.sum(tuple(range(len(batch))))), "init").expand(batch)
+        else:
+            own = _for_each_member(lambda p: _state_tree(self._init_member(p), "init"), len(batch))(trained)
 
         def copied(x: Tensor) -> Tensor:  # Python numbers have become tensors on the CPU
             return x.to(step.device if x.is_cpu else x.device, copy=True, memory_format=torch.contiguous_format)
 
-        own = init(trained)._map(copied)
         if "step" in dict_of(own):
             raise KeyMismatchError('custom: the state gets its "step" from the library. Rename or drop yours.')
-        return {"step": step} | dict_of(freeze(own, names=params.names))
+        return {"step": step} | dict_of(freeze(own._map(copied), names=params.names))
 
     def _values(self, step: Tensor, dtype: torch.dtype) -> dict[str, Any]:
         """The hyperparameters at this step. Tensors have the batch size, and `dtype` if they hold floats."""
@@ -98,6 +99,8 @@ class Custom(Optimizer):
             raise self._foreign_state(state, ["step"])
         trained = trained_part(params)
         grads, missing = completed(trained, params, grads)
+        if 0 in batch_of(params):
+            return protected(params), state
         double = any([x.dtype in (torch.float64, torch.complex128) for x in tensors_of(trained)])
         hyper = self._values(state["step"], torch.float64 if double else torch.float32)
 
@@ -117,7 +120,7 @@ class Custom(Optimizer):
     def _checked_step(self, params: Tree, grads: Tree, state: Tree, hyper: dict[str, Any]) -> tuple[Tree, Tree]:
         """The user's step for one member."""
         try:
-            results = self._step_member(params, grads, state, **hyper)
+            results = self._step_member(params._map(as_wide), grads._map(as_wide), state, **hyper)
         except KeyError as error:
             error.add_note(f"The state has {list(dict_of(state))}. Was it made by the init of {self!r}?")
             raise
@@ -140,8 +143,8 @@ def custom(
     >>> opt.step(params, params, opt.init(params))[0]["w"]
     tensor([0.9000, 0.5000])
 
-    Both functions get the floating-point parameters as a frozen tree, whatever pytree the optimizer is given. For a
-    population they run under `vmap`.
+    Both functions get the floating-point parameters as a frozen tree, whatever pytree the optimizer is given, and in
+    at least single precision. For a population they run under `vmap`.
 
     Args:
         init: `init(params)` returns a dict of the tensors and trees to keep, or `None`.

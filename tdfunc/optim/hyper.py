@@ -120,7 +120,8 @@ def for_members(name: str, value: Value, batch: Shape, device: torch.device) -> 
     if not broadcasts(tuple(value.shape), batch):
         raise misshapen(name, value, batch)
     value = on_device(value, device)
-    return (precise(value) if value.is_floating_point() else value).expand(batch)
+    value = precise(value) if value.is_floating_point() else value
+    return value if value.shape == batch else value.expand(batch)
 
 
 def at_step(name: str, value: Hyper, step: Tensor) -> Value:
@@ -128,4 +129,4 @@ def at_step(name: str, value: Hyper, step: Tensor) -> Value:
     if isinstance(value, (int, float)):
         return value
     value = for_members(name, evaluated(name, value, step), tuple(step.shape), step.device)
-    return precise(value) if isinstance(value, Tensor) else value
+    return precise(value) if isinstance(value, Tensor) and not value.is_floating_point() else value

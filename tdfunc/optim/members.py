@@ -21,6 +21,7 @@ from tdfunc.typing import Shape
 
 #: Takes a tensor with a value for each member, and gives the value for each row of a group of ragged rows.
 ForRows: TypeAlias = Callable[[Tensor], Tensor]
+_DENSE = (torch.strided, torch.jagged)
 
 
 def common_value(values: Tensor) -> float | None:
@@ -36,6 +37,11 @@ def widened(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
+def as_wide(x: Tensor) -> Tensor:
+    """A float tensor in at least single precision."""
+    return x.to(widened(x.dtype))
+
+
 def wide_zeros(x: Tensor) -> Tensor:
     """Where a sum or a running average for `x` starts."""
     return torch.zeros_like(x, dtype=widened(x.dtype), memory_format=torch.contiguous_format)
@@ -43,12 +49,12 @@ def wide_zeros(x: Tensor) -> Tensor:
 
 def densified(x: Any) -> Any:
     """A sparse tensor as an ordinary one. Anything else passes."""
-    return x.to_dense() if isinstance(x, Tensor) and x.layout not in (torch.strided, torch.jagged) else x
+    return x.to_dense() if isinstance(x, Tensor) and x.layout not in _DENSE else x
 
 
 def is_ragged(entry: object) -> bool:
     """Whether an entry has rows of different shapes."""
-    return isinstance(entry, Ragged) or is_jagged(entry)
+    return type(entry) is not Tensor and (isinstance(entry, Ragged) or is_jagged(entry))
 
 
 def _row_shape(leaf: Any) -> Shape:
@@ -96,14 +102,25 @@ def map_members(fn: Callable[..., Tensor], value: Value, first: N, *rest: Node) 
     """A tree of `fn(value, *leaves)`, where a tensor `value` is lined up with the batch dims of each leaf."""
     if not isinstance(value, Tensor) or not value.ndim:
         return map_leaves(functools.partial(fn, value), first, *rest)
-    if _has_ragged_rows(first) or any([_has_ragged_rows(tree) for tree in rest]):
+    trees: list[Node] = [first, *rest]
+    if any([is_ragged(part) for tree in trees for part in _parts_below(tree)]):
         return packed_as(first, pointwise(fn, (value, first, *rest)))  # it gives each group of rows its own values
-    return map_leaves(lambda *leaves: fn(with_ndim(value, leaves[0].ndim), *leaves), first, *rest)
+    lined_up: dict[int, Tensor] = {}
+
+    def apply(*leaves: Tensor) -> Tensor:
+        if (ndim := leaves[0].ndim) not in lined_up:
+            lined_up[ndim] = with_ndim(value, ndim)
+        return fn(lined_up[ndim], *leaves)
+
+    return map_leaves(apply, first, *rest)
 
 
-def _has_ragged_rows(node: Node) -> bool:
-    parts = [part for part in parts_of(node).values() if type(part) is not Tensor]
-    return any([_has_ragged_rows(part) if isinstance(part, Node) else is_ragged(part) for part in parts])
+def _parts_below(node: Node) -> list[Any]:
+    """The leaves of a tree, with buffers in the place of those that are packed."""
+    found = []
+    for part in parts_of(node).values():
+        found += _parts_below(part) if isinstance(part, Node) else [part]
+    return found
 
 
 def _where(mask: Tensor, new: Tensor, old: Tensor) -> Tensor:
@@ -134,18 +151,15 @@ def reduce_members(reduce: Callable[[Tensor], Tensor], entry: Any, batch: Shape)
 
     `reduce` removes the last dim. It is applied again to its own results, as a norm can be, and zeros do not change it.
     """
-    if isinstance(entry, Node):
-        results = [reduce_members(reduce, part, batch) for part in parts_of(entry).values()]
-        found = [result for result in results if result is not None]
-        if len(found) < 2:
-            return found[0] if found else None
-        return reduce(torch.stack([x.to(found[0].device) for x in found], -1))
-    if not has_gradient(entry):
-        return None
-    if is_ragged(entry):
-        entry = _reduce_rows(reduce, as_ragged(entry, _row_shape(entry)))
-    size = math.prod(entry.shape[len(batch) :])
-    return reduce(densified(entry).reshape((*batch, size))) if size else None
+    found = []
+    for part in _parts_below(entry) if isinstance(entry, Node) else [entry]:
+        if has_gradient(part):
+            x = _reduce_rows(reduce, as_ragged(part, _row_shape(part))) if is_ragged(part) else densified(part)
+            if size := math.prod(x.shape[len(batch) :]):
+                found.append(reduce(x.reshape((*batch, size))))
+    if len(found) < 2:
+        return found[0] if found else None
+    return reduce(torch.stack([x.to(found[0].device) for x in found], -1))
 
 
 def _reduce_rows(reduce: Callable[[Tensor], Tensor], leaf: Ragged) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tdfunc.core.batch import rebatch
-from tdfunc.core.node import names_or_none
+from tdfunc.core.node import Node
 from tdfunc.core.packed import packed_as
 from tdfunc.core.traverse import batch_of, entries_of
 from tdfunc.errors import KeyMismatchError, MismatchError
@@ -111,14 +111,15 @@ def require_optimizer(value: object, where: str) -> Optimizer:
     return value
 
 
-def dict_of(tree: Tree) -> State:
+def dict_of(tree: Node) -> State:
     """A tree's own entries in a new dict."""
     return entries_of(tree).copy()  # type: ignore[attr-defined]
 
 
 def tree_like(params: Tree, entries: Mapping[str, Any]) -> FrozenTensorDict:
     """A frozen tree of `entries`, with the batch size, names and device of `params`."""
-    return FrozenTensorDict._make(entries, batch_of(params), names_or_none(params.names), params.device)
+    names = params.names
+    return FrozenTensorDict._make(entries, batch_of(params), tuple(names) if any(names) else None, params.device)
 
 
 def frozen(tree: Tree) -> Any:
@@ -142,7 +143,7 @@ def gradient_tree(params: Tree, given: object) -> Tree:
     """The user's gradients as a tree with the batch size of `params`, so that both have the same members."""
     if isinstance(given, dict) and all([grad is None for grad in given.values()]):
         return tree_like(params, {})
-    grads = as_tree(given)[0]
+    grads = given if isinstance(given, Tree) else as_tree(given)[0]
     if batch_of(grads) == batch_of(params):
         return grads
     try:

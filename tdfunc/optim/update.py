@@ -14,7 +14,7 @@ from tdfunc.leaves.base import with_ndim
 from tdfunc.optim.gradients import is_absent, mismatch
 from tdfunc.optim.hyper import Hyper, Value, at_step, checked, is_zero, precise
 from tdfunc.optim.members import ForRows, common_value, densified, is_ragged, map_rows, wide_zeros, widened
-from tdfunc.optim.optimizer import Optimizer, Restore, State, new_counter, trained_part
+from tdfunc.optim.optimizer import Optimizer, Restore, State, dict_of, new_counter, trained_part
 from tdfunc.transforms.grad import has_gradient
 from tdfunc.tree.base import Tree
 from tdfunc.tree.frozen import FrozenTensorDict
@@ -87,17 +87,23 @@ class Rule(Optimizer):
         return {"step": new_counter(trained), **slots}
 
     def _step(self, params: Tree, grads: Tree, state: State, restore: Restore) -> tuple[Tree, State]:
-        if sorted([key for key in state if key != "missed"]) != sorted(["step", *self._slots]):
+        if state.keys() - {"missed"} != {"step", *self._slots}:
             raise self._foreign_state(state, ["step", *self._slots])
-        taken, nodes = state["step"], [params, *[state[slot] for slot in self._slots]]
-        if is_packed(params) and self._elementwise:  # or rounding would depend on how the others were stored
+        taken, nodes, packed = state["step"], [params, *[state[slot] for slot in self._slots]], is_packed(params)
+        hyper = {name: at_step(name, value, taken) for name, value in self._hyper.items()}
+        update = _Update(self, hyper, taken + 1)
+        by_buffer = packed and self._elementwise
+        if by_buffer and not packed_alike([*nodes, grads]):  # or rounding would depend on how the others were stored
             nodes = [packed_as(params, node) for node in nodes]
             grads = packed_as(params, grads) if grads._frozen else grads
-        update = _Update(self, {name: at_step(name, value, taken) for name, value in self._hyper.items()}, taken + 1)
-        nodes, missed = update.nodes(nodes, grads, state.get("missed"))
-        new, *slots = [packed_as(params, node) for node in nodes] if is_packed(params) else nodes
-        entries = {"step": update.count} | dict(zip(self._slots, slots, strict=True))
-        return new, entries if missed is None else entries | {"missed": missed}
+            by_buffer = packed_alike([*nodes, grads])
+        if by_buffer and "missed" not in state and (stepped := update.buffers(nodes, grads)):
+            nodes, missed = stepped, None
+        else:
+            nodes, missed = update.nodes(nodes, grads, state.get("missed"))
+            nodes = [packed_as(params, node) for node in nodes] if packed else nodes
+        entries = dict(zip(("step", *self._slots), (update.count, *nodes[1:]), strict=True))
+        return nodes[0], entries if missed is None else entries | {"missed": missed}
 
 
 def add_scaled(x: Tensor, scale: Value, y: Tensor, **out: Any) -> Tensor:
@@ -119,14 +125,22 @@ class _Update:
         self.stacked = torch.stack([self.terms[name] for name in self.names]) if self.names else None  # type: ignore[misc]
         self.fitted: dict[tuple[torch.dtype, torch.device, int], Terms] = {}
 
+    def buffers(self, nodes: list[Any], grads: Node) -> list[Any] | None:
+        """Step trees that are packed alike, buffer by buffer. Gives `None` unless all their parts hold floats."""
+        tables, given = [parts_of(node).copy() for node in nodes], parts_of(grads)  # type: ignore[attr-defined]
+        for key, grad in given.items():
+            entries = [table[key] for table in tables]
+            if not has_gradient(grad) or not has_gradient(entries[0]):
+                return None
+            for table, result in zip(tables, self._leaf(entries, grad), strict=True):
+                table[key] = result
+        return [with_parts(node, table) for node, table in zip(nodes, tables, strict=True)]
+
     def nodes(self, nodes: list[Any], grads: Node | None, missed: Node | None) -> tuple[list[Any], Node | None]:
         """Step `nodes`, which are the parameters and then each slot, and count the leaves that have no gradient."""
-        by_buffer = self.rule._elementwise and grads is not None and missed is None and packed_alike([*nodes, grads])
-        by_buffer = by_buffer and all([has_gradient(part) for part in parts_of(nodes[0]).values()])
-        read: Any = parts_of if by_buffer else entries_of
-        tables = [read(node).copy() for node in nodes]
-        given = {} if grads is None else read(grads)
-        counts = {} if missed is None else read(missed).copy()
+        tables = [dict_of(node) for node in nodes]
+        given = {} if grads is None else entries_of(grads)
+        counts = {} if missed is None else dict_of(missed)
         unknown = [key for key in given.keys() if key not in tables[0]]
         if unknown:
             raise KeyMismatchError(f"there are gradients for {unknown}, but no such parameters. Exclude them.")
@@ -136,8 +150,7 @@ class _Update:
             except Exception as error:
                 blame(error, key)
                 raise
-        build = with_parts if by_buffer else with_entries
-        new = [build(node, table) for node, table in zip(nodes, tables, strict=True)]
+        new = [with_entries(node, table) for node, table in zip(nodes, tables, strict=True)]
         return new, FrozenTensorDict._make(counts, tuple(self.count.shape)) if counts else None
 
     def _entry(self, key: str, tables: list[dict[str, Any]], grad: Any, counts: dict[str, Any]) -> None:
@@ -145,7 +158,10 @@ class _Update:
         entries: list[Any] = [table.get(key) for table in tables]
         if type(grad) is not Tensor and is_absent(grad, entries[0]):
             grad = None
-        if any([entry is None for entry in entries]):
+        results: list[Any]
+        if type(grad) is Tensor and key not in counts and self._is_simple(entries, grad):
+            results = self._apply(entries, grad)
+        elif any([entry is None for entry in entries]):
             leaves = [leaf for _, leaf in walk(grad)] if isinstance(grad, Node) else [grad]
             if any([isinstance(leaf, Tensor) or is_ragged(leaf) for leaf in leaves]):
                 raise KeyMismatchError("this parameter has a gradient but no state. Call init with all parameters.")
@@ -164,14 +180,13 @@ class _Update:
         for table, result in zip(tables, results, strict=False):
             table[key] = result
 
-    def _leaf(self, entries: list[Any], grad: Any) -> list[Any]:
-        """The new parameter and slots, for those in `entries`."""
-        param = entries[0]
-        dtype, shape = getattr(param, "dtype", None), getattr(param, "shape", None)
-        alike = [isinstance(x, Tensor) and x.dtype is dtype and x.shape == shape for x in (*entries, grad)]
-        if all(alike) and dtype in _COMPUTED_IN and grad.layout is torch.strided and self.rule._elementwise:
-            return self._apply(entries, grad)
-        return self._checked_leaf(entries, densified(grad))
+    def _is_simple(self, entries: list[Any], grad: Tensor) -> bool:
+        """Whether the rule can take a parameter, its slots and its gradient as they are."""
+        dtype, shape = grad.dtype, grad.shape
+        for x in entries:
+            if not isinstance(x, Tensor) or x.dtype is not dtype or x.shape != shape:
+                return False
+        return dtype in _COMPUTED_IN and grad.layout is torch.strided and self.rule._elementwise
 
     def _apply(self, entries: list[Tensor], grad: Tensor) -> list[Tensor]:
         param = entries[0]
@@ -188,9 +203,11 @@ class _Update:
             self.fitted[kind] = self.terms | dict(zip(self.names, tensors, strict=True))
         return self.fitted[kind]
 
-    def _checked_leaf(self, entries: list[Any], grad: Any) -> list[Any]:
-        """`_leaf` in general: for ragged, complex or half-precision tensors, slots of other shapes, and bad input."""
-        param = entries[0]
+    def _leaf(self, entries: list[Any], grad: Any) -> list[Any]:
+        """The new parameter and slots, for those in `entries`, of any kind of leaf."""
+        if isinstance(grad, Tensor) and self._is_simple(entries, grad):
+            return self._apply(entries, grad)
+        param, grad = entries[0], densified(grad)
         for other in (*entries, grad):
             if not has_gradient(other):
                 raise MismatchError(mismatch(param, other))
@@ -198,7 +215,7 @@ class _Update:
             return map_rows(self._rows, [*entries, grad], len(entries))
         slot_shape = tuple(self.rule._slot_shape(param, self.count.ndim))
         for other, shape in [(grad, param.shape), *[(slot, slot_shape) for slot in entries[1:]]]:
-            if other.shape != shape:
+            if other.shape != shape or other.is_complex() != param.is_complex():
                 raise MismatchError(mismatch(param, other))
         if param.is_complex():
             results = self._leaf([torch.view_as_real(x) for x in entries], torch.view_as_real(grad.resolve_conj()))

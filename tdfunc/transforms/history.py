@@ -26,12 +26,10 @@ def _graph_nodes(values: Iterable[object], transformed: bool) -> list[GraphNode]
     """The autograd nodes that made the tensors in `values`, as they are outside any `vmap`."""
     found = []
     for value in values:
-        if isinstance(value, Tensor):
-            node = (torch.func.debug_unwrap(value) if transformed else value).grad_fn
-            if node is not None:
-                found.append(node)
-        elif isinstance(value, Node):
+        if isinstance(value, Node):
             found += _graph_nodes(parts_of(value).values(), transformed)
+        elif isinstance(value, Tensor) and (node := (torch.func.debug_unwrap(value) if transformed else value).grad_fn):
+            found.append(node)
     return found
 
 

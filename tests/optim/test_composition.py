@@ -320,3 +320,49 @@ def test_a_foreign_state_or_gradient_is_named(make):
         run(opt, params, [params.set("typo", params["scale"])])
     with pytest.raises(ValueError, match="bias"):
         run(opt, params, [params.set(("layer", "bias"), params["layer", "bias"][:, :1])])
+
+
+def summing_squares():
+    def step(params, grads, state):
+        total = state["total"] + grads * grads
+        return params - grads / total.sqrt() * 0.5, {"total": total, "norm": optim.global_norm(grads) * 2}
+
+    return optim.custom(lambda params: {"total": params * 0, "norm": optim.global_norm(params) * 2}, step)
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("batch", [(0,), (2, 0)])
+def test_a_custom_rule_takes_an_empty_population(form, batch):
+    params = form(tdfunc.freeze({"w": torch.ones(*batch, 4), "scale": torch.ones(batch)}, batch))
+    new, state = run(optim.ema(summing_squares(), 0.5), params, [params] * 2)
+    assert (new["w"].shape, state["total", "w"].shape, state["norm"].shape) == ((*batch, 4), (*batch, 4), batch)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_custom_rule_works_in_single_precision(form):
+    params = form(tdfunc.freeze({"w": torch.ones(2, 3).half(), "b": torch.ones(2)}, [2]))
+    new, state = run(summing_squares(), params, [params * 1e-4])  # the square is 0 in float16
+    assert_close(new, params * 0.5)
+    assert state["total", "w"].dtype == torch.float32
+
+
+def test_the_accumulated_mean_is_not_rounded_to_half_precision():
+    params, grads = torch.ones(2).half(), torch.full((2,), 1e-9)
+    assert_close(run(optim.accumulate(optim.sgd(1e8), 2), params, [grads] * 2)[0], params * 0.9)
+
+
+@pytest.mark.parametrize(("param", "grad"), [(1.0, 1j), (1j, 1.0)])
+def test_real_and_complex_do_not_mix(param, grad):
+    with pytest.raises(tdfunc.MismatchError, match="complex64"):
+        run(optim.sgd(), torch.tensor([param]), [torch.tensor([grad])])
+
+
+@pytest.mark.parametrize("result", [None, (1, 2, 3), torch.ones(2)])
+def test_a_custom_step_that_returns_no_pair_is_told_so(result):
+    with pytest.raises(TypeError, match=r"must return \(params, state\), not (None|a tuple of 3|a tensor)"):
+        run(optim.custom(lambda params: None, lambda *_: result), torch.ones(2), [torch.ones(2)])
+
+
+@pytest.mark.parametrize("make", [optim.adam, optim.adafactor, optim.muon])
+def test_a_parameter_may_have_no_elements(make):
+    assert run(make(), torch.ones(2, 0), [torch.ones(2, 0)])[0].shape == (2, 0)

@@ -36,7 +36,7 @@ class Adam(Rule):
 
     def _rule(self, param: Tensor, grad: Tensor, slots: list[Tensor], terms: Terms, batch_dims: int) -> list[Tensor]:
         grad = self._direction(param, grad, terms["weight_decay"])
-        plain_eager = is_plain_eager(param, grad, *slots, *terms.values())
+        plain_eager = is_plain_eager(param, grad, *slots, *(() if "fused" in terms else terms.values()))
         if plain_eager and "fused" in terms and param.is_cpu and grad.is_contiguous() and param.numel():
             # With the same numbers for all members, run torch's own kernel on copies. Only rounding differs.
             new = [x.clone(memory_format=torch.contiguous_format) for x in (param, *slots)]

@@ -11,7 +11,10 @@ def is_plain_eager(*values: Value) -> bool:
     """Whether no autograd graph, transform or compiler records these, so that temporaries may be written over."""
     if is_recording() or is_transformed():
         return False
-    return not any([isinstance(x, Tensor) and (x.requires_grad or type(x) is not Tensor) for x in values])
+    for x in values:
+        if x.requires_grad if type(x) is Tensor else isinstance(x, Tensor):
+            return False
+    return True
 
 
 def root(x: Tensor, plain_eager: bool) -> Tensor:

@@ -22,7 +22,7 @@ def _require_real(name: str, param: Tensor) -> None:
 def _root_mean_square(x: Tensor, batch_dims: int) -> Tensor:
     """One number for each member, with as many dims as `x`."""
     size = math.prod(x.shape[batch_dims:])
-    norm = torch.linalg.vector_norm(x.reshape((*x.shape[:batch_dims], size)), dim=-1)
+    norm = torch.linalg.vector_norm(x.reshape((*x.shape[:batch_dims], size)), dim=batch_dims)
     return with_ndim(norm / math.sqrt(size), x.ndim)
 
 
@@ -127,7 +127,7 @@ class Muon(Rule):
         if self._adjustment == "match_rms_adamw":
             gain = 0.2 * math.sqrt(max(rows, columns))
         else:
-            gain = math.sqrt(max(1, rows / columns))
+            gain = math.sqrt(max(1, rows / max(columns, 1)))
         shrunk = add_scaled(param, terms["shrink"], param)
         return [add_scaled(shrunk, -gain * terms["lr"], change.to(param.dtype)), mean]
 
