@@ -6,6 +6,7 @@ an operator instead, once for each key. vmap hands that operator all its keys, a
 
 import dataclasses
 import itertools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -15,11 +16,13 @@ from torch.nn import Module
 
 from tdfunc import _torch
 from tdfunc.core.traverse import from_paths
-from tdfunc.errors import MismatchError, show
+from tdfunc.errors import MismatchError, show, warn
 from tdfunc.keys import Path
 from tdfunc.modules.state import distinct, module_tensors
 from tdfunc.random.arguments import as_key
-from tdfunc.random.redirect import use
+from tdfunc.random.keys import split
+from tdfunc.random.redirect import key_in_use, use
+from tdfunc.transforms.context import current
 from tdfunc.tree.frozen import FrozenTensorDict
 
 
@@ -29,6 +32,7 @@ class _Recipe:
 
     Attributes:
         kinds: The dtype, shape and device of each parameter of the first module that was made.
+        ignores_key: Whether a module had weights that look drawn, although making it drew nothing.
         traced: Whether a graph may call the operator with this recipe later.
     """
 
@@ -36,12 +40,13 @@ class _Recipe:
     trainable: bool
     default_device: torch.device
     kinds: dict[Path, tuple[torch.dtype, torch.Size, torch.device]] | None = None
+    ignores_key: bool = False
     traced: bool = False
 
     def draw(self, key: Tensor) -> list[Tensor]:
         """The parameters of one module."""
         with self.default_device, use(key):
-            module = self.make_module()
+            module, next_key = self.make_module(), key_in_use()
         found = distinct(module_tensors(module, (_torch.PARAMETERS,)))
         found = {path: x for path, x in found.items() if x.requires_grad or not self.trainable}
         kinds = {path: (x.dtype, x.shape, x.device) for path, x in found.items()}
@@ -49,7 +54,9 @@ class _Recipe:
         for path in self.kinds | kinds:
             if kinds.get(path) != self.kinds.get(path):
                 raise MismatchError(f"make_module gave modules that differ at {show(path)}. Make them all alike.")
-        return [found[path].detach() for path in self.kinds]
+        if next_key is not None and torch.equal(next_key, split(key)[1]):
+            self.ignores_key = any([not x.is_meta and bool((x != x.flatten()[:1]).any()) for x in found.values()])
+        return [found[path].detach().clone() for path in self.kinds]  # the next call may reset the same module
 
     def allocate(self, keys: Tensor) -> list[Tensor]:
         """Empty tensors for a population."""
@@ -128,4 +135,8 @@ def init(make_module: Callable[[], Module], key: Tensor, *, trainable: bool = Fa
     finally:
         if not recipe.traced:
             del _recipes[number]
+        elif current.tracer is not None:  # a jitted function keeps its watch for as long as the graph
+            weakref.finalize(current.tracer.watch, _recipes.pop, number)
+    if recipe.ignores_key:
+        warn("nn.init: make_module drew nothing, so all keys give the same weights. Make a new module inside it.")
     return from_paths(FrozenTensorDict, dict(zip(recipe.kinds or (), tensors, strict=True)), tuple(keys.shape[:-1]))

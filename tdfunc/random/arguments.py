@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tdfunc.transforms.context import is_tracing
+from tdfunc.transforms.structure import describe
 from tdfunc.typing import Shape
 
 #: One size, or a size for each dim.
@@ -17,11 +18,6 @@ ShapeLike: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 
 _KEY_DTYPES = (torch.int64, torch.int32, torch.uint32, torch.uint64)
 _FLOAT_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
-
-
-def describe(value: object) -> str:
-    """A value's type, for an error message."""
-    return f"{value.dtype}{list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
 
 
 def is_integer(x: Tensor) -> bool:

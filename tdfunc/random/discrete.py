@@ -14,7 +14,6 @@ from tdfunc.random.arguments import (
     as_real,
     as_shape,
     as_single_key,
-    describe,
     is_integer,
     require,
     result_shape,
@@ -22,6 +21,7 @@ from tdfunc.random.arguments import (
 from tdfunc.random.continuous import gumbel, unit_interval
 from tdfunc.random.keys import split
 from tdfunc.random.threefry import WORD, random_bits, unsigned
+from tdfunc.transforms.structure import describe
 from tdfunc.tree.base import Tree
 from tdfunc.typing import Shape
 
@@ -69,11 +69,17 @@ def _offsets_from_32_bits(high: Tensor, low: Tensor, span: Tensor) -> Tensor:
     return ((unsigned(high) % span * high_weight + unsigned(low) % span) & WORD) % span
 
 
-def _offsets_from_64_bits(bits: Tensor, span: Tensor) -> Tensor:
+def remainder(bits: Tensor, span: Tensor) -> Tensor:
     """`bits % span`, where the sign bit counts as 2**63."""
     half = ((bits >> 1) & (2**63 - 1)) % span
     excess = half - span + half + (bits & 1)
     return torch.where(excess < 0, excess + span, excess)
+
+
+def _offsets_from_64_bits(high: Tensor, low: Tensor, span: Tensor) -> Tensor:
+    """The same in wrapping 64-bit arithmetic, where the high word counts only for a span below 2**32."""
+    high_weight = remainder((2**32 % span) ** 2, span)
+    return remainder(remainder(high, span) * high_weight + remainder(low, span), span)
 
 
 def randint(key: Tensor, shape: ShapeLike, minval: int | Tensor, maxval: int | Tensor) -> Tensor:
@@ -102,7 +108,7 @@ def randint(key: Tensor, shape: ShapeLike, minval: int | Tensor, maxval: int | T
     narrow = _offsets_from_32_bits(upper >> 32 ^ upper, lower >> 32 ^ lower, span)
     if isinstance(least, int) and isinstance(limit, int) and least >= -(2**31) and limit <= 2**31:
         return low + narrow
-    return low + torch.where((low >= -(2**31)) & (high <= 2**31), narrow, _offsets_from_64_bits(lower, span))
+    return low + torch.where((low >= -(2**31)) & (high <= 2**31), narrow, _offsets_from_64_bits(upper, lower, span))
 
 
 def _count_rows(rows: object, name: str, axis: int) -> int:

@@ -23,6 +23,7 @@ def _kept(stream: KeyStream, input: Tensor, p: float, channels: bool = False) ->
     """Which elements, or whole channels, dropout keeps."""
     require(0 <= p <= 1, f"dropout needs a probability from 0 to 1, not {p}.")
     require(input.ndim >= 2 or not channels, "dropout of whole channels needs an input with at least 2 dims.")
+    require(not input.is_nested, "random.use has no dropout for a nested tensor. Apply it to the values().")
     shape = (*input.shape[:2], *[1] * (input.ndim - 2)) if channels else tuple(input.shape)
     return unit_interval(stream.next_key(input.device), shape, torch.float32) >= p
 

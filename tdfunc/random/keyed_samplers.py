@@ -12,7 +12,7 @@ from tdfunc import _torch
 from tdfunc.core.packed import may_be_differentiated
 from tdfunc.random.arguments import require, widest_float
 from tdfunc.random.continuous import standard_normal, unit_interval
-from tdfunc.random.discrete import permutation, randint, weighted_indices
+from tdfunc.random.discrete import permutation, randint, remainder, weighted_indices
 from tdfunc.random.on_host import draw_on_host, sample_slope
 from tdfunc.random.stream import KeyStream
 from tdfunc.random.threefry import random_bits
@@ -95,15 +95,25 @@ def _integers(key: Tensor, like: Tensor, *bounds: Any, **keywords: Any) -> Tenso
         bounds = (0, *bounds)
     low = bounds[0] if bounds else keywords.get("from", keywords.get("low", 0))
     high = bounds[1] if len(bounds) > 1 else keywords.get("to", keywords.get("high"))
-    if like.is_floating_point():
-        most = int(2 / torch.finfo(like.dtype).eps)
-    else:
-        least, most = (0, 1) if like.dtype == torch.bool else (torch.iinfo(like.dtype).min, torch.iinfo(like.dtype).max)
-        require((low >= least) & (high is None or high - 1 <= most), f"the bounds do not fit in {like.dtype}.")
+    least, most = _exact_range(like.dtype)
     high = most + 1 if high is None else high
-    if isinstance(high, int) and (low, high) == (0, 2**63):
-        return random_bits(key, tuple(like.shape), wide=True) & (2**63 - 1)
-    return randint(key, tuple(like.shape), low, high)
+    if like.is_floating_point():  # as in torch, large numbers are rounded
+        least, most = int(torch.finfo(like.dtype).min), int(torch.finfo(like.dtype).max)
+    require((low >= least) & (high - 1 <= most), f"the bounds do not fit in {like.dtype}.")
+    if not isinstance(high - low, int) or high - low <= 2**16:
+        return randint(key, tuple(like.shape), low, high)
+    bits = random_bits(key, tuple(like.shape), wide=True)  # over more numbers, JAX's way favours the low ones
+    if high - low in (2**63, 2**64):
+        return bits if high - low == 2**64 else (bits & (2**63 - 1)) + low
+    require(high - low < 2**63, "the bounds must be less than 2**63 apart.")
+    return remainder(bits, bits.new_full((), high - low)) + low
+
+
+def _exact_range(dtype: torch.dtype) -> tuple[int, int]:
+    """The first and the last of the whole numbers that a dtype holds with no gaps."""
+    if dtype.is_floating_point:
+        return -int(2 / torch.finfo(dtype).eps), int(2 / torch.finfo(dtype).eps)
+    return (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
 
 
 def _filled(fill: Filler, stream: KeyStream, like: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -140,6 +150,7 @@ def _randint_like(stream: KeyStream, input: Tensor, *bounds: Any, **options: Any
 
 def _randperm(stream: KeyStream, n: int, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
     like = torch.empty(n, dtype=dtype or torch.int64, **options)
+    require(n - 1 <= _exact_range(like.dtype)[1], f"the numbers below {n} do not fit in {like.dtype}.")
     return _filled(lambda key, like: permutation(key, like.shape[0]), stream, like)
 
 
@@ -189,8 +200,10 @@ def _gamma(stream: KeyStream, input: Tensor) -> Tensor:
 
 
 def _dirichlet(stream: KeyStream, input: Tensor) -> Tensor:
-    gammas, limits = _gamma(stream, input.detach().to(widest_float(input.device))), torch.finfo(input.dtype)
-    return (gammas / gammas.sum(-1, keepdim=True)).to(input.dtype).clamp(limits.tiny, 1 - limits.eps / 2)
+    # Gamma draws underflow for a small concentration a, so take logarithms: Gamma(a) = Gamma(a + 1) * U ** (1 / a).
+    wide, limits = input.detach().to(widest_float(input.device)), torch.finfo(input.dtype)
+    logs = _gamma(stream, wide + 1).log() + _open_fractions(stream.next_key(input.device), wide).log() / wide
+    return logs.softmax(-1).to(input.dtype).clamp(limits.tiny, 1 - limits.eps / 2)
 
 
 def differentiable_dirichlet(concentration: Tensor) -> Tensor:

@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdfunc.random.arguments import ShapeLike, as_key, as_shape, describe, is_integer, require
+from tdfunc.random.arguments import ShapeLike, as_key, as_shape, is_integer, require
 from tdfunc.random.threefry import WORD, few_bits, random_bits, threefry
+from tdfunc.transforms.structure import describe
 from tdfunc.typing import Device
 
 _WORD_SHIFTS = np.array([32, 0])
@@ -58,7 +59,7 @@ def split(key: Tensor, num: ShapeLike = 2) -> Tensor:
         num: How many keys to make, or their batch shape. The first keys are the same for any number.
 
     Returns:
-        Keys, in a tensor of shape `[*key.shape[:-1], num, 2]`.
+        Keys, in a tensor with the batch dims of `key`, then `num`, and a last dim of 2.
     """
     key, shape = as_key(key), as_shape(num, "num")
     if (bits := few_bits(key, shape, wide=True)) is not None:

@@ -35,6 +35,8 @@ def _draw_like(sampler: Callable[[Tensor, Shape, torch.dtype], Tensor], key: Ten
     def draw(path: Path, leaf: Tensor) -> Tensor:
         if not leaf.is_floating_point() or leaf.dtype.itemsize < 2:
             raise TypeError(f"a {leaf.dtype} leaf cannot hold noise. Convert it, or exclude this key.")
+        if leaf.is_nested:
+            raise TypeError("a nested tensor has no one shape to draw. Draw for its values(), or exclude this key.")
         if leaf.shape[: len(batch)] != batch:
             raise ValueError(
                 f"a batch of {list(batch)} keys needs leaves whose shapes start with it, not {list(leaf.shape)}."

@@ -21,6 +21,7 @@ from tdfunc.random.keyed_samplers import INITIALIZERS, SAMPLERS, differentiable_
 from tdfunc.random.stream import KeyStream
 from tdfunc.transforms.context import current, opened
 from tdfunc.transforms.rerouting import ReroutedFunction, body_of
+from tdfunc.tree.base import Tree
 
 _STAND_INS = SAMPLERS | LAYERS
 _dirichlet = ReroutedFunction(_torch.DirichletFunction, differentiable_dirichlet)
@@ -60,9 +61,16 @@ class _Redirect(TorchFunctionMode):
         self.stream, self.guard = stream, guard
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        if torch.compiler.is_compiling():  # some versions of torch.compile would trace this, and miss stand-ins
+            return torch.compiler.disable(self._call)(func, types, args, kwargs or {})
+        return self._call(func, types, args, kwargs or {})
+
+    def _call(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         self.stream.check_writes()
         if (stand_in := _stand_in_for(func)) is not None:
+            if trees := [kind for kind in types if issubclass(kind, Tree)]:
+                with self:  # a tree calls the function again for each leaf
+                    return trees[0].__torch_function__(func, types, args, kwargs)
             with _torch.suspended(self.guard):
                 return self._draw(func, stand_in, args, dict(kwargs))
         if func in _BODIES:

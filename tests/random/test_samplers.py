@@ -70,7 +70,8 @@ def test_other_dtypes_and_wide_integers_as_in_jax(name):
     with jax.enable_x64():
         ours, theirs = random.key(2**40 + 3), jax.random.key(2**40 + 3)
         assert random.uniform(ours, (300,), dtype).tolist() == jax.random.uniform(theirs, (300,), name).tolist()
-        assert random.randint(ours, (9,), -5, 2**62).tolist() == jax.random.randint(theirs, (9,), -5, 2**62).tolist()
+        for bounds in [(-5, 2**62), (2**40, 2**40 + 1000), (-(2**33), -(2**32) - 7), (5, 2**32 + 5)]:
+            assert random.randint(ours, (9,), *bounds).tolist() == jax.random.randint(theirs, (9,), *bounds).tolist()
         want = torch.tensor(jax.random.normal(theirs, (300,), name).tolist(), dtype=dtype)
     assert_close(random.normal(ours, (300,), dtype), want, rtol=max(2 * torch.finfo(dtype).eps, 1e-9), atol=0)
 

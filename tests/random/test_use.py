@@ -1,9 +1,12 @@
 """torch's own sampling inside `random.use`: its distributions, its purity, and what it refuses."""
 
 import concurrent.futures
+import functools
+import gc
 import math
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
@@ -335,3 +338,60 @@ def test_eager_draws_load_no_compiler():
         assert "torch._dynamo" not in sys.modules and "torch._inductor" not in sys.modules
     """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_a_sampler_takes_a_tree():
+    tree = tdfunc.freeze({"a": torch.zeros(3), "b": torch.zeros(2)})
+    expected = keyed(lambda: tdfunc.freeze({"a": torch.randn(3), "b": torch.randn(2)}))
+    tdfunc.testing.assert_close(vmap(keyed(lambda: torch.randn_like(tree)))(KEYS), vmap(expected)(KEYS))
+
+
+def test_integers_from_a_wide_range_are_even():
+    drawn = keyed(lambda: torch.randint(-(2**29), 2**30, (N,)))(KEY)
+    assert_close(torch.bincount(drawn // 2**29 + 1) / N, torch.full((3,), 1 / 3), atol=0.03, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda: torch.randperm(500, dtype=torch.int8),
+        lambda: torch.randperm(5000, dtype=torch.float16),
+        lambda: torch.randint(2**20, (3,), dtype=torch.float16),
+    ],
+)
+def test_integers_that_do_not_fit_their_dtype_are_refused(draw):
+    with pytest.raises(ValueError, match="do not fit"):
+        keyed(draw)(KEY)
+
+
+def test_a_dirichlet_with_tiny_concentrations_lands_in_the_corners():
+    drawn = keyed(lambda: dist.Dirichlet(torch.tensor([1e-5, 3e-5])).sample((N,)))(KEY)
+    assert (drawn.amax(-1) > 0.99).float().mean() > 0.99
+    assert_close(drawn.mean(0), torch.tensor([0.25, 0.75]), atol=0.03, rtol=0)
+
+
+def test_init_may_reset_one_module_again_and_again():
+    layer = nn.Linear(2, 2)
+    population = init(lambda: layer.apply(nn.Linear.reset_parameters), KEYS)
+    tdfunc.testing.assert_close(population, init(lambda: nn.Linear(2, 2), KEYS))
+
+
+@pytest.mark.filterwarnings("error")
+def test_init_warns_if_the_weights_ignore_the_key():
+    layer = nn.Linear(2, 2)
+    with pytest.warns(UserWarning, match="drew nothing"):
+        init(lambda: layer, KEYS)
+    assert init(lambda: nn.LayerNorm(2), KEYS)["weight"].eq(1).all()
+
+
+def test_a_jitted_init_lets_go_of_make_module():
+    def make():
+        return nn.Linear(2, 2)
+
+    jitted, alive = tdfunc.jit(functools.partial(init, make), compile=False), weakref.ref(make)
+    for key in KEYS:
+        gc.collect()
+        tdfunc.testing.assert_close(jitted(key), init(make, key))
+    del jitted, make
+    gc.collect(), gc.collect()
+    assert alive() is None
