@@ -97,8 +97,8 @@ class Binding:
         layer = replaced[id(module)] = object.__new__(type(module))
         self.layers.append(layer)
         names = []
-        for name, value in state.items():
-            if name not in STANDARD and type(value) not in ATOMS and not _is_sizes(value):
+        for name in state:
+            if name not in STANDARD and type(value := state[name]) not in ATOMS and not _is_sizes(value):
                 names.append(name)
         for name in HOOKS:
             if state[name]:

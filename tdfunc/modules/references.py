@@ -1,6 +1,5 @@
 """Pointing what a copied module holds (methods, closures, lists, helper objects) at the copy."""
 
-import dis
 import functools
 import gc
 import logging
@@ -15,6 +14,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from tdfunc import _torch
+from tdfunc.transforms.bytecode import names_used_by
 
 #: Types whose values hold nothing.
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size})
@@ -45,16 +45,10 @@ class Refused:
     __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rmatmul__ = _refuse
 
 
-@functools.lru_cache(maxsize=1024)
-def _globals_of(code: CodeType, opname: str = "LOAD_GLOBAL") -> frozenset[str]:
-    names = frozenset(op.argval for op in dis.get_instructions(code) if op.opname == opname)
-    return names.union(*[_globals_of(inner, opname) for inner in code.co_consts if isinstance(inner, CodeType)])
-
-
 def _named_globals(fn: FunctionType) -> dict[str, Any]:
     """The modules and tensors that a function reads from its globals."""
-    scope = fn.__globals__
-    return {name: scope[name] for name in _globals_of(fn.__code__) if isinstance(scope.get(name), (Module, Tensor))}
+    scope, names = fn.__globals__, names_used_by(fn.__code__, "LOAD_GLOBAL")
+    return {name: scope[name] for name in names if isinstance(scope.get(name), (Module, Tensor))}
 
 
 def _referents(value: Any) -> list[Any]:
@@ -240,7 +234,7 @@ class Rebinder:
         if (inner := _torch.uncompiled(fn)) is not fn:
             return self.rebind(inner, name)
         scope = {key: self.rebind(x, name) for key, x in _named_globals(fn).items() if self.leads_back(x)}
-        if scope and _globals_of(fn.__code__, "STORE_GLOBAL"):
+        if scope and names_used_by(fn.__code__, "STORE_GLOBAL"):
             return _refusal(fn, name)
         old = fn.__closure__ or ()
         new = [self.copies.setdefault(id(cell), CellType()) if self.leads_back(cell) else cell for cell in old]

@@ -95,3 +95,18 @@ def test_running_statistics_for_each_sample(kind, recorded):
         alone = NORMS[kind]()
         score(alone(x)).backward()
         assert_close((grads[i]["weight"], flat(state[i])), (alone.weight.grad, dict(alone.named_buffers())))
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("weight_norm", [nn.utils.weight_norm, nn.utils.parametrizations.weight_norm])
+@pytest.mark.parametrize("mapped", [False, True])
+def test_weight_norm_under_plain_autograd(weight_norm, mapped):
+    layer, x = weight_norm(nn.Linear(3, 2).double()), torch.randn(4, 3, dtype=torch.float64)
+    params = dict(layer.named_parameters())
+
+    def run(*tensors):
+        forward = lambda x: call(layer, dict(zip(params, tensors, strict=True)), x)  # noqa: E731
+        return tdfunc.vmap(forward)(x) if mapped else forward(x)
+
+    assert torch.autograd.gradgradcheck(run, tuple(params.values()))
+    assert mapped or torch.equal(run(*params.values()), layer(x))

@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import batch_norm, embedding, linear, normalize
+from torch.nn.utils.parametrize import ParametrizationList
+from torch.nn.utils.weight_norm import WeightNorm
 
 from tdfunc import _torch
 from tdfunc.modules.vmap_rules.checkpoints import allow_requires_grad, run_without_checkpoints
 from tdfunc.modules.vmap_rules.recurrent import KERNELS
-from tdfunc.modules.vmap_rules.second_order import SECOND_ORDER
+from tdfunc.modules.vmap_rules.second_order import SECOND_ORDER, WEIGHT_NORM
 from tdfunc.transforms.autocast import AUTOCAST, is_autocasting
 from tdfunc.transforms.rerouting import Rerouted, StandIns
 from tdfunc.transforms.structure import tensors_of
@@ -136,9 +138,9 @@ def is_plain(layer: nn.Module) -> bool:
     return type(layer).__module__ in _PLAIN and not isinstance(layer, nn.MultiheadAttention)
 
 
-def _is_recorded(value: Any) -> bool:
-    """Whether ordinary autograd follows `value`, outside all transforms."""
-    return isinstance(value, Tensor) and (torch.compiler.is_compiling() or torch.func.debug_unwrap(value).requires_grad)
+def _is_recorded(x: Tensor) -> bool:
+    """Whether ordinary autograd follows `x`, outside all transforms."""
+    return torch.compiler.is_compiling() or torch.func.debug_unwrap(x).requires_grad
 
 
 def _is_second_order(layers: list[nn.Module], inputs: Any) -> bool:
@@ -146,12 +148,13 @@ def _is_second_order(layers: list[nn.Module], inputs: Any) -> bool:
     levels = _torch.derivative_levels()
     if levels != 1 or torch.compiler.is_compiling():
         return levels > 0
-    own = [x for layer in layers for table in (_torch.PARAMETERS, _torch.BUFFERS) for x in vars(layer)[table].values()]
     args, kwargs = inputs
-    given = [
-        x for value in (*args, *kwargs.values()) for x in ([value] if type(value) is Tensor else tensors_of(value))
-    ]
-    return any(map(_is_recorded, own + given))
+    tensors = []
+    for value in (*args, *kwargs.values()):
+        tensors += [value] if type(value) is Tensor else tensors_of(value)
+    for layer in layers:
+        tensors += [*layer.__dict__[_torch.PARAMETERS].values(), *layer.__dict__[_torch.BUFFERS].values()]
+    return any([x is not None and torch.func.debug_unwrap(x).requires_grad for x in tensors])
 
 
 @_torch.untraced
@@ -174,16 +177,27 @@ def _adapt_layer(layer: nn.Module) -> None:
         _replace_forward(layer, _instance_norm)
 
 
+def _may_be_weight_norm(layer: nn.Module) -> bool:
+    hooks = layer.__dict__[_torch.FORWARD_PRE_HOOKS].values()
+    return type(layer) is ParametrizationList or any([isinstance(hook, WeightNorm) for hook in hooks])
+
+
 def adapt(layers: list[nn.Module], inputs: Any, entry: Callable[..., Any]) -> Callable[..., Any]:
     """Prepare the copies of a module's layers for one call, and return what to call in place of `entry`.
 
     `inputs` has the call's arguments and keywords. `entry` is the copy of the root, or a method of it.
     """
+    plain, has_weight_norm = entry is layers[0], False
     for layer in layers:
-        keep_unflattened(layer)
+        if isinstance(layer, (nn.RNNBase, ParametrizationList)) or layer.__dict__[_torch.FORWARD_PRE_HOOKS]:
+            keep_unflattened(layer)
+            has_weight_norm = has_weight_norm or _may_be_weight_norm(layer)
+    compiling = torch.compiler.is_compiling()
+    if has_weight_norm and torch.is_grad_enabled() and not compiling:  # plain autograd may differentiate twice too
+        entry = functools.partial(_rerouted, WEIGHT_NORM, entry)
     if not _torch.is_transformed():
         return entry
-    plain, autocasts, compiling = entry is layers[0], is_autocasting(), torch.compiler.is_compiling()
+    autocasts = is_autocasting()
     for layer in layers:
         kind, state = type(layer), layer.__dict__
         if "forward" in state or state[_torch.FORWARD_PRE_HOOKS] or state[_torch.FORWARD_HOOKS]:

@@ -57,20 +57,25 @@ def _group_norm(input: Tensor, num_groups: int, weight: Any = None, bias: Any = 
 def _weight_norm(direction: Tensor, length: Tensor, dim: int = 0) -> Tensor:
     others = [d for d in range(direction.ndim) if dim == -1 or d != dim % direction.ndim]  # -1 means all dims here
     norms = torch.linalg.vector_norm(direction, dim=others, keepdim=True) if others else direction.abs()
-    return direction * (length / norms)
+    weight = direction * (length / norms)
+    if _torch.is_transformed():
+        return weight
+    exact = _torch.weight_norm(direction.detach(), length.detach(), dim)  # the module's own values, to the last bit
+    return exact + (weight - weight.detach()).to(exact.dtype)
 
 
 def _activation(formula: Callable[[Tensor], Tensor], input: Tensor, inplace: bool = False) -> Tensor:
     return input.copy_(formula(input.clone())) if inplace else formula(input)
 
 
+WEIGHT_NORM: StandIns = {_torch.weight_norm: _weight_norm}
 SECOND_ORDER: StandIns = {
     torch.layer_norm: _layer_norm,
     functional.layer_norm: _layer_norm,
     functional.batch_norm: _by_channel(functional.batch_norm, [0], "training"),
     functional.instance_norm: _by_channel(functional.instance_norm, [], "use_input_stats"),
     functional.group_norm: _group_norm,
-    _torch.weight_norm: _weight_norm,
+    **WEIGHT_NORM,
     functional.scaled_dot_product_attention: functools.partial(plain_attention, functional.dropout),
     functional.hardsigmoid: functools.partial(_activation, lambda x: functional.relu6(x + 3) / 6),
     functional.silu: functools.partial(_activation, lambda x: x * x.sigmoid()),
