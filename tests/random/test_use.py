@@ -395,3 +395,10 @@ def test_a_jitted_init_lets_go_of_make_module():
     del jitted, make
     gc.collect(), gc.collect()
     assert alive() is None
+
+
+def test_nested_tensors_are_refused_with_a_remedy():
+    rows = torch.nested.nested_tensor([torch.ones(2, 2), torch.ones(3, 2)], layout=torch.jagged)
+    for draw in (keyed(functional.dropout), random.normal_like):
+        with pytest.raises((TypeError, ValueError), match=r"values\(\)"):
+            draw(KEY, rows)

@@ -145,16 +145,21 @@ def _is_recorded(x: Tensor) -> bool:
 
 def _is_second_order(layers: list[nn.Module], inputs: Any) -> bool:
     """Whether the gradient that a transform takes of this call may be differentiated again."""
-    levels = _torch.derivative_levels()
-    if levels != 1 or torch.compiler.is_compiling():
-        return levels > 0
-    args, kwargs = inputs
-    tensors = []
-    for value in (*args, *kwargs.values()):
-        tensors += [value] if type(value) is Tensor else tensors_of(value)
+    if torch.compiler.is_compiling():
+        return _torch.derivative_levels() > 0
+    (args, kwargs), tensors = inputs, []
     for layer in layers:
         tensors += [*layer.__dict__[_torch.PARAMETERS].values(), *layer.__dict__[_torch.BUFFERS].values()]
-    return any([x is not None and torch.func.debug_unwrap(x).requires_grad for x in tensors])
+    for value in (*args, *kwargs.values()):
+        tensors += [value] if type(value) is Tensor else tensors_of(value)
+    tensors = [x for x in tensors if x is not None]
+    if any([torch.func.debug_unwrap(x).requires_grad for x in tensors]):  # autograd counts as one derivative
+        return _torch.derivative_levels() > 0
+    # Counting the transforms is slow, and needless for a single one, or for two of which one is a vmap.
+    depth = _torch.transform_level()
+    if depth == 1 or (depth == 2 and any(map(_torch.is_vmapped, tensors))):
+        return False
+    return _torch.derivative_levels() > 1
 
 
 @_torch.untraced
