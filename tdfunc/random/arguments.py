@@ -11,18 +11,13 @@ from torch import Tensor
 
 from tdfunc.transforms.context import is_tracing
 from tdfunc.transforms.structure import describe
-from tdfunc.typing import Shape
+from tdfunc.typing import Device, Shape
 
 #: One size, or a size for each dim.
 ShapeLike: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 
 _KEY_DTYPES = (torch.int64, torch.int32, torch.uint32, torch.uint64)
 _FLOAT_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
-
-
-def is_integer(x: Tensor) -> bool:
-    """Whether a tensor holds whole numbers, and not booleans."""
-    return not (x.is_floating_point() or x.is_complex() or x.dtype == torch.bool)
 
 
 def as_key(key: object) -> Tensor:
@@ -86,6 +81,17 @@ def as_real(value: object, name: str, dtype: torch.dtype, key: Tensor) -> Tensor
     if isinstance(value, numbers.Real):
         return torch.full((), float(value), dtype=torch.float64, device="cpu").to(dtype).to(key.device)
     raise TypeError(f"{name} is a real number or tensor, not {describe(value)}. Convert it with torch.as_tensor.")
+
+
+def as_int64(value: object, name: str, device: Device | None) -> Tensor:
+    """An integer or a tensor of them, in int64. An int from 2**63 on keeps its 64 bits, and so turns negative."""
+    if isinstance(value, Tensor) and not (value.is_floating_point() or value.is_complex() or value.dtype is torch.bool):
+        return value.to(device=device, dtype=torch.int64)
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} is an int or an integer tensor, not {describe(value)}.")
+    number = int(value)
+    require(-(2**63) <= number < 2**64, f"{name} must fit in 64 bits, and {number} does not.")
+    return torch.full((), number - 2**64 if number >= 2**63 else number, dtype=torch.int64, device=device)
 
 
 def result_shape(key: Tensor, shape: ShapeLike | None, verb: str, **parameters: Tensor) -> Shape:

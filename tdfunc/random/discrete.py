@@ -10,11 +10,11 @@ from torch import Tensor
 from tdfunc.random.arguments import (
     ShapeLike,
     as_float_dtype,
+    as_int64,
     as_key,
     as_real,
     as_shape,
     as_single_key,
-    is_integer,
     require,
     result_shape,
 )
@@ -54,15 +54,6 @@ def bernoulli(key: Tensor, p: float | Tensor = 0.5, shape: ShapeLike | None = No
     return unit_interval(key, shape, dtype) < chance
 
 
-def _as_bound(value: object, name: str, key: Tensor) -> Tensor:
-    if isinstance(value, Tensor) and is_integer(value):
-        return value.to(key.device, torch.int64)
-    if not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} is an int or an integer tensor, not {describe(value)}.")
-    require(-(2**63) <= int(value) < 2**63, f"{name} must fit in int64, and {value} does not.")
-    return torch.full((), int(value), dtype=torch.int64, device=key.device)
-
-
 def _offsets_from_32_bits(high: Tensor, low: Tensor, span: Tensor) -> Tensor:
     """The remainder of a number with two words, in the wrapping 32-bit arithmetic that JAX uses."""
     high_weight = ((2**16 % span) ** 2 & WORD) % span
@@ -98,9 +89,10 @@ def randint(key: Tensor, shape: ShapeLike, minval: int | Tensor, maxval: int | T
         An int64 tensor on the key's device.
     """
     key = as_key(key)
-    low, high = _as_bound(minval, "minval", key), _as_bound(maxval, "maxval", key)
+    low, high = as_int64(minval, "minval", key.device), as_int64(maxval, "maxval", key.device)
     shape = result_shape(key, shape, "randint", minval=low, maxval=high)
     least, limit = [x if isinstance(x, Tensor) else int(x) for x in (minval, maxval)]
+    require(all([x < 2**63 for x in (least, limit) if isinstance(x, int)]), "the bounds of randint must fit in int64.")
     ordered = (low < high) & (high - low > 0) if isinstance(least - limit, Tensor) else 0 < limit - least < 2**63
     require(ordered, "randint needs minval < maxval, with a difference below 2**63.")
     span = (high - low).clamp(min=1)  # unchecked bounds must not divide by zero

@@ -1,27 +1,14 @@
 """Making keys from seeds and from other keys."""
 
-import numbers
-
 import numpy as np
 import torch
 from torch import Tensor
 
-from tdfunc.random.arguments import ShapeLike, as_key, as_shape, is_integer, require
+from tdfunc.random.arguments import ShapeLike, as_int64, as_key, as_shape, require
 from tdfunc.random.threefry import WORD, few_bits, random_bits, threefry
-from tdfunc.transforms.structure import describe
 from tdfunc.typing import Device
 
 _WORD_SHIFTS = np.array([32, 0])
-
-
-def _as_int64(value: object, name: str, device: Device | None) -> Tensor:
-    if isinstance(value, Tensor) and is_integer(value):
-        return value.to(device=device, dtype=torch.int64)
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} is an int or an integer tensor, not {describe(value)}.")
-    number = int(value)
-    require(-(2**63) <= number < 2**64, f"{name} must fit in 64 bits, and {number} does not.")
-    return torch.full((), number - 2**64 if number >= 2**63 else number, dtype=torch.int64, device=device)
 
 
 def _as_keys(bits: Tensor) -> Tensor:
@@ -41,7 +28,7 @@ def key(seed: int | Tensor, *, device: Device | None = None) -> Tensor:
     Returns:
         An int64 tensor whose last dim is 2.
     """
-    seeds = _as_int64(seed, "a seed", device)
+    seeds = as_int64(seed, "a seed", device)
     # JAX reads a small negative seed as 32 bits, so its high word is zero.
     high = torch.where((seeds < 0) & (seeds >= -(2**31)), 0, (seeds >> 32) & WORD)
     return torch.stack([high, seeds & WORD], -1)
@@ -81,7 +68,7 @@ def fold_in(key: Tensor, data: int | Tensor) -> Tensor:
         A key for each pair of a key and a number.
     """
     key = as_key(key)
-    counters = _as_int64(data, "data", key.device)
+    counters = as_int64(data, "data", key.device)
     checked = counters if isinstance(data, Tensor) else int(data)
     require((checked >= -(2**31)) & (checked < 2**32), "data must fit in 32 bits. Fold in its halves one by one.")
     if any([n != m and 1 not in (n, m) for n, m in zip(key.shape[-2::-1], counters.shape[::-1], strict=False)]):
