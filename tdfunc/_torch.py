@@ -251,6 +251,12 @@ def as_saved(tensor: Tensor) -> Tensor:
         return wrap_for_grad(tensor, level)
 
 
+#: The check behind `torch.distributions`, which `jit` puts off until there are values.
+is_all_true = torch._is_all_true
+#: Whether a tensor stands for zeros and has no memory, as some gradients do.
+is_zero_tensor = Tensor._is_zerotensor
+
+
 def schema_of(op: Any) -> Any:
     """The declared arguments and results of one of torch's operations."""
     return op._schema

@@ -62,7 +62,7 @@ class Joining(Writable):
 
     def where(
         self,
-        condition: Tensor | Node,
+        condition: Tensor | Node | bool,
         other: object,
         *,
         pad: complex | None = None,

@@ -13,7 +13,7 @@ from torch import Tensor
 from tdfunc import _torch
 from tdfunc.transforms import context, traced_loops
 from tdfunc.transforms.jit.errors import CannotLoop
-from tdfunc.transforms.jit.graph import Buffer, View, pruned, tensors_in
+from tdfunc.transforms.jit.graph import Buffer, View, pruned, tensors_among
 from tdfunc.transforms.jit.layers import layers_of
 from tdfunc.transforms.jit.recorder import Recorder, declaring_its_writes, draws, fills_its_storage, written_tensors
 from tdfunc.transforms.jit.replay import Replay
@@ -81,7 +81,7 @@ class _Tape(Recorder):
         if (
             op.namespace == "profiler"
             or draws(op, args, kwargs)
-            or not all(map(_is_ordinary, tensors_in([args, kwargs])))
+            or not all(map(_is_ordinary, tensors_among([args, kwargs])))
         ):
             return self._run_unrecorded(op, args, kwargs)
         return self.record(op, args, kwargs)

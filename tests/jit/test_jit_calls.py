@@ -372,3 +372,66 @@ def test_state_that_the_function_does_not_read_causes_no_trace(monkeypatch):
     trainer.rate = -7.0
     trainer.train_once()
     assert trainer.params.tolist() == [1, 1] and len(traces) == 2
+
+
+def test_attributes_that_appear_late_or_hide_a_default_are_followed():
+    class Layer(torch.nn.Module):
+        scale, shift = 1.0, None
+
+        def forward(self, x):
+            if self.shift is None:
+                self.shift = 2.0
+            return x * self.scale * len(enabled) + self.shift
+
+    layer, enabled, x = Layer(), {"a"}, torch.ones(1)
+    f = replayed(layer)
+    for change in [
+        lambda: setattr(layer, "shift", 3.0),
+        lambda: setattr(layer, "scale", 5.0),
+        lambda: enabled.add("b"),
+    ]:
+        f(x)
+        change()
+        assert f(x) == layer(x)
+
+
+@both_backends
+def test_a_row_at_a_traced_position_is_a_view(compile):
+    def f(table, i, j):
+        table = table * 2
+        row, corner = table[i], table[j][i]
+        table[i][j] += 1
+        table[:, j].mul_(3)
+        row[:2].sub_(5)
+        table[j] += table[i]
+        return table, row, corner
+
+    arguments = torch.randn(3, 3), torch.tensor(0), torch.tensor(-1)
+    check(f, *arguments, compile=compile)
+    check(tdfunc.grad(lambda *args: sum(x.sum() for x in f(*args))), *arguments, compile=compile)
+
+
+def test_gradients_that_are_zeros_without_memory():
+    w = torch.tensor([1.0, -2.0], requires_grad=True)
+    assert not torch.autograd.grad(tdfunc.jit(torch.sin)(w).sgn().sum(), w)[0].any()
+
+
+def test_constants_keep_their_values():
+    def f(x):
+        scratch, parts = np.zeros(300), []
+        for i in range(3):
+            scratch[:] = i
+            parts.append(torch.tensor(scratch))
+        grown = torch.full((2,), 0.1)
+        for _ in range(30):
+            grown = grown + 0.1 * grown * (1 - grown)
+        return parts, grown, x / 2**63, torch.tensor([x, 0.1]), x.new_tensor([x, 0.1])
+
+    got = check(f, torch.tensor(1e19, dtype=torch.float64), compile=True)
+    assert got[3][1] == 0.1
+
+
+@pytest.mark.parametrize("fn", [lambda x: x.to(torch.uint8) % 256, lambda x: torch.nn.functional.one_hot(x, 2)])
+def test_values_that_torch_refuses_are_refused(fn):
+    with pytest.raises((RuntimeError, ValueError)):
+        tdfunc.jit(fn)(torch.tensor([2]))

@@ -34,6 +34,29 @@ def test_scan_over_trees(dim, reverse):
     assert_close(ys, want_ys)
 
 
+def test_buffers_that_nested_loops_update_in_place():
+    def fill(buffer, values):
+        def write(buffer, value):
+            return buffer.index_put((value.long() % 5,), buffer.sum() + value), buffer[0]
+
+        inner = tdfunc.scan(write, buffer, values)
+        return inner[0], (inner[1], inner[0][1])
+
+    def f(buffer, values):
+        return tdfunc.scan(fill, buffer, values), tdfunc.scan(lambda b, v: (fill(b, v)[0], b), buffer * 2, values)
+
+    check(f, torch.randn(5), torch.rand(3, 4) * 9, compile=True)
+
+
+def test_a_gradient_through_a_body_that_assigns_to_a_slice():
+    def step(carry, x):
+        carry = carry.clone()
+        carry[0] = x
+        return carry.sin(), None
+
+    check(tdfunc.grad(lambda w: tdfunc.scan(step, w, w)[0].sum()), torch.randn(3))
+
+
 def test_a_number_takes_the_type_of_the_body():
     xs = torch.ones(3, 2, dtype=torch.float64)
     check(lambda xs: tdfunc.scan(lambda c, x: (c + x, c), 0.1, xs), xs)

@@ -68,6 +68,7 @@ PLAIN = {
     "cumsum": lambda a, b, run: a.cumsum(1).flip(0),
     "detach": lambda a, b, run: a.detach() * b.cos(),
     "add in place": lambda a, b, run: (a + b).mT.mul_(0.5).add_(b),
+    "assign a row": lambda a, b, run: written(lambda x, y: x.__setitem__(0, y[1] * 2))(a + b, b, run),
     "write a view": lambda a, b, run: written(lambda x, y: x[1:, 2].copy_(y[0, :3]))(a + b, b, run),
 }
 NESTING = {

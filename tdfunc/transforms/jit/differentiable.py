@@ -26,6 +26,8 @@ _tracing_backward = threading.RLock()
 
 def as_input(x: Tensor) -> Tensor:
     """`x` as a program takes it: contiguous, and with its values as they are in memory."""
+    if _torch.is_zero_tensor(x):
+        return torch.zeros(x.shape, dtype=x.dtype, device=x.device)
     if x.is_contiguous() and not x.is_conj() and not x.is_neg():
         return x
     return x.detach().resolve_conj().resolve_neg().contiguous()
@@ -65,7 +67,13 @@ class Differentiable:
         """The program for when just these outputs have a gradient."""
         with _tracing_backward:
             if (*is_given, create_graph) not in self._backward_passes:
-                self._backward_passes[*is_given, create_graph] = _BackwardPass(self, is_given, create_graph)
+                try:
+                    self._backward_passes[*is_given, create_graph] = _BackwardPass(self, is_given, create_graph)
+                except CannotTrace as reason:
+                    message = (
+                        f"tdfunc.jit cannot trace this function's backward pass, since {reason}. Call it without jit."
+                    )
+                    raise RuntimeError(message) from None
             return self._backward_passes[*is_given, create_graph]
 
 

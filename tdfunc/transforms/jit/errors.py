@@ -52,7 +52,8 @@ def value_was_read() -> NeedsValues:
     return NeedsValues(
         f"inside tdfunc.jit a tensor has no values that Python could read, but this line needs them:\n  {user_line()}\n"
         "For a branch use tdfunc.cond or torch.where, and for a loop tdfunc.while_loop or tdfunc.scan. To print or "
-        "convert a tensor, return it. To use a value as a size or a setting, pass it as a Python number."
+        "convert a tensor, return it. For x[i : i + n], use x[i + torch.arange(n)]. To use a value as a size or a "
+        "setting, pass it as a Python number."
     )
 
 

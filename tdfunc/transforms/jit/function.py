@@ -86,6 +86,8 @@ class _Cache:
             watch.add(self.fn, self.name)
             for value in signature.objects:
                 watch.add(value, type(value).__name__)
+            for kind in _classes_among(signature.key):  # for the methods of tensorclasses and the like
+                watch.add(kind, kind.__name__)
             try:
                 entry = _Entry(watch, Trace(self.fn, call, signature, watch, self.compile))
             except CannotTrace as reason:
@@ -112,6 +114,12 @@ class _Cache:
                     f"tdfunc.jit: {self.name} has been traced {MANY_TRACES} times because {cause} keeps changing. "
                     "Pass what changes as a tensor argument, and keep its shape and dtype the same."
                 )
+
+
+def _classes_among(key: object) -> list[type]:
+    if isinstance(key, (list, tuple)):
+        return [kind for part in key for kind in _classes_among(part)]
+    return [key] if isinstance(key, type) else []
 
 
 def _key_of(value: object) -> list[object]:

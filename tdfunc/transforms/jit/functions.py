@@ -3,14 +3,16 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from tdfunc import _torch
 from tdfunc.transforms.jit import errors
-from tdfunc.transforms.jit.graph import map_arguments, tensors_in
+from tdfunc.transforms.jit.graph import map_arguments, tensors_among
 from tdfunc.transforms.jit.layers import at_level, kind_of
+from tdfunc.transforms.jit.positions import set_item
 
 if TYPE_CHECKING:
     from tdfunc.transforms.jit.tracer import Tracer
@@ -35,7 +37,10 @@ class TracedFunctions(TorchFunctionMode):
         if values is None:
             raise RuntimeError(*errors.value_was_read().args)
         with _torch.plain_kernels(), _torch.without_transforms():
-            return func(values, *args[1:], **kwargs)
+            result = func(values, *args[1:], **kwargs)
+        if isinstance(result, np.ndarray):
+            result.flags.writeable = False  # it is a copy, so a write would not reach the tensor
+        return result
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
@@ -50,22 +55,36 @@ class TracedFunctions(TorchFunctionMode):
             return func(*args, **kwargs)
         given = args[0] if args else None
         args, kwargs = map_arguments(self.tracer.scope.capture, Tensor, (args, kwargs))
-        if func in _BY_STRIDES and self.tracer.buffer_of(at_level(args[0], 0)) in self.tracer.inputs:
+        if func in _BY_STRIDES and self.tracer.root.is_input(at_level(args[0], 0)):
             raise errors.CannotTrace("as_strided depends on how an input lies in memory. Call it on a clone")
-        if func is Tensor.__deepcopy__:
-            return args[0].detach().clone().requires_grad_() if args[0].requires_grad else args[0].clone()
-        if func is Tensor.__getitem__:
-            return _get_item(*args)
-        if func is Tensor.__setitem__:
-            return _set_item(*args)
-        if func in _FROM_LISTS and args and isinstance(args[0], (list, tuple)) and list(tensors_in(args[0])):
-            args = (_stacked(args[0]), *args[1:])
-            func = torch.as_tensor
-        if func in _RECURRENT:
-            return _without_vendor_kernels(func, args, kwargs)
-        result = func(*args, **kwargs)
+        result = self._call(func, args, kwargs)
+        with _torch.without_function_modes():
+            for x in tensors_among([args, kwargs]):
+                self.tracer.row_views.write_back(x)
         is_in_place = name.endswith("_") and (name.startswith("__i") or not name.endswith("__"))
         return given if is_in_place and args and result is args[0] else result
+
+    def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func is Tensor.__getitem__:
+            return self.tracer.row_views.get_item(*args)
+        if func is Tensor.__setitem__:
+            return set_item(*args)
+        if func is Tensor.__deepcopy__:
+            return args[0].detach().clone().requires_grad_() if args[0].requires_grad else args[0].clone()
+        if func in _RECURRENT:
+            return _without_vendor_kernels(func, args, kwargs)
+        if func is Tensor.new_tensor and _holds_tensors(args[1:2]):
+            func, args, kwargs = torch.tensor, args[1:], {"dtype": args[0].dtype, "device": args[0].device} | kwargs
+        if func in _FROM_LISTS and _holds_tensors(args[:1]):
+            return torch.as_tensor(_stacked(args[0], kwargs.get("dtype")), *args[1:], **kwargs)
+        result = func(*args, **kwargs)
+        if func is torch.nn.functional.one_hot and not kind_of(result).mapped:  # torch checks only real classes
+            _torch.is_all_true(result.any(-1))
+        return result
+
+
+def _holds_tensors(args: Sequence[object]) -> bool:
+    return any(isinstance(each, (list, tuple)) and any(True for _ in tensors_among(each)) for each in args)
 
 
 def _without_vendor_kernels(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -78,47 +97,9 @@ def _without_vendor_kernels(func: Any, args: Any, kwargs: dict[str, Any]) -> Any
         backend.enabled = was_enabled
 
 
-def _stacked(values: Any) -> Tensor:
+def _stacked(values: Any, dtype: torch.dtype | None) -> Tensor:
     """`torch.tensor` of nested lists that hold tensors with one element."""
-    if isinstance(values, (list, tuple)):
-        return torch.stack([_stacked(value) for value in values])
-    return values.detach().reshape(()) if isinstance(values, Tensor) else torch.tensor(values)
-
-
-# torch turns an integer tensor with no dims into a Python int when it is an index. These keep it a tensor.
-
-
-def _is_position(item: object) -> bool:
-    return isinstance(item, Tensor) and not item.ndim and item.dtype not in (torch.bool, torch.uint8)
-
-
-def _dims_taken(items: Sequence[object]) -> int:
-    """How many dims these items of an index consume."""
-    items = [item for item in items if item is not None and item is not Ellipsis and not isinstance(item, bool)]
-    return sum([item.ndim if isinstance(item, Tensor) and item.dtype == torch.bool else 1 for item in items])
-
-
-def _split_index(x: Tensor, index: object) -> tuple[list[Tensor | None], tuple[object, ...]] | None:
-    """The first such tensor in `index`, as an index of its own for `aten.index`; and the rest of `index`."""
-    items = index if isinstance(index, tuple) else (index,)
-    at = next((i for i, item in enumerate(items) if _is_position(item)), None)
-    if at is None:
-        return None
-    after_dots = any(item is Ellipsis for item in items[:at])
-    dim = x.ndim - _dims_taken(items[at:]) if after_dots else _dims_taken(items[:at])
-    return [*[None] * dim, items[at].long()], items[:at] + items[at + 1 :]
-
-
-def _get_item(x: Tensor, index: Any) -> Tensor:
-    if (parts := _split_index(x, index)) is None:
-        return x[index]
-    return _get_item(torch.ops.aten.index(x, parts[0]), parts[1])
-
-
-def _set_item(x: Tensor, index: Any, value: Any) -> None:
-    if (parts := _split_index(x, index)) is None:
-        x[index] = value
-        return
-    rows = torch.ops.aten.index(x, parts[0])
-    _set_item(rows, parts[1], value)
-    torch.ops.aten.index_put_(x, parts[0], rows)
+    if not isinstance(values, (list, tuple)):
+        return values.detach().reshape(()) if isinstance(values, Tensor) else torch.tensor(values, dtype=dtype)
+    dtype = dtype or (torch.float64 if any(x.dtype == torch.float64 for x in tensors_among(values)) else None)
+    return torch.stack([_stacked(value, dtype) for value in values])

@@ -171,13 +171,13 @@ def map_arguments(fn: Callable[[Any], Any], kind: type, value: Any) -> Any:
     return value
 
 
-def tensors_in(value: object) -> Iterator[Tensor]:
+def tensors_among(value: object) -> Iterator[Tensor]:
     """The tensors in an operation's arguments or result."""
     if isinstance(value, Tensor):
         yield value
     elif isinstance(value, (list, tuple, dict)):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(item)
+            yield from tensors_among(item)
 
 
 def returned_values(result: object) -> list[Any]:

@@ -124,13 +124,8 @@ def _buffer(tracer: Tracer, placeholder: Tensor) -> graph.Buffer:
 
 def _stack_of(scope: Scope, row: Tensor, length: int, buffer: graph.Buffer | None = None) -> Tensor:
     """A tensor for `length` values like `row`. In memory the steps come first, and then the mapped dims."""
-    plain = scope.tracer.tensor_for(buffer or _buffer_for_stack(at_level(row, 0), length))
+    plain = scope.tracer.tensor_for(buffer or scope.tracer.plain_view(row).new_buffer(length))
     return scope.transforms.wrap(plain, Kind(kind_of(row).mapped), first_mapped_dim=1)
-
-
-def _buffer_for_stack(plain: Tensor, length: int) -> graph.Buffer:
-    shape = (length, *plain.shape)
-    return graph.Buffer(plain.dtype, plain.device, shape, graph.contiguous_strides(shape))
 
 
 def _record(

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tdfunc.transforms.jit.graph import map_arguments, tensors_in
+from tdfunc.transforms.jit.graph import map_arguments, tensors_among
 from tdfunc.typing import Shape
 
 FAILED_CHECK = "a check of values failed, such as that of a distribution's parameters or of its support"
@@ -49,4 +49,4 @@ class OnCopies:
         copies = {place: map_arguments(torch.clone, Tensor, given[place]) for place in self.written}
         given |= copies
         result = self.op(*[given[i] for i in range(len(args))], **{name: given[name] for name in kwargs})
-        return [*tensors_in(copies), result]
+        return [*tensors_among(copies), result]

@@ -25,13 +25,14 @@ from tdfunc.transforms.jit.signature import ATOMS, static_key
 
 #: A list or dict with more items is data, such as a vocabulary, and costs too much to look through on every call.
 MAX_ITEMS = 256
-MAX_DEPTH = 12
+#: How many references to follow. One through a library's object counts for several, since those can lead anywhere.
+MAX_DEPTH, _LIBRARY_STEP = 24, 4
 _INSTALLED = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")})
 _OWN_PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 _TABLES = (_torch.PARAMETERS, _torch.BUFFERS, _torch.MODULES, _torch.FORWARD_HOOKS, _torch.FORWARD_PRE_HOOKS)
 #: A string constant counts, since `getattr` may be given it, and so does an assignment, which may have to be undone.
 _READS_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "LOAD_CONST", "IMPORT_FROM", "STORE_ATTR")
-_NAMESPACES = (ModuleType, SimpleNamespace, argparse.Namespace)
+_NAMESPACES = (ModuleType, SimpleNamespace, argparse.Namespace, collections.UserDict)
 _GONE = object()
 
 
@@ -65,6 +66,15 @@ def _is_plain_value(value: object) -> bool:
 def length(holder: Any, key: None) -> int:
     """The `Slot.read` that notices new items."""
     return len(holder)
+
+
+def attribute_count(state: Mapping[str, object], key: None) -> int:
+    """`length` for an object's attributes."""
+    return len(state)
+
+
+def _items(values: Iterable[object], key: None) -> tuple[object, ...]:
+    return tuple(values)
 
 
 def _contents(array: np.ndarray, key: None) -> bytes:
@@ -138,11 +148,14 @@ class Reachable:
         elif isinstance(value, (staticmethod, classmethod, property)):
             self.add(value.fget if isinstance(value, property) else value.__func__, name, depth)
         elif isinstance(value, Module):
-            self._add_module(value, name)
+            self._add_torch_module(value, name)
         elif isinstance(value, Entry):
             self._add_tree(value, name, depth)
-        elif isinstance(value, (list, tuple, dict)):
+        elif isinstance(value, (list, tuple, dict, collections.deque)):
             self._add_container(value, name, depth)
+        elif isinstance(value, set):
+            if len(value) <= MAX_ITEMS and all(map(_is_plain_value, value)):
+                self._note(_items, value, None, name, depth)
         elif isinstance(value, np.ndarray):
             if value.size <= MAX_ITEMS and not value.dtype.hasobject:
                 self._note(_contents, value, None, name, depth)
@@ -206,16 +219,19 @@ class Reachable:
         is_ours = cls.__module__.startswith(__package__ or "")  # the traces of another jitted function
         if not is_ours and (cls.__module__.partition(".")[0] not in sys.stdlib_module_names or cls in _NAMESPACES):
             self.add(cls, name, depth)
-            if _is_read_by_libraries(cls):
-                self._note_attributes(state, list(state)[:MAX_ITEMS], name, depth + 2, True)
+            if cls is not ModuleType and type(state) is dict:  # a new attribute may hide one of the class
+                self._note(attribute_count, state, None, f"the attributes of {name}", depth)
+            if _is_read_by_libraries(cls) or isinstance(value, Mapping):
+                self._note_attributes(state, list(state)[:MAX_ITEMS], name, depth + _LIBRARY_STEP, True)
             else:
                 self._note_attributes(state, list(state), name, depth, False)
 
-    def _add_module(self, module: Module, name: str) -> None:
+    def _add_torch_module(self, module: Module, name: str) -> None:
         state = vars(module)
         self.add(type(module), name)
         for table in [state[key] for key in _TABLES if isinstance(state[key], dict)]:
             self._note(length, table, None, f"the parts of {name}", 0)
             self._note_attributes(table, list(table), name, 0, True)
         own = ["training", *[key for key in state if key not in _torch.MODULE_ATTRIBUTES]]
-        self._note_attributes(state, own, name, MAX_DEPTH - 4, _is_read_by_libraries(type(module)))
+        self._note(attribute_count, state, None, f"the attributes of {name}", 0)
+        self._note_attributes(state, own, name, _LIBRARY_STEP, _is_read_by_libraries(type(module)))

@@ -24,7 +24,7 @@ from tdfunc.transforms.jit.graph import (
     is_dense,
     map_arguments,
     returned_values,
-    tensors_in,
+    tensors_among,
 )
 
 aten = torch.ops.aten
@@ -73,7 +73,7 @@ def _written_in_call(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> di
 
 def written_tensors(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
     """The tensors that a call writes into."""
-    return list(tensors_in(_written_in_call(op, args, kwargs))) if _written_places(op) else []
+    return list(tensors_among(_written_in_call(op, args, kwargs))) if _written_places(op) else []
 
 
 def declaring_its_writes(op: Any, args: Sequence[Any]) -> Any:
@@ -170,7 +170,7 @@ class Recorder(_torch.TorchDispatchMode):
     def record(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run an operation and append its step, if it needs one."""
         if op.is_view or torch.Tag.inplace_view in op.tags:
-            for x in tensors_in(args):
+            for x in tensors_among(args):
                 self.buffer_of(x) or self._adopt(x)
             return self._run(op, args, kwargs)
         targets = written_tensors(op, args, kwargs)
@@ -181,7 +181,7 @@ class Recorder(_torch.TorchDispatchMode):
         if op is aten.copy_.default:
             self._write(args[0], view_args[1])
             return result
-        inputs = {id(x.untyped_storage()) for x in tensors_in([args, kwargs])}
+        inputs = {id(x.untyped_storage()) for x in tensors_among([args, kwargs])}
         returned = returned_values(result)
         made = {i: x for i, x in enumerate(returned) if isinstance(x, Tensor) and id(x.untyped_storage()) not in inputs}
         if not targets and not made and result is not None:

@@ -32,7 +32,7 @@ class Scope:
         self.captures: dict[int, tuple[Tensor, Tensor]] = {}
         #: The storages that were made in this scope or in one inside it.
         self._storages = WeakIdKeyDictionary()
-        self._inputs: set[Buffer] = set()
+        self._inputs = WeakIdKeyDictionary()
 
     def note(self, plain: Tensor) -> None:
         """Note that this tensor's storage was made here."""
@@ -44,16 +44,21 @@ class Scope:
         plain = at_level(x, 0)
         return plain.layout == torch.strided and plain.untyped_storage() in self._storages
 
+    def is_input(self, plain: Tensor) -> bool:
+        """Whether a tensor is one of this scope's placeholders, or a view of one."""
+        return plain.untyped_storage() in self._inputs
+
     def may_write(self, plain: Tensor) -> bool:
         """Whether this scope's code may write into a tensor. A body's steps must not change what the next run reads."""
-        return self.owns(plain) and (self.parent is None or self.tracer.buffer_of(plain) not in self._inputs)
+        return self.owns(plain) and (self.parent is None or not self.is_input(plain))
 
     def placeholder(self, like: Tensor, kind: Kind, skip: int = 0) -> Tensor:
         """A new input with the shape of `like`, less its first `skip` dims. Its mapped dims come first in memory."""
         shape = (*self.transforms.mapped_sizes(kind), *like.shape[skip:])
         buffer = Buffer(like.dtype, like.device, shape, contiguous_strides(shape))
-        self._inputs.add(buffer)
-        return self.transforms.wrap(self.tracer.tensor_for(buffer, self), kind)
+        plain = self.tracer.tensor_for(buffer, self)
+        self._inputs[plain.untyped_storage()] = True
+        return self.transforms.wrap(plain, kind)
 
     def capture(self, x: Tensor) -> Tensor:
         """What this scope's code uses in place of `x`."""
@@ -61,6 +66,7 @@ class Scope:
             return self._capture(x) if self._is_capturing else x
 
     def _capture(self, x: Tensor) -> Tensor:
+        self.tracer.row_views.refresh(x)
         if id(x) in self.captures:
             return self.captures[id(x)][1]
         if self.owns(x) or next(layers_of(x))[0] > self.transforms.top:

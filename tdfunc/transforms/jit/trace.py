@@ -41,10 +41,10 @@ class Trace:
             args, kwargs, hidden = rebuilder(call, signature.tables)(iter(placeholders), tables)
             with tracer.running():
                 result = context.call_with_hidden(hidden, lambda: fn(*args, **kwargs))
-            result, returned = result if hidden else result[0], Signature()
-            returned.add([result])
+                result, returned = result if hidden else result[0], Signature()
+                returned.add([result])
+                outputs = [tracer.root.capture(x) for x in returned.tensors]
             self._rebuild = rebuilder(result, tables)
-            outputs = [tracer.root.capture(x) for x in returned.tensors]
             _check_results(tracer, returned, outputs)
         if watch.undone:
             warn(

@@ -21,10 +21,11 @@ from tdfunc.transforms.jit.graph import (
     View,
     map_arguments,
     pruned,
-    tensors_in,
+    tensors_among,
     without_draws,
 )
 from tdfunc.transforms.jit.layers import at_level
+from tdfunc.transforms.jit.positions import RowViews
 from tdfunc.transforms.jit.recorder import Recorder, buffer_like, declaring_its_writes, draws
 from tdfunc.transforms.jit.replay import ReplayedProgram
 from tdfunc.transforms.jit.scope import Scope
@@ -45,11 +46,12 @@ class Tracer(Recorder):
         super().__init__()
         self.decompositions, self.watch = decompositions, watch
         self._fake, self._generator = _torch.Faker(), GeneratorWatch()
+        self.row_views = RowViews(self.buffer_of)
         self.scope = self.root = Scope(self, None)
         self.steps = self.root.steps
         #: For each input of the graph, its placeholder; and the real tensor, unless it is an argument.
         self.inputs: dict[Buffer, tuple[Tensor, Tensor | None]] = {}
-        #: The inputs that the traced code made itself, from Python values.
+        #: The inputs that the traced code made itself, from Python values or NumPy arrays, as they were then.
         self._constants: dict[Buffer, Tensor] = {}
 
     @contextlib.contextmanager
@@ -62,6 +64,10 @@ class Tracer(Recorder):
             with torch.autograd.set_multithreading_enabled(False), self._generator, own_views():
                 with self, TracedFunctions(self):
                     yield
+            for buffer, values in self._constants.items():  # such a tensor shares an array, which may have been reused
+                placeholder, real = self.inputs[buffer]
+                if real is not None and not real.is_meta and not torch.equal(real, values):
+                    self.inputs[buffer] = placeholder, values
         finally:
             context.current.tracer = None
             torch.set_autocast_cache_enabled(caches_casts)
@@ -115,7 +121,7 @@ class Tracer(Recorder):
             result = self._fake.run(op, args, kwargs)
         except Exception as error:
             raise _explained(error, op) from None
-        if any(x.layout != torch.strided for x in tensors_in(result)):
+        if any(x.layout != torch.strided for x in tensors_among(result)):
             raise errors.CannotTrace(f"{op} gives a tensor that is not dense")
         return result
 
@@ -142,7 +148,8 @@ class Tracer(Recorder):
     def _constant(self, value: Tensor) -> Tensor:
         """A tensor that the traced code made from Python values, as `torch.tensor` does."""
         source = self.plain_view(value)
-        self._constants[source.buffer] = value
+        with _torch.plain_kernels(), _torch.without_transforms():
+            self._constants[source.buffer] = value.clone()
         return self.tensor_for(self.add(operations.copy, (source,), buffer_like(value)))
 
     def known_values(self, x: Tensor) -> Tensor | None:

@@ -1,5 +1,6 @@
 """Noticing when the Python state that a trace read has changed, so that its graph is never stale."""
 
+import collections
 import contextlib
 import operator
 import threading
@@ -16,6 +17,8 @@ from tdfunc import _torch
 from tdfunc.core.node import Node
 from tdfunc.core.traverse import entries_of
 from tdfunc.transforms.jit.reachable import MAX_ITEMS, Reachable, Slot, length
+
+_SIZES = (length, attribute_count)
 
 
 class Watch:
@@ -38,7 +41,10 @@ class Watch:
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
-        """A block around a trace. Afterwards, the modules that ran in it are watched, and what it changed is not."""
+        """A block around a trace. Afterwards, the modules that ran in it are watched too.
+
+        A count or a length that the function itself changes is not, or a counter of calls would cause a trace for each.
+        """
         thread, ran = threading.current_thread(), weakref.WeakValueDictionary[int, Module]()
 
         def note(module: Module, args: object) -> None:
@@ -51,8 +57,8 @@ class Watch:
         finally:
             slots = self._reachable.slots
             changed = [slot for slot in slots if not slot.holds()]
-            slots[:] = [slot for slot in slots if slot.holds()]
-            leaks = [slot for slot in changed if _holds_traced(slot.holder if slot.read is length else slot.now())]
+            slots[:] = [slot for slot in slots if slot.holds() or not _is_counter(slot)]
+            leaks = [slot for slot in changed if _holds_traced(slot.holder if slot.read in _SIZES else slot.now())]
             for slot in reversed(leaks):
                 _restore(slot)
             self.undone = [slot.name.removeprefix("the length of ") for slot in leaks]
@@ -76,8 +82,12 @@ class Watch:
         return next((slot.name for slot in self._slots if not slot.holds()), None)
 
 
+def _is_counter(slot: Slot) -> bool:
+    return type(slot.value) is int and slot.read is not attribute_count
+
+
 def _holds_traced(value: object) -> bool:
-    if isinstance(value, (list, tuple, dict)) and len(value) <= MAX_ITEMS:
+    if isinstance(value, (list, tuple, dict, collections.deque)) and len(value) <= MAX_ITEMS:
         return any(map(_holds_traced, value.values() if isinstance(value, dict) else value))
     if isinstance(value, Node):
         return _holds_traced(dict(entries_of(value).items()))
@@ -95,10 +105,11 @@ def _restore(slot: Slot) -> None:
     """Undo the assignment or the append that put a traced tensor into a slot."""
     if isinstance(slot.holder, CellType):
         slot.holder.cell_contents = slot.value
-    elif slot.read is not length:
+    elif slot.read not in _SIZES:
         slot.holder[slot.key] = slot.value
-    elif isinstance(slot.holder, list):
-        del slot.holder[slot.value :]
+    elif isinstance(slot.holder, (list, collections.deque)):
+        while len(slot.holder) > slot.value:
+            slot.holder.pop()
     else:
         for key in list(slot.holder)[slot.value :]:
             del slot.holder[key]

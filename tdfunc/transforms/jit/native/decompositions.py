@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tdfunc import _torch
-from tdfunc.transforms.jit.graph import tensors_in
+from tdfunc.transforms.jit.graph import tensors_among
 from tdfunc.transforms.jit.native.pointwise import C_TYPES
 
 aten = torch.ops.aten
@@ -24,7 +24,9 @@ _FROM_TORCH = """
 
 
 def _plus_product(product: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
-    def decomposition(term: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    def decomposition(term: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: float = 1) -> Any:
+        if not left.is_floating_point():
+            return NotImplemented
         result = product(left, right) if alpha == 1 else product(left, right) * alpha
         return result if beta == 0 else torch.add(result, term, alpha=beta)
 
@@ -124,7 +126,7 @@ def _if_compiled(decomposition: Callable[..., Any]) -> Callable[..., Any]:
     """On other devices and dtypes the parts would run in torch one by one, which is slower than the whole."""
 
     def decompose(*args: Any, **kwargs: Any) -> Any:
-        is_compiled = all(x.is_cpu and x.dtype in C_TYPES for x in tensors_in([args, kwargs]))
+        is_compiled = all(x.is_cpu and x.dtype in C_TYPES for x in tensors_among([args, kwargs]))
         return decomposition(*args, **kwargs) if is_compiled else NotImplemented
 
     return decompose

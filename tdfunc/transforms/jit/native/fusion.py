@@ -28,8 +28,8 @@ def share_memory(statements: Sequence[Statement], targets: set[Block], carries: 
         carries: For each block that gets a carry's next value, the one with its current value.
     """
     last_read = {block: i for i, statement in enumerate(statements) for block in statement.reads()}
-    # The blocks of an inner loop's carries change places, so they have no fixed address that another could share.
-    swapping = {block for each in statements if isinstance(each, Repeat) for pair in each.carries for block in pair}
+    # The blocks that an inner loop swaps have no fixed address that another could share.
+    swapping = {block for each in statements if isinstance(each, Repeat) for pair in each.swapped for block in pair}
     own = {block for statement in statements for block in statement.writes()} - targets - swapping
     kept = []
     for i, statement in enumerate(statements):

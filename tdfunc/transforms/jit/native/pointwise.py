@@ -64,10 +64,10 @@ _FLOAT_POWERS = {0.5: "td::sqrt({0})", -0.5: "1 / td::sqrt({0})", -1: "1 / {0}",
 
 def literal(number: float, dtype: torch.dtype) -> Formula:
     """A Python number, converted to `dtype`."""
-    if not isinstance(number, float):
+    if not isinstance(number, float) and not dtype.is_floating_point:
         return Formula(f"int64_t({int(number) % 2**64}ull)", dtype)
     if math.isfinite(number):
-        return Formula(number.hex(), dtype)
+        return Formula(float(number).hex(), dtype)
     return Formula('__builtin_nan("")' if math.isnan(number) else f"{'-' * (number < 0)}__builtin_inf()", dtype)
 
 
@@ -111,7 +111,7 @@ class _Elementwise:
         return self.divide_to_whole("floor_divide", a, b) if rounding_mode == "floor" else None
 
     def divide_to_whole(self, function: str, a: Any, b: Any) -> Formula:
-        may_be_zero = not self.dtype.is_floating_point and (isinstance(b, View) or not b)
+        may_be_zero = not self.dtype.is_floating_point and (isinstance(b, View) or not b % 256**self.dtype.itemsize)
         return self.formula(f"td::{function}({{0}}, {'td::divisor({1}, failed)' if may_be_zero else '{1}'})", a, b)
 
     def power(self, base: Any, exponent: Any) -> Formula | None:

@@ -42,14 +42,14 @@ def _lifetimes(statements: Sequence[Statement]) -> dict[Block, list[int]]:
                 visit(statement.body)
                 touch([block for block in statement.reads() if spans.get(block.root, [clock])[0] <= start])
                 touch(statement.writes())
-                pairs.extend(statement.carries)
+                pairs.extend(statement.swapped)
             else:
                 touch(statement.reads() + statement.writes())
 
     pairs: list[tuple[Block, Block]] = []
     visit(statements)
     for current, following in pairs:  # either may hold the final value
-        spans[following.root] = spans[current]
+        spans[following] = spans[current]
     return spans
 
 
@@ -127,9 +127,8 @@ class Source:
 
     def _statements(self, statements: Sequence[Statement]) -> list[str]:
         for loop in statements:  # their first values are stored before the loop, at wherever the blocks are then
-            for current, following in loop.carries if isinstance(loop, Repeat) else ():
-                if following.root is not current:
-                    self._as_variable(current), self._as_variable(following)
+            for current, following in loop.swapped if isinstance(loop, Repeat) else ():
+                self._as_variable(current), self._as_variable(following)
         return [line for statement in statements for line in self._statement(statement)]
 
     def _statement(self, statement: Statement) -> list[str]:
@@ -165,9 +164,8 @@ class Source:
         for block, whole, offset, stride in loop.rows + loop.stacks:
             lines.append(f"{self._as_variable(block)} = (char*)({self._pointer(whole, offset)} + step * {stride});")
         lines += self._statements(loop.body)
-        for current, following in loop.carries:
-            if following.root is not current:
-                lines.append(f"td::swap({self._pointers[current]}, {self._pointers[following]});")
+        for current, following in loop.swapped:
+            lines.append(f"td::swap({self._pointers[current]}, {self._pointers[following]});")
         lines.append(f"if ((work += {1 + sum(map(_work, loop.body))}) > {_WORK_BETWEEN_SIGNALS}) {{")
         lines += [
             "void* addresses[] = {nullptr};",

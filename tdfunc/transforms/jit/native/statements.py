@@ -203,6 +203,11 @@ class Repeat:
     #: A boolean. With a `length`, it says whether the loop runs at all.
     condition: Access | None
 
+    @property
+    def swapped(self) -> list[tuple[Block, Block]]:
+        """The carries that have two blocks. The others are unchanged, or are updated in place."""
+        return [(current, following) for current, following in self.carries if following.root is not current.root]
+
     def reads(self) -> list[Block]:
         own = [row.whole for row in self.rows] + [current for current, _ in self.carries]
         own += [self.condition.block] if self.condition is not None and self.condition.block else []

@@ -111,10 +111,9 @@ class Values:
     def define(self, buffer: Buffer, expression: Expression) -> None:
         """Give a buffer its value, as an expression for its shape."""
         self._values[buffer] = _Value(expression, self)
-        if not _is_free(expression):
-            is_long = sum(1 for _ in parts_of_expression(expression)) > _LONGEST_EXPRESSION
-            if is_long or can_fail(expression) or len(self.uses[buffer]) != 1:
-                self.in_memory(buffer)
+        is_long = sum(1 for _ in parts_of_expression(expression)) > _LONGEST_EXPRESSION
+        if is_long or can_fail(expression) or (len(self.uses[buffer]) != 1 and not _is_free(expression)):
+            self.in_memory(buffer)
 
     def allocate(self, buffer: Buffer) -> Access:
         """Give a buffer new memory in its own layout, which the caller fills."""
