@@ -1,7 +1,6 @@
 """Choosing the types of the nodes that come out of a store."""
 
 import dataclasses
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch
 
 from tdfunc.core.node import Node
 from tdfunc.core.traverse import walk
-from tdfunc.errors import StoreError
+from tdfunc.errors import StoreError, warn
 from tdfunc.storage.codec.nodes import Record
 from tdfunc.tree.base import Tree
 from tdfunc.typing import Names, Shape
@@ -63,10 +62,9 @@ class Builder:
             latest = list({(cls.__module__, cls.__qualname__): cls for cls in classes}.values())  # a cell run again
             self._found[key] = latest[0] if len(latest) == 1 else None
             if len(latest) != 1:
-                warnings.warn(
+                warn(
                     f"the store holds a tensorclass {record.name} with the fields {record.fields or list(data)}, and "
                     f"{len(latest)} such classes are defined, so it is loaded as a plain tree. Define or import "
-                    "the class first, or pass cls=.",
-                    stacklevel=2,
+                    "the class first, or pass cls=."
                 )
         return self._found[key]

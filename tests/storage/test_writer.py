@@ -276,7 +276,8 @@ def test_a_writer_is_neither_waited_for_by_its_own_thread_nor_used_by_a_child(tm
         with pytest.raises(RuntimeError, match="writer open"):
             tdfunc.save(documents([5]), tmp_path)
         assert in_child(use) == 0
-    tdfunc.writer(tmp_path, "open").append(documents([5]))  # dropped without a commit
+    with pytest.warns(UserWarning, match="never closed"):
+        tdfunc.writer(tmp_path, "open").append(documents([5]))
     assert len(written(tmp_path, [documents([1])], "open")) == whole_rows(tmp_path) == 2
 
 

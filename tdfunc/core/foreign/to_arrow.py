@@ -43,14 +43,23 @@ def _numbers(tensor: Tensor, pa: Any) -> Any:
     return _nested(pa.array(portable(tensor).reshape(-1)), tuple(tensor.shape), pa)
 
 
+def _is_kept(value: Any, back: Any) -> bool:
+    """Whether Arrow gave a value back, but for lists in place of tuples and `None` for the keys that a dict lacks."""
+    if isinstance(value, dict):
+        return all([_is_kept(item, back.get(key)) for key, item in value.items()])
+    if isinstance(value, (list, tuple, set, np.ndarray)):
+        return all(map(_is_kept, value, back))
+    return bool(value == back or value != value)
+
+
 def python_values(values: list[Any], pa: Any) -> Any:
-    """Python values as an Arrow array. Arrow infers microseconds for times, which would round those of pandas."""
+    """Python values as an Arrow array. Arrow's guess of their type may round times, or turn text into bytes."""
     try:
         array = pa.array(values)
-        if "[us" in str(kind := array.type) and array.to_pylist() != values:
-            finer = pa.timestamp("ns", kind.tz) if pa.types.is_timestamp(kind) else pa.duration("ns")
-            if (array := pa.array(values, finer)).to_pylist() != values:
-                raise pa.ArrowInvalid("they are times of different kinds")
+        if (pa.types.is_timestamp(kind := array.type) or pa.types.is_duration(kind)) and array.to_pylist() != values:
+            array = pa.array(values, pa.timestamp("ns", kind.tz) if pa.types.is_timestamp(kind) else pa.duration("ns"))
+        if not _is_kept(values, array.to_pylist()):
+            raise pa.ArrowInvalid(f"as {array.type} some would change")
     except (pa.ArrowException, OverflowError, UnicodeError) as error:
         raise TypeError(
             f"Arrow has no one type for these values ({error}). Convert them, or exclude this key."

@@ -181,15 +181,9 @@ class Appender(Encoder):
                 raise _unfit(f"the shape {list(shape)}", f"rows of the shape {list(stored)}", "Reshape it")
         if len(old["packs"]) == 1 and all([block["entry"] is None for block in old["blocks"]]):
             dtype, ndim = old["packs"][0]["values"]["dtype"], old["packs"][0]["shapes"]["shape"][1] - 1
-            for sample, n in leaf._samples():
-                if sample is not None and not is_dense(sample):
+            for sample, n in [found for found in leaf._samples() if found[0] is not None]:
+                if not is_dense(sample):
                     raise _other_kind(sample, old)
-                if (
-                    sample is not None
-                    and sample.numel()
-                    and (dtype_name(sample.dtype), sample.ndim - n) != (dtype, ndim)
-                ):
-                    raise _unfit(
-                        f"rows of {dtype_name(sample.dtype)} with {sample.ndim - n} dims", f"{dtype} with {ndim}"
-                    )
+                if sample.numel() and (given := (dtype_name(sample.dtype), sample.ndim - n)) != (dtype, ndim):
+                    raise _unfit("rows of {} with {} dims".format(*given), f"{dtype} with {ndim}")
         return self._blocks(leaf, depth, old)

@@ -53,6 +53,10 @@ def _count(old: Description | None) -> int:
     return 0 if old is None else math.prod(old["codes"]["shape"])
 
 
+def _cut_by(jagged: Any) -> Tensor:
+    return jagged.offsets() if jagged.lengths() is None else jagged.lengths()
+
+
 class Encoder:
     """Describes entries, and collects the `writes` that store them.
 
@@ -160,10 +164,7 @@ class Encoder:
         return self._offsets[-1][2]
 
     def _jagged(self, segments: RaggedSegments, tensor: Any, old: Description | None = None) -> Description:
-        if old is None:
-            identity = tensor.offsets() if tensor.lengths() is None else tensor.lengths()
-        else:
-            identity = segments.leaf.lengths()
+        identity = _cut_by(tensor) if old is None else segments.leaf.lengths()
         values, longest = segments.values()
         return {
             "kind": "jagged",
@@ -177,12 +178,11 @@ class Encoder:
         """A jagged tensor whose rows differ in a later dim than their first, and so do not lie end to end."""
         flat = (leaf if rows is None else leaf._with(leaf._codes[rows]))._end_to_end()
         assert flat is not None
-        identity = tensor.offsets() if tensor.lengths() is None else tensor.lengths()
         return {
             "kind": "jagged",
             "dim": leaf._jagged,
             "longest": max(flat.bounds.diff().tolist(), default=0),
-            "offsets": self._jagged_offsets(array_of(flat.bounds), identity, None),
+            "offsets": self._jagged_offsets(array_of(flat.bounds), _cut_by(tensor), None),
             "values": self._array(array_of(flat.values)),
         }
 

@@ -55,6 +55,11 @@ def write_parquet(tree: Node, draft: str, **options: Any) -> None:
     parquet = require("pyarrow.parquet", "arrow")
     outline, leaves = Outliner(_comes_back, as_paths=False).split(tree)
     table = to_arrow(_as_table(leaves, batch_of(tree)[0]) if batch_of(tree) else tree)
+    for field in table.schema:
+        if ">[0]" in str(field.type):  # it would be written, and could not be read
+            raise TypeError(
+                f"at {field.name!r}: Parquet cannot hold a dim of size 0. Exclude it, or use another format."
+            )
     parquet.write_table(table.replace_schema_metadata({_OUTLINE: outline}), draft, **options)
 
 
@@ -74,7 +79,8 @@ def _tree(path: str, table: Any, request: Request) -> Node:
     """An index that pandas wrote is a key if it has a name. Of one that counts evenly, it writes only the bounds."""
     outline = (table.schema.metadata or {}).get(_OUTLINE)
     rows = table.num_rows if table.num_columns or outline is None else None
-    entries = from_arrow(table.drop_columns([name for name in table.column_names if name.startswith("__index_level_")]))
+    unnamed = [name for name in table.column_names if name.startswith("__index_level_") and outline is None]
+    entries = from_arrow(table.drop_columns(unnamed))
     for index in (table.schema.pandas_metadata or {}).get("index_columns", ()):
         if isinstance(index, dict) and index["name"] is not None:
             if len(numbers := np.arange(index["start"], index["stop"], index["step"])) == rows:

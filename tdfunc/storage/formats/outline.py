@@ -188,7 +188,7 @@ def _restored(read: Node | None, found: Description, rows: int | None, build: Bu
 def rebuilt(tree: Node, build: Build, root: bool = True) -> Node:
     """A tree with the types that `build` chooses."""
     data = {key: rebuilt(e, build, False) if isinstance(e, Node) else e for key, e in entries_of(tree).items()}
-    return build_node(describe_node(tree), data, build, root)
+    return repacked(build_node(found := describe_node(tree), data, build, root), found)
 
 
 def assemble(path: str, entries: Mapping[Any, Any], outline: Any, build: Build, rows: int | None = None) -> Node:

@@ -3,6 +3,7 @@
 We read and write them ourselves: the library cannot open a file that exceeds the memory, nor write one in pieces.
 """
 
+import contextlib
 import os
 from typing import Any
 
@@ -14,7 +15,7 @@ from tdfunc.errors import KeyMismatchError, StoreError, show
 from tdfunc.leaves.constant import Constant
 from tdfunc.leaves.ragged import is_dense
 from tdfunc.leaves.shared_values import UnbatchedTensor
-from tdfunc.storage.codec.arrays import Array, Stored, dtype_name, dtype_named, write_array
+from tdfunc.storage.codec.arrays import Array, dtype_name, dtype_named, write_array
 from tdfunc.storage.codec.checks import UnsupportedError, check_containers, field, read_json, reading, sizes
 from tdfunc.storage.codec.decode import Decoder
 from tdfunc.storage.codec.encode import Encoder
@@ -108,17 +109,15 @@ def open_safetensors(path: str, request: Request) -> Node:
     """A flat tree with no batch dims, or the tree that `write_safetensors` was given."""
     tensors, metadata = _read(path, follow=True)
     with reading(path):
-        if "tdfunc" not in metadata:
-            return request.build(tensors, (), None, None, True)
-        text = field(metadata, "tdfunc", str).encode()
-        check_version(layout := read_json(lambda _: text, len(text), path, MAX_HEADER_BYTES), path)
-        if sorted(names := field(layout, "tensors", list)) != sorted(tensors):  # another tool kept our metadata
-            return request.build(tensors, (), None, None, True)
-
-        def fetch(stored: Stored) -> Tensor:
-            return tensors[names[int(stored.file.removesuffix(".npy"))]]
-
-        return Decoder(fetch, request.build).tree(field(layout, "tree", dict))
+        if "tdfunc" in metadata:
+            text = field(metadata, "tdfunc", str).encode()
+            check_version(layout := read_json(lambda _: text, len(text), path, MAX_HEADER_BYTES), path)
+            # Another tool may have kept our metadata while it renamed or resized the tensors.
+            if sorted(names := field(layout, "tensors", list)) == sorted(tensors):
+                decoder = Decoder(lambda stored: tensors[names[int(stored.file.removesuffix(".npy"))]], request.build)
+                with contextlib.suppress(RuntimeError):  # they no longer fit the batch size
+                    return decoder.tree(field(layout, "tree", dict))
+        return request.build(tensors, (), None, None, True)
 
 
 def _candidates(folder: str) -> list[str]:

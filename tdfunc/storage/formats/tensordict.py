@@ -185,8 +185,7 @@ class Reader:
         }
         for key in ("shape", "device", "_type"):
             if key not in data and (self.files.exists((*at, f"{key}.memmap")) or self.files.exists((*at, key, META))):
-                message = f"tensordict did not record the key {key!r} in {self.files.path(at)}, so it is left out."
-                warn(message)
+                warn(f"tensordict did not record the key {key!r} in {self.files.path(at)}, so it is left out.")
         return self.build(data, batch, check_node(data, batch, meta.get("_names")), None, root)
 
     def _array(self, name: Path, dtype: torch.dtype, shape: Shape) -> Tensor:

@@ -10,10 +10,8 @@ import torch
 from tdfunc.core.contents import holds_tensors
 from tdfunc.core.node import Node
 from tdfunc.core.numbers import exact_numbers
-from tdfunc.core.traverse import entries_of
 from tdfunc.errors import KeyMismatchError, StoreError
 from tdfunc.storage.codec.checks import damaged
-from tdfunc.storage.codec.nodes import Description, describe_node, repacked
 from tdfunc.storage.formats.outline import rebuilt
 from tdfunc.storage.formats.request import Request
 from tdfunc.tree.frozen import freeze
@@ -29,11 +27,6 @@ def _with_string_keys(value: Any) -> Any:
     if len(entries) != len(value):
         raise KeyMismatchError(f"the keys {list(value)[:10]} are not distinct as strings. Use torch.load.")
     return entries
-
-
-def _structure(tree: Node) -> Description:
-    children = {key: _structure(entry) for key, entry in entries_of(tree).items() if isinstance(entry, Node)}
-    return describe_node(tree) | {"entries": children}
 
 
 def open_torch(path: str, request: Request) -> Node:
@@ -53,5 +46,4 @@ def open_torch(path: str, request: Request) -> Node:
     if not isinstance(found, (Mapping, Node)):
         raise StoreError(f"{path} holds a {type(found).__name__}, and a tree is made from a dict. Use torch.load.")
     tree = found if isinstance(found, Node) else freeze(exact_numbers(_with_string_keys(found)))
-    built = rebuilt(tree, request.build)
-    return repacked(built, _structure(tree))
+    return rebuilt(tree, request.build)

@@ -21,7 +21,7 @@ from tdfunc.storage.mapping.orphans import mark_orphans
 from tdfunc.storage.store.manifest import MANIFEST, VERSION, WRITTEN, Manifest
 from tdfunc.storage.store.reader import Mapper
 
-_DRAFT = "manifest.draft"
+_DRAFT, _LOCK = "manifest.draft", "tdfunc.lock"
 #: Room in a manifest for its fields, and for the checksum of each file.
 _OVERHEAD_BYTES, _BYTES_PER_FILE = 200, 64
 
@@ -62,7 +62,8 @@ class Change:
         self._has_new_names = True
         os.makedirs(folder, exist_ok=True)
         with contextlib.ExitStack() as stack:
-            stack.enter_context(locked(os.path.join(folder, "tdfunc.lock")))
+            stack.enter_context(locked(os.path.join(folder, _LOCK)))
+            self._lock_status = os.stat(os.path.join(folder, _LOCK))
             try:
                 #: The last commit, if there is one.
                 self.last = self._read()
@@ -83,7 +84,19 @@ class Change:
     def close(self) -> None:
         """Delete the files that the last commit does not use, and give up the lock."""
         with self._unlock:
-            self._sweep(self._read())  # not `last`: an interrupt may have come right after a commit
+            if self._holds_folder():
+                self._sweep(self._read())  # not `last`: an interrupt may have come right after a commit
+
+    def _holds_folder(self) -> bool:
+        """Whether our lock still guards the folder. If that was moved or deleted, another writer may own the path."""
+        try:
+            return os.path.samestat(self._lock_status, os.stat(os.path.join(self.folder, _LOCK)))
+        except FileNotFoundError:
+            return False
+
+    def _check_folder(self) -> None:
+        if not self._holds_folder():
+            raise FileNotFoundError(f"{self.folder} was moved or deleted while it was being written. Open it again.")
 
     def _read(self) -> Manifest | None:
         return Manifest.read(self.folder) if os.path.lexists(os.path.join(self.folder, MANIFEST)) else None
@@ -125,6 +138,7 @@ class Change:
         self, writes: Sequence[Write], sparse: bool = False, checksums: bool = True, advance: Callable[[int], Any] = int
     ) -> None:
         """Write arrays. If that fails, the next write goes over what it left."""
+        self._check_folder()
         if not sparse:
             check_space(self.folder, sum([write.array.nbytes for write in writes]))
         os.makedirs(os.path.join(self.folder, self.generation), exist_ok=True)
@@ -161,6 +175,7 @@ class Change:
             mark_orphans(self.folder, {manifest.locate(array["file"]) for _, array in arrays_in(tree)})
 
     def _publish(self, manifest: Manifest) -> None:
+        self._check_folder()
         files = [array["file"] for _, array in arrays_in(manifest.tree)]
         sums = {file: manifest.checksums[file] for file in files if file in manifest.checksums}
         found = {"format": "tdfunc", "version": VERSION, "generation": manifest.generation, "tree": manifest.tree}
@@ -188,7 +203,7 @@ class Change:
 
     def end_growth(self) -> None:
         """Cut each file to its last commit, and give it the header for that length, so that NumPy reads it."""
-        if (last := self._read()) is None or not last.growing:
+        if not self._holds_folder() or (last := self._read()) is None or not last.growing:
             return
         for _, array in arrays_in(last.tree):
             stored, path = Stored.described(array), last.locate(array["file"])

@@ -15,7 +15,7 @@ from tdfunc.core.foreign import is_foreign
 from tdfunc.core.node import Node
 from tdfunc.core.numbers import from_numbers
 from tdfunc.core.traverse import batch_of, walk
-from tdfunc.errors import blame
+from tdfunc.errors import blame, warn
 from tdfunc.keys import as_path
 from tdfunc.leaves.column import column
 from tdfunc.leaves.lists import cast_exactly, listed_rows
@@ -89,6 +89,8 @@ class Writer:
     Readers see the rows up to the last `commit`, and so does a writer that resumes after a kill. `len(writer)` counts
     all rows, committed or not.
     """
+
+    _is_open = False
 
     def __init__(self, folder: str, exists: Exists) -> None:
         self._change = change = Change(folder)
@@ -202,6 +204,10 @@ class Writer:
                 last = self._change.last
                 if self._goes_on or (last is not None and last.generation == self._change.generation):
                     self._change.end_growth()
+
+    def __del__(self) -> None:
+        if self._is_open and self._tree is not None and not self._is_committed and os.getpid() == self._process:
+            warn(f"a writer on {self._change.folder} was never closed, so its last rows are lost. Use a with block.")
 
     def __enter__(self) -> Self:
         return self
