@@ -38,7 +38,9 @@ def test_only_the_core_knows_how_trees_are_packed(area):
     assert uses(area, {"Packed", "Buffered", "Layout", "_repacked"}) == []
 
 
-@pytest.mark.parametrize("name", ["tdfunc", "tdfunc.nn", "tdfunc.optim", "tdfunc.random", "tdfunc.distributed", "tdfunc.testing"])
+@pytest.mark.parametrize(
+    "name", ["tdfunc", "tdfunc.nn", "tdfunc.optim", "tdfunc.random", "tdfunc.distributed", "tdfunc.testing"]
+)
 def test_exported_objects_show_their_public_path(name):
     module = importlib.import_module(name)
     for export in module.__all__:

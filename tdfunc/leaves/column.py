@@ -220,6 +220,16 @@ def from_nested_lists(values: Any, shape: Shape) -> list[Any] | None:
     return flat
 
 
+def _times(array: np.ndarray) -> np.ndarray:
+    """Times as objects. `tolist` makes integers of nanoseconds, so those stay NumPy's unless microseconds hold them."""
+    if np.datetime_data(array.dtype)[0] not in ("ns", "ps", "fs", "as"):
+        return array
+    micro = array.astype(f"{array.dtype.kind}8[us]")
+    if np.array_equal(micro, array, equal_nan=True):
+        return micro
+    return np.fromiter(array.flat, object).reshape(array.shape)
+
+
 def column(values: Iterable[Any], batch_size: Sequence[int] | None = None) -> Column:
     """A leaf with one Python value for each row, which follows its rows through every batch operation.
 
@@ -236,6 +246,8 @@ def column(values: Iterable[Any], batch_size: Sequence[int] | None = None) -> Co
     """
     if isinstance(values, (str, bytes)):
         raise TypeError("column takes one value for each row. To give all rows one string, store the string itself.")
+    if isinstance(values, np.ndarray) and values.dtype.kind in "mM":
+        values = _times(values)
     if isinstance(values, np.ndarray) and batch_size is None:
         return Column._from_flat(values.ravel().tolist(), values.shape)
     rows = values.tolist() if isinstance(values, np.ndarray) else list(values)

@@ -12,6 +12,7 @@ from tdfunc.core.rows import broadcasts
 from tdfunc.core.traverse import walk
 from tdfunc.errors import MismatchError
 from tdfunc.leaves.ragged import Ragged
+from tdfunc.leaves.row_views import check_lent_rows
 from tdfunc.mutable.guards import check_writable, is_symbolic, may_overlap, memories_of, memory_of
 from tdfunc.mutable.writable import Writable
 from tdfunc.tree.arithmetic import Method, call_pointwise
@@ -112,6 +113,7 @@ class ValueMutation(Writable):
             raise MismatchError(
                 f"{name} cannot grow the batch size {list(self._batch)} to {list(batch)}. Use its pure form."
             )
+        check_lent_rows(call[0] for call in calls.calls)
         calls.run()
         return self
 

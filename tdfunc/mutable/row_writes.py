@@ -21,7 +21,8 @@ from tdfunc.leaves.coded import Coded
 from tdfunc.leaves.column import Column, as_column
 from tdfunc.leaves.constant import Constant
 from tdfunc.leaves.equality import same_value
-from tdfunc.leaves.ragged import as_ragged, is_dense
+from tdfunc.leaves.ragged import as_ragged, is_dense, is_jagged
+from tdfunc.leaves.row_views import check_lent_rows, note_replaced
 from tdfunc.leaves.shared_values import UnbatchedTensor
 from tdfunc.mutable.guards import check_writable, is_symbolic, may_overlap, memories_of, memory_of
 from tdfunc.storage.codec.arrays import as_numpy
@@ -109,6 +110,7 @@ def write_rows(tree: Node, index: Index, value: object, allocate: bool) -> None:
     """`tree[index] = value`, all or nothing. With `allocate`, keys that the tree lacks are first filled with zeros."""
     rows = RowUpdates(tree, index)
     plan = Plan(tree, rows._lead, value, allocate)
+    check_lent_rows(write.target for write in plan.writes)
     written = memories_of([write.target for write in plan.writes])
     answers: list[bool] = []
 
@@ -118,6 +120,7 @@ def write_rows(tree: Node, index: Index, value: object, allocate: bool) -> None:
         return answers[0]
 
     ready: list[tuple[Any, Any]] = []
+    replaced: list[Any] = []
     with Edit(tree, in_place=True) as edit:
         for path, entry in plan.new:
             edit.put(path, entry)
@@ -145,6 +148,7 @@ def write_rows(tree: Node, index: Index, value: object, allocate: bool) -> None:
                 raise
             if replacement is not None:
                 edit.put(write.path, replacement)
+                replaced.append(target)
         items, last_only = without_repeats(rows._items, tree._batch, rows._lead)
         placed = PlacedIndex(items)
         for target, source in ready:
@@ -152,3 +156,6 @@ def write_rows(tree: Node, index: Index, value: object, allocate: bool) -> None:
                 put(target._codes, placed.on_device_of(target._codes), target._import(last_only(source)))
             else:
                 put(signed(target), placed.on_device_of(target), last_only(signed(source)))
+    for target in replaced:
+        if is_jagged(target):
+            note_replaced(target)

@@ -435,3 +435,14 @@ def test_constants_keep_their_values():
 def test_values_that_torch_refuses_are_refused(fn):
     with pytest.raises((RuntimeError, ValueError)):
         tdfunc.jit(fn)(torch.tensor([2]))
+
+
+def test_constants_can_be_read_after_loops_that_check_values():
+    def log_prob(x):
+        return torch.distributions.Normal(x, 1.0, validate_args=True).log_prob(x * 2)
+
+    def f(x):
+        x = tdfunc.scan(lambda c, _: (log_prob(c), None), x, length=2)[0]
+        return log_prob(tdfunc.while_loop(lambda c: c.sum() < 0, torch.abs, x))
+
+    check(f, torch.ones(2))

@@ -26,6 +26,8 @@ def members():
 
 SOURCES = {
     "flat": lambda: with_rows(tdfunc.ragged([[0.0], [0.0, 0.0]])),
+    "jagged": lambda: with_rows(torch.nested.nested_tensor([torch.zeros(1), torch.zeros(2)], layout=torch.jagged)),
+    "stacked": lambda: tdfunc.lazy_stack(members()),
 }
 WRITES = [lambda view: view.add_(1), lambda view: view.update_(view + 1)]
 

@@ -116,3 +116,8 @@ def test_padding_leaves_a_list_that_all_rows_share():
     tree = freeze({"ids": tdfunc.ragged([[1], [2, 3]]), "groups": [[1], [2, 3], [4]]}, [2])
     padded = tree.to_padded_tensor(mask_key="real")
     assert padded["groups"] == [[1], [2, 3], [4]] and list(padded["real"].keys()) == ["ids"]
+
+
+def test_an_array_of_times_does_not_become_integers(tmp_path):
+    assert written(tmp_path, {"t": np.array([NOON, "NaT"], "M8[ns]")})["t"].tolist() == [NOON, None]
+    assert type(tdfunc.column(np.array([1], "M8[ns]"))[0]) is np.datetime64

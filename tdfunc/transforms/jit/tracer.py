@@ -159,7 +159,12 @@ class Tracer(Recorder):
         while scope.parent is not None:
             scope = scope.parent
             steps = scope.steps + steps
-        steps, needed = pruned(without_draws(steps)[0], [view])
+        sources, needed = [], {view.buffer}
+        for step in reversed(without_draws(steps)[0]):  # `pruned` alone keeps every while loop, and loops that check
+            if not needed.isdisjoint(step.results):
+                sources.append(step)
+                needed.update(read.buffer for read in step.reads())
+        steps, needed = pruned(sources[::-1], [view])
         inputs = list(needed - {result for step in steps for result in step.results})
         if not all(buffer in self._constants for buffer in inputs):
             return None

@@ -16,7 +16,7 @@ from torch.nn import Module
 from tdfunc import _torch
 from tdfunc.core.node import Node
 from tdfunc.core.traverse import entries_of
-from tdfunc.transforms.jit.reachable import MAX_ITEMS, Reachable, Slot, length
+from tdfunc.transforms.jit.reachable import MAX_ITEMS, Reachable, Slot, attribute_count, length
 
 _SIZES = (length, attribute_count)
 
