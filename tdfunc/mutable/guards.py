@@ -10,12 +10,7 @@ from torch.nn.parameter import is_lazy
 from tdfunc._torch import view_base
 from tdfunc.leaves.ragged import is_jagged
 from tdfunc.storage.mapping.regions import check_current, region_of
-from tdfunc.transforms.context import is_tracing
-
-
-def is_symbolic() -> bool:
-    """Whether `torch.compile` or `jit` is tracing this code, so that tensors have neither values nor addresses."""
-    return torch.compiler.is_compiling() or is_tracing()
+from tdfunc.transforms.context import is_recording
 
 
 def _is_view_of_a_leaf(tensor: Tensor) -> bool:
@@ -50,7 +45,7 @@ def check_writable(target: Tensor) -> None:
 
 def memory_of(tensor: Any) -> int:
     """A number that is equal for tensors that share their storage or map one file, or 0 if that cannot be told."""
-    if is_symbolic() or not isinstance(tensor, Tensor):
+    if is_recording() or not isinstance(tensor, Tensor):
         return 0
     try:
         region = getattr(storage := tensor.untyped_storage(), "tdfunc_region", None)

@@ -13,8 +13,9 @@ from tdfunc.core.traverse import walk
 from tdfunc.errors import MismatchError
 from tdfunc.leaves.ragged import Ragged
 from tdfunc.leaves.row_views import check_lent_rows
-from tdfunc.mutable.guards import check_writable, is_symbolic, may_overlap, memories_of, memory_of
+from tdfunc.mutable.guards import check_writable, may_overlap, memories_of, memory_of
 from tdfunc.mutable.writable import Writable
+from tdfunc.transforms.context import is_recording
 from tdfunc.tree.arithmetic import Method, call_pointwise
 
 T = TypeVar("T")
@@ -38,7 +39,7 @@ class _Calls:
                     f"{self.name} cannot fit {list(x.shape)} into {list(target.shape)}. Use its pure form."
                 )
         dtypes = [(x.dtype, x.device) for x in (target, *operands)]
-        if dtypes not in self.checked_dtypes and not is_symbolic():
+        if dtypes not in self.checked_dtypes and not is_recording():
             self.checked_dtypes.append(dtypes)  # run on empty tensors first, to catch dtype errors before writing
             getattr(self._empty_like(target, 1), self.name)(
                 *map(self._empty_like, args), **{k: self._empty_like(v) for k, v in kwargs.items()}
@@ -58,7 +59,7 @@ class _Calls:
     def _repeats(self, target: Tensor, operands: Sequence[Tensor]) -> bool:
         """Whether `target` is already among the calls, as a tied weight is. It must be updated once only."""
         memory = memory_of(target)
-        if is_symbolic():
+        if is_recording():
             return any([x is target or (shares_memory(x, target) and same_view(x, target)) for x, _, _ in self.calls])
         earlier = self.by_memory.setdefault(target.data_ptr() if memory and target.numel() else id(target), [])
         for other, args, kwargs in [self.calls[i] for i in earlier]:

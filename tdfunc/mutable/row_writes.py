@@ -24,8 +24,9 @@ from tdfunc.leaves.equality import same_value
 from tdfunc.leaves.ragged import as_ragged, is_dense, is_jagged
 from tdfunc.leaves.row_views import check_lent_rows, note_replaced
 from tdfunc.leaves.shared_values import UnbatchedTensor
-from tdfunc.mutable.guards import check_writable, is_symbolic, may_overlap, memories_of, memory_of
+from tdfunc.mutable.guards import check_writable, may_overlap, memories_of, memory_of
 from tdfunc.storage.codec.arrays import as_numpy
+from tdfunc.transforms.context import is_recording
 from tdfunc.tree.at import RowUpdates
 from tdfunc.typing import Index
 
@@ -42,7 +43,7 @@ def _is_plain_memory(x: Tensor) -> bool:
 
 
 def _copies_whole_rows(target: Tensor, items: tuple[Any, ...], source: Tensor) -> bool:
-    if len(items) != 1 or not isinstance(rows := items[0], Tensor) or is_symbolic():
+    if len(items) != 1 or not isinstance(rows := items[0], Tensor) or is_recording():
         return False
     return rows.ndim == 1 and source.numel() >= _MANY and all(map(_is_plain_memory, (target, rows, source)))
 

@@ -17,8 +17,8 @@ from tdfunc.leaves.constant import Constant
 from tdfunc.modules.call import same_tensor
 from tdfunc.modules.members import stack_tensors
 from tdfunc.modules.state import Place, locate, module_tensors, require_module
-from tdfunc.mutable.guards import is_symbolic
 from tdfunc.mutable.writable import OnExit
+from tdfunc.transforms.context import is_recording
 from tdfunc.tree.base import Tree
 from tdfunc.tree.frozen import FrozenTensorDict
 
@@ -46,7 +46,7 @@ def stacked_tensors(modules: Sequence[Module], use_state_dict: bool, expand_iden
 
 def _is_data(x: Tensor) -> bool:
     """Whether `x` is just values, which no graph or transform follows."""
-    return not (is_symbolic() or x.requires_grad or torch.func.debug_unwrap(x) is not x)
+    return not (is_recording() or x.requires_grad or torch.func.debug_unwrap(x) is not x)
 
 
 def _planned(module: Module, places: list[Place], as_parameters: bool) -> list[Place]:

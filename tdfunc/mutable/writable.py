@@ -12,8 +12,9 @@ from tdfunc.leaves.base import unwrap
 from tdfunc.leaves.column import Column
 from tdfunc.leaves.constant import Constant
 from tdfunc.leaves.shared_values import UnbatchedTensor
-from tdfunc.mutable.guards import is_seen_outside, is_symbolic
+from tdfunc.mutable.guards import is_seen_outside
 from tdfunc.mutable.row_writes import write_rows
+from tdfunc.transforms.context import is_recording
 from tdfunc.tree.base import Tree
 from tdfunc.typing import Index
 
@@ -27,7 +28,7 @@ OnExit: TypeAlias = Callable[[Any, bool], object]
 
 def _lock(tree: Node, locked: bool = True) -> None:
     entries = [tree] + [entry for _, entry in walk(tree, branches=True)]
-    outside = locked and not is_symbolic() and any(map(is_seen_outside, entries))
+    outside = locked and not is_recording() and any(map(is_seen_outside, entries))
     for node in entries:
         if isinstance(node, Writable):
             node._locked = WITH_VIEWS if outside else locked

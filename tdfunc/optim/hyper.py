@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from tdfunc._torch import is_transformed, is_vmapped
 from tdfunc.core.rows import broadcasts
 from tdfunc.errors import MismatchError
-from tdfunc.transforms.context import is_tracing
+from tdfunc.transforms.context import is_recording
 from tdfunc.typing import Shape
 
 #: One number for all members, or a tensor with a number for each.
@@ -40,11 +40,6 @@ class Schedule:
 
     def __repr__(self) -> str:
         return f"{self._name}({', '.join(map(repr, self._arguments))})"
-
-
-def is_recording() -> bool:
-    """Whether `jit` or `torch.compile` is recording operations, so that no tensor has values."""
-    return torch.compiler.is_compiling() or is_tracing()
 
 
 def checked(name: str, value: H, least: float = 0, below: float = math.inf) -> H:

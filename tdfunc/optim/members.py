@@ -15,7 +15,8 @@ from tdfunc.core.pairwise import pointwise
 from tdfunc.errors import MismatchError
 from tdfunc.leaves.base import with_ndim
 from tdfunc.leaves.ragged import Ragged, as_ragged, is_jagged
-from tdfunc.optim.hyper import Value, is_recording
+from tdfunc.optim.hyper import Value
+from tdfunc.transforms.context import is_recording
 from tdfunc.transforms.grad import has_gradient
 from tdfunc.typing import Shape
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdfunc.transforms.context import is_tracing
+from tdfunc.transforms.context import is_recording
 from tdfunc.transforms.structure import describe
 from tdfunc.typing import Device, Shape
 
@@ -114,7 +114,7 @@ def result_shape(key: Tensor, shape: ShapeLike | None, verb: str, **parameters: 
 def require(holds: bool | Tensor, message: str) -> None:
     """Raise unless a condition holds everywhere. Values that are being traced, or are on a GPU, are not read."""
     if isinstance(holds, Tensor):
-        if torch.compiler.is_compiling() or is_tracing() or not holds.is_cpu:
+        if is_recording() or not holds.is_cpu:
             return
         holds = torch.func.debug_unwrap(holds)
         holds = type(holds) is not Tensor or bool(holds.all())

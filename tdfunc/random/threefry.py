@@ -20,7 +20,7 @@ from torch import Tensor
 
 from tdfunc import _torch
 from tdfunc.leaves.base import with_ndim
-from tdfunc.transforms.context import is_tracing
+from tdfunc.transforms.context import is_recording
 from tdfunc.typing import Shape
 
 #: Keeps the low 32 bits of a wider integer.
@@ -164,7 +164,7 @@ def few_bits(key: Tensor, shape: Shape, wide: bool) -> NDArray[np.int64] | None:
 
     Each of torch's operations would cost such a draw as much as the hash does, so its caller goes on with NumPy.
     """
-    if torch.compiler.is_compiling() or is_tracing() or _torch.is_intercepted() or type(key) is not Tensor:
+    if is_recording() or _torch.is_intercepted() or type(key) is not Tensor:
         return None
     if key.ndim > 1 or not key.is_cpu or math.prod(shape) > _FEW or torch.func.debug_unwrap(key) is not key:
         return None

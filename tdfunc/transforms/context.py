@@ -46,6 +46,11 @@ def is_tracing() -> bool:
     return current.tracer is not None
 
 
+def is_recording() -> bool:
+    """Whether `jit` or `torch.compile` is tracing this code."""
+    return torch.compiler.is_compiling() or is_tracing()
+
+
 def captured(x: Tensor) -> Tensor:
     """The tensor to use for `x`, which the code being traced may have closed over.
 

@@ -36,7 +36,7 @@ def _as_flag(value: object, what: str) -> Tensor | bool:
 def _is_readable(flag: Tensor | bool) -> bool:
     if isinstance(flag, bool):
         return True
-    return not (torch.compiler.is_compiling() or context.is_tracing() or _torch.is_vmapped(flag))
+    return not (context.is_recording() or _torch.is_vmapped(flag))
 
 
 def _gradient_only_if(flag: Tensor, value: PyTree) -> PyTree:

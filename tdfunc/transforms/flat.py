@@ -17,7 +17,7 @@ from tdfunc.errors import MismatchError, show
 from tdfunc.keys import Path
 from tdfunc.leaves.coded import Coded
 from tdfunc.leaves.ragged import Ragged, is_dense, is_jagged
-from tdfunc.transforms.context import is_tracing
+from tdfunc.transforms.context import is_recording
 from tdfunc.transforms.structure import as_tree
 from tdfunc.tree.base import TensorDictBase, Tree
 from tdfunc.tree.frozen import FrozenTensorDict
@@ -29,12 +29,7 @@ Record = TypeVar("Record", bound=Tree)
 def _check_exact(path: Path, leaf: Tensor, dtype: torch.dtype) -> None:
     if leaf.is_floating_point() or leaf.is_complex() or leaf.dtype == dtype or leaf.is_meta:
         return
-    if (
-        not torch.compiler.is_compiling()
-        and not is_tracing()
-        and not is_vmapped(leaf)
-        and not (leaf.to(dtype).real.to(leaf.dtype) == leaf).all()
-    ):
+    if not is_recording() and not is_vmapped(leaf) and not (leaf.to(dtype).real.to(leaf.dtype) == leaf).all():
         raise ValueError(f"ravel: the integers at {show(path)} do not fit {dtype} exactly. Partition them out first.")
 
 

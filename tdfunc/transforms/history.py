@@ -13,7 +13,7 @@ from tdfunc._torch import derivative_levels, is_transformed
 from tdfunc.core.node import Node
 from tdfunc.core.packed import parts_of
 from tdfunc.errors import warn
-from tdfunc.transforms.context import is_tracing
+from tdfunc.transforms.context import is_recording
 
 #: Longer chains than this are seldom meant. Meta-learning unrolls a few steps, or a few dozen.
 _LONGEST_CHAIN = 100
@@ -46,7 +46,7 @@ def _steps_before(start: GraphNode) -> int:
 
 def warn_if_history_grows(inputs: Iterable[object], outputs: Iterable[object]) -> None:
     """Record one step from `inputs` to `outputs`, which are trees and tensors. Warns once for each overlong chain."""
-    if torch.compiler.is_compiling() or is_tracing():
+    if is_recording():
         return
     transformed = is_transformed()
     made = _graph_nodes(outputs, transformed)

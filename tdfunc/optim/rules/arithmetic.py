@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from tdfunc._torch import is_transformed
-from tdfunc.optim.hyper import Value, is_recording
+from tdfunc.optim.hyper import Value
+from tdfunc.transforms.context import is_recording
 
 
 def is_plain_eager(*values: Value) -> bool:
