@@ -10,7 +10,7 @@ from torch.distributions.utils import broadcast_all
 from torch.special import log_ndtr, ndtri
 
 from tdfunc._torch import is_vmapped
-from tdfunc.mutable.guards import is_symbolic
+from tdfunc.transforms.context import is_recording
 
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 
@@ -142,7 +142,7 @@ class TruncatedNormal(Distribution):
     ) -> None:
         self.loc, self.scale, self.a, self.b = broadcast_all(loc, scale, a, b)
         super().__init__(self.loc.shape, validate_args=validate_args)
-        if validate_args is not False and not is_symbolic() and not is_vmapped(self.a - self.b):
+        if validate_args is not False and not is_recording() and not is_vmapped(self.a - self.b):
             if (self.a >= self.b).any():
                 raise ValueError("the lower bound a must be less than the upper bound b everywhere.")
         # An infinite bound would make gradients NaN, so one with no mass beyond it stands in.
