@@ -54,7 +54,7 @@ def note_replaced(jagged: Tensor) -> None:
 
 def check_row_is_current(tensor: Tensor) -> None:
     """Refuse a write into a row that was made for a view, or into a part of one, if the source has replaced it."""
-    if not torch.compiler.is_compiling() and _IS_CURRENT:
+    if _IS_CURRENT.data:  # much quicker than asking the weak dict itself
         is_current = _IS_CURRENT.get(tensor if (base := view_base(tensor)) is None else base)
         if is_current is not None and not is_current():
             raise RuntimeError(_REPLACED)

@@ -136,6 +136,10 @@ def region_of(leaf: object) -> Region | None:
     """The region of which `leaf` is a view, if it is one."""
     if not isinstance(leaf, Tensor) or torch.compiler.is_compiling():
         return None
+    return _region_of_storage(leaf)
+
+
+def _region_of_storage(leaf: Tensor) -> Region | None:
     try:
         return getattr(leaf.untyped_storage(), "tdfunc_region", None)
     except RuntimeError:  # sparse tensors and wrappers have no storage
@@ -165,10 +169,10 @@ def is_labelled(value: Any) -> bool:
 
 def check_current(leaf: object) -> None:
     """Refuse a write into a file that nobody can open any more or its store no longer names, or into a replaced row."""
-    if not isinstance(leaf, Tensor):
+    if not isinstance(leaf, Tensor) or torch.compiler.is_compiling():
         return
     check_row_is_current(leaf)
-    if (region := region_of(leaf)) is not None and region.shared and region.size:
+    if (region := _region_of_storage(leaf)) is not None and region.shared and region.size:
         region.check_current(leaf.untyped_storage().data_ptr())
 
 
