@@ -1,6 +1,6 @@
 """Streams a text file through a tokenizer into a store, and reads it back as padded batches in worker processes.
 
-    pip install tokenizers
+    pip install "tokenizers<1"
     python examples/tokenize_corpus.py corpus.txt corpus-store
 
 Each line that is not blank is a document. Kill the script at any moment and run it again: it goes on from its last

@@ -18,6 +18,9 @@ from tdfunc.leaves.ragged import is_jagged
 from tdfunc.leaves.shared_values import UnbatchedTensor
 from tdfunc.typing import Names, Shape
 
+#: Whether strict export takes the batch size of an input for a constant, even where the dims of its leaves are dynamic.
+_EXPORT_FIXES_BATCH_SIZES = torch.__version__ < "2.10"
+
 
 def as_sizes(sizes: Sequence[Any]) -> Shape:
     """Sizes given as `f(2, 3)` or as `f([2, 3])`."""
@@ -81,6 +84,13 @@ def leaf_shapes(node: Node) -> list[Shape]:
     """The `lead_shape` of every leaf that has one."""
     shapes = [lead_shape(leaf) for _, leaf in walk(node)]
     return [shape for shape in shapes if shape is not None]
+
+
+def stated_batch(node: Node) -> Shape:
+    """The batch size to tell users, who may compute with it."""
+    if _EXPORT_FIXES_BATCH_SIZES and torch.compiler.is_exporting() and (shapes := leaf_shapes(node)):
+        return shapes[0][: len(node._batch)]
+    return node._batch
 
 
 def _outside_lists(node: Node) -> list[Any]:

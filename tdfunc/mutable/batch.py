@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from tdfunc.core.batch import as_batch, as_device, as_names, leaf_shapes, longest_batch, rebatch, relabel_
+from tdfunc.core.batch import as_batch, as_device, as_names, leaf_shapes, longest_batch, rebatch, relabel_, stated_batch
 from tdfunc.core.node import N, Node
 from tdfunc.core.traverse import walk
 from tdfunc.mutable.writable import Writable
@@ -31,7 +31,7 @@ class BatchMutation(Writable):
     @property
     def batch_size(self) -> torch.Size:
         """The dims that lead the shape of every leaf. Assign any other that does."""
-        return torch.Size(self._batch)
+        return torch.Size(stated_batch(self))
 
     @batch_size.setter
     def batch_size(self, batch_size: BatchSize) -> None:

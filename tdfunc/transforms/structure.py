@@ -12,7 +12,7 @@ import optree
 import torch
 from torch import Tensor
 
-from tdfunc._torch import torch_pytree
+from tdfunc._torch import torch_pytree, untraced
 from tdfunc.core.batch import common_prefix
 from tdfunc.core.construct import fields_of, is_record
 from tdfunc.core.node import Node
@@ -43,6 +43,11 @@ class Container(NamedTuple):
     metadata: Any = None
 
 
+@untraced  # older versions of torch.compile cannot trace optree
+def _is_registered_with_optree(kind: type) -> bool:
+    return optree.register_pytree_node.get(kind, namespace="tdfunc") is not None  # type: ignore[attr-defined]
+
+
 def open_container(value: object) -> Container | None:
     """The items of a container, or `None` for a tree, a tensor or any other leaf."""
     if type(value) is tuple or type(value) is list:
@@ -57,7 +62,7 @@ def open_container(value: object) -> Container | None:
         if isinstance(value, dict) and len(value) == len(items):
             return Container(list(value), items, spec.unflatten)
         return Container(getattr(value, "_fields", range(len(items))), items, spec.unflatten, spec.context)
-    if optree.tree_is_leaf(value, namespace="tdfunc"):  # type: ignore[arg-type]
+    if not _is_registered_with_optree(type(value)):
         return None
     level = optree.tree_flatten_one_level(value, namespace="tdfunc")  # type: ignore[arg-type,var-annotated]
     return Container(level.entries, level.children, functools.partial(level.unflatten_func, level.metadata), level[1])

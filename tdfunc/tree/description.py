@@ -6,6 +6,7 @@ from typing import overload
 import torch
 from torch import Tensor
 
+from tdfunc.core.batch import stated_batch
 from tdfunc.core.node import Node
 from tdfunc.core.traverse import tensors_in, walk
 from tdfunc.typing import Dim
@@ -17,12 +18,12 @@ class Describing(Node):
     @property
     def batch_size(self) -> torch.Size:
         """The dims that lead the shape of every leaf."""
-        return torch.Size(self._batch)
+        return torch.Size(stated_batch(self))
 
     @property
     def shape(self) -> torch.Size:
         """The same as `batch_size`."""
-        return torch.Size(self._batch)
+        return torch.Size(stated_batch(self))
 
     @property
     def ndim(self) -> int:
@@ -50,7 +51,7 @@ class Describing(Node):
         Returns:
             The product of the batch size.
         """
-        return math.prod(self._batch)
+        return math.prod(stated_batch(self))
 
     @overload
     def size(self) -> torch.Size: ...
@@ -65,7 +66,7 @@ class Describing(Node):
         Returns:
             The size of that dim, or without one the whole batch size.
         """
-        return self.batch_size if dim is None else self._batch[self._dim(dim)]
+        return self.batch_size if dim is None else stated_batch(self)[self._dim(dim)]
 
     @property
     def depth(self) -> int:
@@ -157,7 +158,7 @@ class Describing(Node):
         return sum([x.numel() * x.element_size() for x in self._counted(count_duplicates)])
 
     def __len__(self) -> int:
-        return self._batch[0] if self._batch else 0
+        return stated_batch(self)[0] if self._batch else 0
 
     def __bool__(self) -> bool:
         raise RuntimeError("a tree has no truth value. Use tree.is_empty(), tree.all(), tree.any() or `is not None`.")

@@ -200,6 +200,7 @@ Fixed(step.obs).x = step.obs  # type: ignore[misc]
 
 
 def test_mypy_sees_fields_constructors_and_return_types():
+    pytest.importorskip("mypy")
     command = [
         sys.executable,
         "-m",
