@@ -14,7 +14,9 @@ from tdfunc.core.traverse import divide
 from tdfunc.errors import MismatchError
 from tdfunc.leaves.base import Viewing
 from tdfunc.leaves.ragged import Ragged
-from tdfunc.transforms.context import captured, current
+from tdfunc.transforms.context import captured, current, is_recording
+from tdfunc.transforms.positions import MAPPED_POSITIONS
+from tdfunc.transforms.rerouting import Rerouted
 from tdfunc.transforms.structure import (
     PyTree,
     map_structure,
@@ -39,6 +41,12 @@ def _without_foreign_hooks() -> contextlib.AbstractContextManager[None]:
     if not torch.compiler.is_compiling() and current.is_checkpointing:
         return contextlib.nullcontext()
     return torch.autograd.graph.disable_saved_tensors_hooks(_NO_HOOKS)
+
+
+def _with_mapped_positions() -> contextlib.AbstractContextManager[object]:
+    """Lets `x[i]` take a mapped `i`. `jit` sees to that by itself."""
+    is_needed = not is_recording() and any([name == "Vmap" for _, name, _ in _torch.running_transforms()])
+    return Rerouted(MAPPED_POSITIONS) if is_needed else contextlib.nullcontext()
 
 
 def has_gradient(leaf: Any) -> bool:
@@ -140,7 +148,9 @@ def value_and_grad(
                         "torch.tensor(0.1) or tensor.float(), or choose another argument with argnums."
                     )
                 args = tuple([tracked[i] if i in tracked else protected(arg) for i, arg in enumerate(args)])
-                out = fn(*args, **(protected(kwargs) if kwargs else kwargs))
+                kwargs = protected(kwargs) if kwargs else kwargs
+                with _with_mapped_positions():
+                    out = fn(*args, **kwargs)
             loss = _loss(out, has_aux)
             value = map_tensors(Viewing(lambda x: _torch.unwrap_for_grad(x, level)), out)
         # torch.func.grad always records the backward pass, in case the gradient is differentiated again.

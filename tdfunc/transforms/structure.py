@@ -45,7 +45,7 @@ class Container(NamedTuple):
 
 @untraced  # older versions of torch.compile cannot trace optree
 def _is_registered_with_optree(kind: type) -> bool:
-    return optree.register_pytree_node.get(kind, namespace="tdfunc") is not None  # type: ignore[attr-defined]
+    return optree.register_pytree_node.get(kind, namespace="tdfunc") is not None
 
 
 def open_container(value: object) -> Container | None:

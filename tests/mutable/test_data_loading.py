@@ -22,8 +22,12 @@ def check(batches, data):
     assert all(type(batch) is type(data) for batch in batches)
 
 
+def unchanged(batch):
+    return batch
+
+
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("collate_fn", [None, torch.stack, tdfunc.stack, lambda batch: batch])
+@pytest.mark.parametrize("collate_fn", [None, torch.stack, tdfunc.stack, unchanged])
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_tree_is_a_dataset(kind, collate_fn, workers):
     data = dataset(kind)

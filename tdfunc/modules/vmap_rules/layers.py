@@ -78,8 +78,9 @@ def _batch_norm(layer: Any, input: Tensor) -> Tensor:
 
 def _has_one_output(rows: Tensor, weight: Tensor) -> bool:
     """Whether this is a head with one output, for which the CPU's batched product is up to three times slower."""
-    exact = rows.dtype is weight.dtype and weight.dtype.itemsize >= 4 and not torch.is_autocast_enabled("cpu")
-    return weight.is_cpu and weight.shape[-2:] == (1, rows.shape[-1]) and exact
+    if (shape := weight.shape)[-2:-1] != (1,) or shape[-1] != rows.shape[-1] or not weight.is_cpu:
+        return False
+    return rows.dtype is (dtype := weight.dtype) and dtype.itemsize >= 4 and not torch.is_autocast_enabled("cpu")
 
 
 def _linear(layer: Any, input: Tensor) -> Tensor:

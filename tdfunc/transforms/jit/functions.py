@@ -12,7 +12,7 @@ from tdfunc import _torch
 from tdfunc.transforms.jit import errors
 from tdfunc.transforms.jit.graph import map_arguments, tensors_among
 from tdfunc.transforms.jit.layers import at_level, kind_of
-from tdfunc.transforms.jit.positions import set_item
+from tdfunc.transforms.positions import one_hot, set_item
 
 if TYPE_CHECKING:
     from tdfunc.transforms.jit.tracer import Tracer
@@ -77,10 +77,16 @@ class TracedFunctions(TorchFunctionMode):
             func, args, kwargs = torch.tensor, args[1:], {"dtype": args[0].dtype, "device": args[0].device} | kwargs
         if func in _FROM_LISTS and _holds_tensors(args[:1]):
             return torch.as_tensor(_stacked(args[0], kwargs.get("dtype")), *args[1:], **kwargs)
-        result = func(*args, **kwargs)
-        if func is torch.nn.functional.one_hot and not kind_of(result).mapped:  # torch checks only real classes
-            _torch.is_all_true(result.any(-1))
-        return result
+        if func is torch.nn.functional.one_hot:
+            return _checked_one_hot(*args, **kwargs)
+        return func(*args, **kwargs)
+
+
+def _checked_one_hot(*args: Any, **kwargs: Any) -> Tensor:
+    result = one_hot(*args, **kwargs)
+    if not kind_of(result).mapped:  # torch checks only classes that it can read
+        _torch.is_all_true(result.any(-1))
+    return result
 
 
 def _holds_tensors(args: Sequence[object]) -> bool:

@@ -25,9 +25,9 @@ from tdfunc.transforms.jit.graph import (
     without_draws,
 )
 from tdfunc.transforms.jit.layers import at_level
-from tdfunc.transforms.jit.positions import RowViews
 from tdfunc.transforms.jit.recorder import Recorder, buffer_like, declaring_its_writes, draws
 from tdfunc.transforms.jit.replay import ReplayedProgram
+from tdfunc.transforms.jit.row_views import RowViews
 from tdfunc.transforms.jit.scope import Scope
 from tdfunc.transforms.jit.watch import Watch
 

@@ -1,11 +1,11 @@
-"""Indexing with an integer tensor that has no dims, as in `x[i]` inside a loop.
+"""Rows that a trace takes with an integer tensor that has no dims, as in `x[i]` inside a loop.
 
 torch reads such an index as a Python int, and gives a view. A graph must gather a copy instead, so to act as a view,
 that copy is kept in step with its source.
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,39 +13,9 @@ from torch import Tensor
 
 from tdfunc.transforms.jit.graph import Buffer
 from tdfunc.transforms.jit.layers import at_level, kind_of
+from tdfunc.transforms.positions import split_index
 
 aten = torch.ops.aten
-
-
-def _is_position(item: object) -> bool:
-    return isinstance(item, Tensor) and not item.ndim and item.dtype not in (torch.bool, torch.uint8)
-
-
-def _dims_taken(items: Sequence[object]) -> int:
-    """How many dims these items of an index consume."""
-    items = [item for item in items if item is not None and item is not Ellipsis and not isinstance(item, bool)]
-    return sum([item.ndim if isinstance(item, Tensor) and item.dtype == torch.bool else 1 for item in items])
-
-
-def _split_index(x: Tensor, index: object) -> tuple[list[Tensor | None], tuple[object, ...]] | None:
-    """The first such tensor in `index`, as an index of its own for `aten.index`; and the rest of `index`."""
-    items = index if isinstance(index, tuple) else (index,)
-    at = next((i for i, item in enumerate(items) if _is_position(item)), None)
-    if at is None:
-        return None
-    after_dots = any(item is Ellipsis for item in items[:at])
-    dim = x.ndim - _dims_taken(items[at:]) if after_dots else _dims_taken(items[:at])
-    return [*[None] * dim, items[at].to(torch.int64, copy=True)], items[:at] + items[at + 1 :]
-
-
-def set_item(x: Tensor, index: Any, value: Any) -> None:
-    """`x[index] = value`."""
-    if (parts := _split_index(x, index)) is None:
-        x[index] = value
-        return
-    rows = aten.index(x, parts[0])
-    set_item(rows, parts[1], value)
-    aten.index_put_(x, parts[0], rows)
 
 
 @dataclasses.dataclass
@@ -75,7 +45,7 @@ class RowViews:
 
     def get_item(self, x: Tensor, index: Any) -> Tensor:
         """`x[index]`."""
-        if (parts := _split_index(x, index)) is None:
+        if (parts := split_index(x, index)) is None:
             return x[index]
         copy = _Copy(x, parts[0], aten.index(x, parts[0]))
         if not any(kind_of(position).mapped for position in parts[0] if position is not None):  # vmap gives a copy too

@@ -1,0 +1,63 @@
+"""Integer tensors as indices and classes, inside `grad`, beside a loop over torch's autograd."""
+
+import pytest
+import torch
+from torch.nn.functional import one_hot
+
+import tdfunc
+from tdfunc import grad, jit, vmap
+
+
+def written(x, i):
+    y = x.clone()
+    y[i, 1:] = x[0, :-1] * 2
+    y[..., i] += 1
+    return y
+
+
+PROGRAMS = {
+    "a row": lambda x, i: x[i],
+    "two positions": lambda x, i: x[i, -i],
+    "among others": lambda x, i: x[None, 1:, ..., i],
+    "beside a list": lambda x, i: x[[2, 0], i],
+    "computed": lambda x, i: x[x[0].argmax()],
+    "of a constant": lambda x, i: torch.arange(3.0)[i] * x,
+    "of a tree": lambda x, i: tdfunc.freeze({"x": x}, [3])[i]["x"],
+    "a row of a tree replaced": lambda x, i: tdfunc.freeze({"x": x}, [3]).at[i].set({"x": x[0] * 2})["x"],
+    "written": written,
+    "one_hot": lambda x, i: x * one_hot(i, 3),
+    "one_hot of many": lambda x, i: x * one_hot(x.argmax(1), num_classes=3),
+}
+TRANSFORMS = {
+    "vmap": lambda fn: vmap(grad(fn)),
+    "vmap, with another inside": lambda fn: vmap(grad(lambda x, i: vmap(fn, (0, None))(x[None], i)[0])),
+    "jit": lambda fn: lambda xs, rows: torch.stack(list(map(jit(grad(fn), compile=False), xs, rows))),
+    "jit and vmap": lambda fn: jit(vmap(grad(fn)), compile=False),
+}
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
+@pytest.mark.parametrize("program", PROGRAMS.values(), ids=PROGRAMS)
+def test_gradients_are_those_of_a_loop(program, transform):
+    def loss(x, i):
+        return program(x, i).sin().sum()
+
+    xs, rows = torch.randn(4, 3, 3), torch.tensor([2, 0, 1, 2])
+    leaf = xs.clone().requires_grad_()
+    sum(map(loss, leaf, rows)).backward()
+    torch.testing.assert_close(transform(loss)(xs, rows), leaf.grad)
+
+
+def test_a_class_out_of_range_is_refused_in_a_compiled_gradient():
+    with pytest.raises((RuntimeError, ValueError)):
+        jit(grad(lambda x, i: (x * one_hot(i, 2)).sum()), compile=False)(torch.ones(2), torch.tensor(2))
+
+
+def test_a_distribution_that_reads_its_matrix_is_told_how_not_to():
+    def log_prob(x, validate):
+        return torch.distributions.MultivariateNormal(x, x.exp().diag(), validate_args=validate).log_prob(x * 2)
+
+    x = torch.randn(3)
+    with pytest.raises(RuntimeError, match="validate_args=False"):
+        jit(log_prob, compile=False)(x, True)
+    torch.testing.assert_close(jit(log_prob, compile=False)(x, False), log_prob(x, True))
