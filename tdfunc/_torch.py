@@ -48,6 +48,8 @@ vmap_level = _vmap.vmap_increment_nesting
 add_batch_dim = _vmap._add_batch_dim
 remove_batch_dim = _vmap._remove_batch_dim
 load_vmap_rules = _vmap.lazy_load_decompositions
+#: The two at a third of the cost, which torch.export cannot follow. Dims must not be negative.
+add_batch_dim_eagerly, remove_batch_dim_eagerly = _functorch._add_batch_dim, _functorch._remove_batch_dim
 
 # What `torch.func.vjp` is made of, for the same reason.
 grad_level = _grad.grad_increment_nesting
@@ -413,6 +415,14 @@ def suspended(mode: TorchDispatchMode) -> Iterator[None]:
     is_innermost = _python_dispatch._get_current_dispatch_mode() is mode
     with _python_dispatch._pop_mode_temporarily() if is_innermost else contextlib.nullcontext():
         yield
+
+
+def call_without(mode: torch.overrides.TorchFunctionMode, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call `fn` so that a function mode does not slow it down, provided that no other was opened after that."""
+    if torch.overrides._get_current_function_mode() is not mode:
+        return fn(*args, **kwargs)
+    with torch.overrides._pop_mode_temporarily():
+        return fn(*args, **kwargs)
 
 
 #: The `autograd.Function` in `torch.utils.checkpoint` with which older versions of torch save a checkpoint's inputs.

@@ -16,7 +16,6 @@ from tdfunc.leaves.base import Viewing
 from tdfunc.leaves.ragged import Ragged
 from tdfunc.transforms.context import captured, current, is_recording
 from tdfunc.transforms.positions import MAPPED_POSITIONS
-from tdfunc.transforms.rerouting import Rerouted
 from tdfunc.transforms.structure import (
     PyTree,
     map_structure,
@@ -46,7 +45,7 @@ def _without_foreign_hooks() -> contextlib.AbstractContextManager[None]:
 def _with_mapped_positions() -> contextlib.AbstractContextManager[object]:
     """Lets `x[i]` take a mapped `i`. `jit` sees to that by itself."""
     is_needed = not is_recording() and any([name == "Vmap" for _, name, _ in _torch.running_transforms()])
-    return Rerouted(MAPPED_POSITIONS) if is_needed else contextlib.nullcontext()
+    return MAPPED_POSITIONS if is_needed else contextlib.nullcontext()
 
 
 def has_gradient(leaf: Any) -> bool:

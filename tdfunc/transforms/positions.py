@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tdfunc import _torch
-from tdfunc.transforms.rerouting import StandIns
+from tdfunc.transforms.rerouting import Rerouted
 
 aten = torch.ops.aten
 
@@ -73,9 +73,7 @@ def _mapped_one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     return (one_hot if _torch.is_vmapped(tensor) else functional.one_hot)(tensor, num_classes)
 
 
-#: For a `grad` inside a `vmap`.
-MAPPED_POSITIONS: StandIns = {
-    Tensor.__getitem__: _mapped_get_item,
-    Tensor.__setitem__: _mapped_set_item,
-    functional.one_hot: _mapped_one_hot,
-}
+#: The function mode for a `grad` inside a `vmap`.
+MAPPED_POSITIONS = Rerouted(
+    {Tensor.__getitem__: _mapped_get_item, Tensor.__setitem__: _mapped_set_item, functional.one_hot: _mapped_one_hot}
+)

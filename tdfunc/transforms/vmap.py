@@ -19,7 +19,7 @@ from tdfunc.errors import MismatchError
 from tdfunc.leaves.base import inserted, removed
 from tdfunc.leaves.coded import Coded
 from tdfunc.transforms.autocast import AUTOCAST, is_autocasting
-from tdfunc.transforms.context import captured
+from tdfunc.transforms.context import captured, is_tracing
 from tdfunc.transforms.rerouting import Rerouted
 from tdfunc.transforms.stacking import cat_leaves
 from tdfunc.transforms.structure import PyTree, map_structure, named_after, protected, tensors_of
@@ -73,18 +73,28 @@ def mapped_size(values: Any, dims: Dims) -> int:
     return sizes[0]
 
 
+def _batch_dim_functions() -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
+    """The functions with which a tensor enters and leaves a vmap here."""
+    if torch.compiler.is_compiling():
+        return _torch.add_batch_dim, _torch.remove_batch_dim
+    add, remove = _torch.add_batch_dim_eagerly, _torch.remove_batch_dim_eagerly
+    if not is_tracing():
+        return add, remove
+    return lambda x, *args: add(captured(x), *args), lambda x, *args: remove(captured(x), *args)
+
+
 def _run(
     fn: Callable[..., Any], args: Any, kwargs: Any, in_dims: Any, out_dims: Any, size: int, randomness: str
 ) -> Any:
+    add_batch_dim, remove_batch_dim = _batch_dim_functions()
+
     def enter(value: Any, dim: Any) -> Any:
         if dim is None or value is None:
             return protected(value)
         old, at = mapped_dim(value, dim)
         if isinstance(value, Tensor):
-            return _torch.add_batch_dim(captured(value), at, level)
-        return value._move(
-            lambda x: _torch.add_batch_dim(captured(x), at, level), old, old[:at] + old[at + 1 :], removed(at)
-        )
+            return add_batch_dim(value, at, level)
+        return value._move(lambda x: add_batch_dim(x, at, level), old, old[:at] + old[at + 1 :], removed(at))
 
     def leave(value: Any, dim: Any) -> Any:
         if value is None or isinstance(value, str):  # a constant, which is the same for all rows
@@ -93,9 +103,9 @@ def _run(
             return value._move(unmapped, (), ()) if isinstance(value, (Node, Coded)) else unmapped(value)
         old, at = mapped_dim(value, dim, 1)
         if isinstance(value, Tensor):
-            return _torch.remove_batch_dim(captured(value), level, size, at)
+            return remove_batch_dim(value, level, size, at)
         new = (*old[:at], size, *old[at:])
-        return value._move(lambda x: _torch.remove_batch_dim(captured(x), level, size, at), old, new, inserted(at))
+        return value._move(lambda x: remove_batch_dim(x, level, size, at), old, new, inserted(at))
 
     def unmapped(x: Any) -> Any:
         if isinstance(x, Tensor) and _torch.is_mapped_at(x, level):

@@ -1,21 +1,24 @@
 """A test for each private name, so that a new torch or optree that changes one fails here first."""
 
 import optree
+import pytest
 import torch
 from torch.utils.data import default_collate
 
 from tdfunc import _torch
+from tdfunc.transforms.rerouting import Rerouted
 
 
-def test_the_parts_of_vmap():
+@pytest.mark.parametrize("suffix", ["", "_eagerly"])
+def test_the_parts_of_vmap(suffix):
     x = torch.randn(2, 3)
     _torch.load_vmap_rules()
     assert _torch.transform_level() is None
     with _torch.vmap_level(3, "error") as level:
-        column = _torch.add_batch_dim(x, 1, level)
+        column = getattr(_torch, f"add_batch_dim{suffix}")(x, 1, level)
         assert column.shape == (2,) and _torch.transform_level() == level
         assert _torch.is_mapped_at(column, level) and not _torch.is_mapped_at(x, level)
-        out = _torch.remove_batch_dim(column.cumsum(0), level, 3, 0)
+        out = getattr(_torch, f"remove_batch_dim{suffix}")(column.cumsum(0), level, 3, 0)
     assert torch.equal(out, x.cumsum(0).T)
 
 
@@ -29,6 +32,14 @@ def test_is_vmapped_sees_through_grad():
     for transform in (note, torch.func.grad(note), torch.vmap(note), torch.vmap(torch.func.grad(note))):
         transform(torch.ones(2))
     assert seen == [False, False, True, True]
+
+
+def test_call_without_skips_only_the_innermost_mode():
+    x, mode = torch.zeros(()), Rerouted({torch.sin: torch.cos})
+    with mode:
+        assert _torch.call_without(mode, torch.sin, x) == 0 and torch.sin(x) == 1
+        with Rerouted({}):
+            assert _torch.call_without(mode, torch.sin, x) == 1
 
 
 def test_shares_memory():

@@ -16,6 +16,7 @@ from tdfunc.modules.vmap_rules.checkpoints import allow_requires_grad, run_witho
 from tdfunc.modules.vmap_rules.recurrent import KERNELS
 from tdfunc.modules.vmap_rules.second_order import SECOND_ORDER, WEIGHT_NORM
 from tdfunc.transforms.autocast import AUTOCAST, is_autocasting
+from tdfunc.transforms.positions import MAPPED_POSITIONS
 from tdfunc.transforms.rerouting import Rerouted, StandIns
 from tdfunc.transforms.structure import tensors_of
 
@@ -223,4 +224,8 @@ def adapt(layers: list[nn.Module], inputs: Any, entry: Callable[..., Any]) -> Ca
         entry = functools.partial(_rerouted, SECOND_ORDER, entry)
     if autocasts:
         entry = functools.partial(_rerouted, AUTOCAST, entry)
-    return entry if plain or compiling else functools.partial(run_without_checkpoints, entry)
+    if compiling:
+        return entry
+    if plain:  # these layers index nothing
+        return functools.partial(_torch.call_without, MAPPED_POSITIONS, entry)
+    return functools.partial(run_without_checkpoints, entry)
