@@ -40,6 +40,7 @@ __all__ = [
 ]
 
 F = TypeVar("F", bound=Callable[..., Any])
+V = TypeVar("V")
 
 OPTREE_GLOBAL_NAMESPACE: Any = vars(optree.registry)["__GLOBAL_NAMESPACE"]
 
@@ -417,12 +418,15 @@ def suspended(mode: TorchDispatchMode) -> Iterator[None]:
         yield
 
 
-def call_without(mode: torch.overrides.TorchFunctionMode, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def call_without(mode: torch.overrides.TorchFunctionMode, fn: Callable[..., V], /, *args: Any, **kwargs: Any) -> V:
     """Call `fn` so that a function mode does not slow it down, provided that no other was opened after that."""
     if torch.overrides._get_current_function_mode() is not mode:
         return fn(*args, **kwargs)
-    with torch.overrides._pop_mode_temporarily():
+    torch._C._pop_torch_function_stack()
+    try:
         return fn(*args, **kwargs)
+    finally:
+        torch._C._push_on_torch_function_stack(mode)
 
 
 #: The `autograd.Function` in `torch.utils.checkpoint` with which older versions of torch save a checkpoint's inputs.

@@ -74,8 +74,8 @@ def map_structure(fn: Callable[..., Any], value: PyTree, *guides: Any) -> PyTree
     A guide, such as `in_dims`, follows the structure of `value`, except that an int, a string or `None` stands for
     everything below it.
     """
-    if type(value) is tuple and len(guides) == 1 and type(guides[0]) is int:  # arguments and one dim, as is usual
-        return tuple([map_structure(fn, item, guides[0]) for item in value])
+    if type(value) is tuple and (not guides or (len(guides) == 1 and type(guides[0]) is int)):  # the usual arguments
+        return tuple([map_structure(fn, item, *guides) for item in value])
     if isinstance(value, (Tensor, Entry)) or (container := open_container(value)) is None:
         return fn(value, *guides)
     columns = [_guide_items(guide, value, container) for guide in guides]
