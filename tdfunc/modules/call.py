@@ -19,7 +19,7 @@ from tdfunc.modules.copy import Binding
 from tdfunc.modules.state import ModuleTensors, Place, distinct, locate, module_tensors
 from tdfunc.modules.vmap_rules.layers import adapt
 from tdfunc.transforms.context import note_module
-from tdfunc.transforms.positions import MAPPED_POSITIONS
+from tdfunc.transforms.value_readers import MAPPED_READS
 from tdfunc.tree.frozen import FrozenTensorDict
 
 
@@ -35,7 +35,7 @@ def _replacements(places: list[Place]) -> dict[int, Tensor]:
     """The given tensors, by the id of the module's tensor that each stands in for."""
     if torch.compiler.is_compiling():
         return _checked_replacements(places)
-    return _torch.call_without(MAPPED_POSITIONS, _checked_replacements, places)  # it would slow each read of a shape
+    return _torch.call_without(MAPPED_READS, _checked_replacements, places)  # it would slow each read of a shape
 
 
 def _checked_replacements(places: list[Place]) -> dict[int, Tensor]:

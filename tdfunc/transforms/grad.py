@@ -15,7 +15,6 @@ from tdfunc.errors import MismatchError
 from tdfunc.leaves.base import Viewing
 from tdfunc.leaves.ragged import Ragged
 from tdfunc.transforms.context import captured, current, is_recording
-from tdfunc.transforms.positions import MAPPED_POSITIONS
 from tdfunc.transforms.structure import (
     PyTree,
     map_structure,
@@ -25,6 +24,7 @@ from tdfunc.transforms.structure import (
     refuse_hidden_tensors,
     tensors_of,
 )
+from tdfunc.transforms.value_readers import MAPPED_READS
 
 P = ParamSpec("P")
 V = TypeVar("V")
@@ -42,10 +42,10 @@ def _without_foreign_hooks() -> contextlib.AbstractContextManager[None]:
     return torch.autograd.graph.disable_saved_tensors_hooks(_NO_HOOKS)
 
 
-def _with_mapped_positions() -> contextlib.AbstractContextManager[object]:
-    """Lets `x[i]` take a mapped `i`. `jit` sees to that by itself."""
+def _with_mapped_reads() -> contextlib.AbstractContextManager[object]:
+    """Lets `x[i]` take a mapped `i`, and the like. `jit` sees to that by itself."""
     is_needed = not is_recording() and any([name == "Vmap" for _, name, _ in _torch.running_transforms()])
-    return MAPPED_POSITIONS if is_needed else contextlib.nullcontext()
+    return MAPPED_READS if is_needed else contextlib.nullcontext()
 
 
 def has_gradient(leaf: Any) -> bool:
@@ -148,7 +148,7 @@ def value_and_grad(
                     )
                 args = tuple([tracked[i] if i in tracked else protected(arg) for i, arg in enumerate(args)])
                 kwargs = protected(kwargs) if kwargs else kwargs
-                with _with_mapped_positions():
+                with _with_mapped_reads():
                     out = fn(*args, **kwargs)
             loss = _loss(out, has_aux)
             value = map_tensors(Viewing(lambda x: _torch.unwrap_for_grad(x, level)), out)

@@ -437,6 +437,24 @@ def test_values_that_torch_refuses_are_refused(fn):
         tdfunc.jit(fn)(torch.tensor([2]))
 
 
+@both_backends
+def test_hessians_for_each_member(compile):
+    def hessians(w):
+        functions = [lambda x: (w * x).tanh().sum(), lambda x: (w.outer(w) @ x * 2).sin().sum() + x.prod()]
+        return [torch.func.hessian(fn)(w.cos()) for fn in functions]
+
+    check(tdfunc.vmap(hessians), torch.randn(3, 4, dtype=torch.float64), compile=compile)
+
+
+@both_backends
+def test_a_constant_has_no_tangent_even_beside_infinity(compile):
+    def tangent(x, constant):
+        return torch.func.jvp(lambda x: x * constant, (x,), (torch.ones(2),))[1]
+
+    got = tdfunc.jit(tangent, compile=compile)(torch.tensor([1.0, torch.inf]), torch.tensor([2.0, 3.0]))
+    assert got.tolist() == [2.0, 3.0]
+
+
 def test_constants_can_be_read_after_loops_that_check_values():
     def log_prob(x):
         return torch.distributions.Normal(x, 1.0, validate_args=True).log_prob(x * 2)

@@ -16,9 +16,9 @@ from tdfunc.modules.vmap_rules.checkpoints import allow_requires_grad, run_witho
 from tdfunc.modules.vmap_rules.recurrent import KERNELS
 from tdfunc.modules.vmap_rules.second_order import SECOND_ORDER, WEIGHT_NORM
 from tdfunc.transforms.autocast import AUTOCAST, is_autocasting
-from tdfunc.transforms.positions import MAPPED_POSITIONS
 from tdfunc.transforms.rerouting import Rerouted, StandIns
 from tdfunc.transforms.structure import tensors_of
+from tdfunc.transforms.value_readers import MAPPED_READS
 
 _ATTENTION = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 _FUSED = (nn.RNNBase, nn.RNNCellBase, nn.Embedding, *_ATTENTION, _torch.SpectralNorm)
@@ -227,5 +227,5 @@ def adapt(layers: list[nn.Module], inputs: Any, entry: Callable[..., Any]) -> Ca
     if compiling:
         return entry
     if plain:  # these layers index nothing
-        return functools.partial(_torch.call_without, MAPPED_POSITIONS, entry)
+        return functools.partial(_torch.call_without, MAPPED_READS, entry)
     return functools.partial(run_without_checkpoints, entry)

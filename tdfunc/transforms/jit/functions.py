@@ -12,7 +12,7 @@ from tdfunc import _torch
 from tdfunc.transforms.jit import errors
 from tdfunc.transforms.jit.graph import map_arguments, tensors_among
 from tdfunc.transforms.jit.layers import at_level, kind_of
-from tdfunc.transforms.positions import one_hot, set_item
+from tdfunc.transforms.value_readers import gaussian_nll_loss, one_hot, set_item
 
 if TYPE_CHECKING:
     from tdfunc.transforms.jit.tracer import Tracer
@@ -79,6 +79,8 @@ class TracedFunctions(TorchFunctionMode):
             return torch.as_tensor(_stacked(args[0], kwargs.get("dtype")), *args[1:], **kwargs)
         if func is torch.nn.functional.one_hot:
             return _checked_one_hot(*args, **kwargs)
+        if func is torch.nn.functional.gaussian_nll_loss:
+            return gaussian_nll_loss(*args, **kwargs)
         return func(*args, **kwargs)
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tdfunc.transforms.jit.graph import Buffer
 from tdfunc.transforms.jit.layers import at_level, kind_of
-from tdfunc.transforms.positions import split_index
+from tdfunc.transforms.value_readers import split_index
 
 aten = torch.ops.aten
 

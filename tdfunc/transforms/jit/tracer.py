@@ -32,6 +32,8 @@ from tdfunc.transforms.jit.scope import Scope
 from tdfunc.transforms.jit.watch import Watch
 
 aten = torch.ops.aten
+#: Operations whose result is zero if one of this many first arguments is.
+_ZERO_FACTORS = {aten.mul.Tensor: 2, aten.div.Tensor: 1}
 
 
 class Tracer(Recorder):
@@ -53,6 +55,8 @@ class Tracer(Recorder):
         self.inputs: dict[Buffer, tuple[Tensor, Tensor | None]] = {}
         #: The inputs that the traced code made itself, from Python values or NumPy arrays, as they were then.
         self._constants: dict[Buffer, Tensor] = {}
+        #: What stands for torch's zero tensors, such as the tangents of constants.
+        self._exact_zeros: set[Buffer | None] = set()
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -189,6 +193,15 @@ class Tracer(Recorder):
             raise RuntimeError(message)
         return values
 
+    def _exact_zero(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Zeros whose products are zero even with infinity. torch's own kind turns into meta tensors in a trace."""
+        zeros = self.record(aten.zeros.default, args, kwargs)
+        self._exact_zeros.add(self.buffer_of(zeros))
+        return zeros
+
+    def _is_exact_zero(self, value: object) -> bool:
+        return isinstance(value, Tensor) and self.buffer_of(value) in self._exact_zeros
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with _torch.without_function_modes():
             return self._dispatch(op, args, kwargs or {})
@@ -203,6 +216,11 @@ class Tracer(Recorder):
         if op is aten._is_all_true.default:
             self.steps.append(Call(operations.require_true, (self.view(args[0]),), {}, [], False, errors.user_line()))
             return self._constant(torch.ones((), dtype=torch.bool, device="cpu"))
+        if op is aten._efficientzerotensor.default:
+            return self._exact_zero(args, kwargs)
+        if self._exact_zeros and any(map(self._is_exact_zero, args[: _ZERO_FACTORS.get(op, 0)])):
+            product = self._run(op, args, kwargs)
+            return self._exact_zero((product.shape,), {"dtype": product.dtype, "device": product.device})
         op = declaring_its_writes(op, args)
         with self:
             result = self.decompositions[op](*args, **kwargs) if op in self.decompositions else NotImplemented

@@ -1,8 +1,9 @@
-"""Integer tensors as indices and classes, inside `grad`, beside a loop over torch's autograd."""
+"""Functions that read values, which torch's own transforms refuse, beside a loop over torch's autograd."""
 
 import pytest
 import torch
-from torch.nn.functional import one_hot
+from torch.distributions import Bernoulli, Categorical, kl_divergence
+from torch.nn.functional import gaussian_nll_loss, one_hot
 
 import tdfunc
 from tdfunc import grad, jit, vmap
@@ -12,6 +13,13 @@ def written(x, i):
     y = x.clone()
     y[i, 1:] = x[0, :-1] * 2
     y[..., i] += 1
+    return y
+
+
+def masked(x, i):
+    y = x.clone()
+    y[x > 0.5] = 2
+    y[x[0] < 0] = x[1, 1]
     return y
 
 
@@ -25,6 +33,10 @@ PROGRAMS = {
     "of a tree": lambda x, i: tdfunc.freeze({"x": x}, [3])[i]["x"],
     "a row of a tree replaced": lambda x, i: tdfunc.freeze({"x": x}, [3]).at[i].set({"x": x[0] * 2})["x"],
     "written": written,
+    "masked": masked,
+    "categorical KL": lambda x, i: kl_divergence(Categorical(logits=x), Categorical(logits=x.T)),
+    "Bernoulli KL": lambda x, i: kl_divergence(Bernoulli(logits=x), Bernoulli(logits=x.T)),
+    "Gaussian loss": lambda x, i: gaussian_nll_loss(x, x.T, x.exp(), eps=0.5, full=True, reduction="none"),
     "one_hot": lambda x, i: x * one_hot(i, 3),
     "one_hot of many": lambda x, i: x * one_hot(x.argmax(1), num_classes=3),
 }
@@ -51,6 +63,15 @@ def test_gradients_are_those_of_a_loop(program, transform):
 def test_a_class_out_of_range_is_refused_in_a_compiled_gradient():
     with pytest.raises((RuntimeError, ValueError)):
         jit(grad(lambda x, i: (x * one_hot(i, 2)).sum()), compile=False)(torch.ones(2), torch.tensor(2))
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
+def test_a_negative_variance_is_refused(transform):
+    run, xs = transform(lambda x, i: gaussian_nll_loss(x, x * 2, x)), torch.ones(2, 3)
+    run(xs, torch.arange(2))
+    xs[1, 2] = -1
+    with pytest.raises(ValueError):
+        run(xs, torch.arange(2))
 
 
 def test_a_distribution_that_reads_its_matrix_is_told_how_not_to():

@@ -1,6 +1,7 @@
-"""Integer tensors that torch would read into Python: the `i` of `x[i]` if it has no dims, and the classes of `one_hot`.
+"""Stand-ins for torch's functions that read a tensor into Python without need, which `vmap` and `jit` forbid.
 
-torch avoids that for a tensor that it knows to be mapped or traced, but does not see through the wrapper of `grad`.
+They are `x[i]` where `i` has no dims, `x[mask] = number`, and the checks in `one_hot` and `gaussian_nll_loss`. torch
+avoids some of those reads for a tensor that it knows to be mapped or traced, but not once `grad` has wrapped it.
 """
 
 from collections.abc import Sequence
@@ -11,7 +12,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from tdfunc import _torch
-from tdfunc.transforms.rerouting import Rerouted
+from tdfunc.leaves.base import with_ndim
+from tdfunc.transforms.rerouting import Rerouted, body_of
 
 aten = torch.ops.aten
 
@@ -37,14 +39,24 @@ def split_index(x: Tensor, index: object) -> tuple[list[Tensor | None], tuple[ob
     return [*[None] * dim, items[at].to(torch.int64, copy=True)], items[:at] + items[at + 1 :]
 
 
+def _is_mask(x: Tensor, index: object) -> bool:
+    if not isinstance(index, Tensor) or index.dtype != torch.bool:
+        return False
+    return index.shape == x.shape[: index.ndim] and index.device == x.device
+
+
 def set_item(x: Tensor, index: Any, value: Any) -> None:
     """`x[index] = value`."""
-    if (parts := split_index(x, index)) is None:
+    if (parts := split_index(x, index)) is not None:
+        rows = aten.index(x, parts[0])
+        set_item(rows, parts[1], value)
+        aten.index_put_(x, parts[0], rows)
+    elif _is_mask(x, index) and isinstance(value, (int, float, complex)):
+        x.masked_fill_(with_ndim(index, x.ndim), value)
+    elif _is_mask(x, index) and isinstance(value, Tensor) and not value.ndim:
+        x.copy_(torch.where(with_ndim(index, x.ndim), value.to(x.dtype), x))
+    else:
         x[index] = value
-        return
-    rows = aten.index(x, parts[0])
-    set_item(rows, parts[1], value)
-    aten.index_put_(x, parts[0], rows)
 
 
 def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
@@ -52,6 +64,21 @@ def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     if num_classes < 1 or tensor.dtype != torch.int64:  # torch counts the classes, or raises
         return functional.one_hot(tensor, num_classes)
     return (tensor.unsqueeze(-1) == torch.arange(num_classes, device=tensor.device)).long()
+
+
+_gaussian_nll_loss_body = body_of(functional.gaussian_nll_loss)
+_INSIDE_GAUSSIAN_NLL_LOSS = Rerouted(
+    {
+        torch.any: lambda is_negative: ~_torch.is_all_true(~is_negative),
+        Tensor.clamp_: lambda variance, min: variance.clamp_min_(min),  # vmap has a rule only for the second name
+    }
+)
+
+
+def gaussian_nll_loss(*args: Any, **kwargs: Any) -> Any:
+    """`functional.gaussian_nll_loss`, which checks its variances in the way of `torch.distributions`."""
+    with _INSIDE_GAUSSIAN_NLL_LOSS:
+        return _gaussian_nll_loss_body(*args, **kwargs)
 
 
 def _has_mapped_position(index: object) -> bool:
@@ -66,7 +93,10 @@ def _mapped_get_item(x: Tensor, index: Any) -> Tensor:
 
 
 def _mapped_set_item(x: Tensor, index: Any, value: Any) -> None:
-    (set_item if _has_mapped_position(index) else Tensor.__setitem__)(x, index, value)
+    if _has_mapped_position(index) or (_is_mask(x, index) and _torch.is_vmapped(index)):
+        set_item(x, index, value)
+    else:
+        x[index] = value
 
 
 def _mapped_one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
@@ -74,6 +104,11 @@ def _mapped_one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
 
 
 #: The function mode for a `grad` inside a `vmap`.
-MAPPED_POSITIONS = Rerouted(
-    {Tensor.__getitem__: _mapped_get_item, Tensor.__setitem__: _mapped_set_item, functional.one_hot: _mapped_one_hot}
+MAPPED_READS = Rerouted(
+    {
+        Tensor.__getitem__: _mapped_get_item,
+        Tensor.__setitem__: _mapped_set_item,
+        functional.one_hot: _mapped_one_hot,
+        functional.gaussian_nll_loss: gaussian_nll_loss,
+    }
 )
