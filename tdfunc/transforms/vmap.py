@@ -30,6 +30,11 @@ R = TypeVar("R")
 Randomness: TypeAlias = Literal["error", "different", "same"]
 #: A dim, or `None` for no dim, for a whole pytree or for each of its items.
 Dims: TypeAlias = "Dim | Sequence[Dims] | Mapping[Any, Dims] | None"
+_SHARED_TARGET = (
+    "Under vmap, each member's values cannot be written into a tensor that all members share, such as a new "
+    "torch.zeros. Compute a new tensor instead (total = total + x, or index_put), or make it from a mapped one, as in "
+    "key.new_zeros(shape, dtype=torch.float32). For a module's buffer, map over the buffers too: buffers.expand(n)."
+)
 
 
 def has_rows(value: object) -> bool:
@@ -71,6 +76,13 @@ def mapped_size(values: Any, dims: Dims) -> int:
     if any([size != sizes[0] for size in sizes]):
         raise MismatchError(f"the mapped dims have different sizes, {sizes}. Give shared arguments the dim None.")
     return sizes[0]
+
+
+def _add_remedy(error: RuntimeError) -> None:
+    """Say what to do about torch's errors for a write of mapped values into a tensor that is not mapped."""
+    is_such = "there exists a Tensor `other`" in str(error) or "doesn't match the broadcast shape" in str(error)
+    if is_such and _SHARED_TARGET not in getattr(error, "__notes__", ()):
+        error.add_note(_SHARED_TARGET)
 
 
 def _batch_dim_functions() -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
@@ -115,11 +127,15 @@ def _run(
     _torch.load_vmap_rules()
     with _torch.vmap_level(size, randomness) as level:
         args, kwargs = map_structure(enter, args, in_dims), protected(kwargs) if kwargs else kwargs
-        if is_autocasting():
-            with Rerouted(AUTOCAST):
+        try:
+            if is_autocasting():
+                with Rerouted(AUTOCAST):
+                    out = fn(*args, **kwargs)
+            else:
                 out = fn(*args, **kwargs)
-        else:
-            out = fn(*args, **kwargs)
+        except RuntimeError as error:
+            _add_remedy(error)
+            raise
         single = isinstance(out, (Tensor, Node)) and isinstance(out_dims, tuple) and len(out_dims) == 1
         return map_structure(leave, out, out_dims[0] if single else out_dims)
 

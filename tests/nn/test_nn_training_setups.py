@@ -189,3 +189,33 @@ def test_only_trainable_parameters():
     net[0].requires_grad_(False)
     assert list(flat(parameters(net, trainable=True))) == ["2.weight", "2.bias"]
     assert len(flat(parameters(net))) == 4
+
+
+def test_members_iterate_spectral_norm_from_shared_buffers():
+    layer = torch.nn.utils.parametrizations.spectral_norm(torch.nn.Linear(3, 2))
+    params, x = tdfunc.map(torch.randn_like, parameters(layer).expand(4)), torch.randn(3)
+
+    def run(params):
+        return call_with_state(layer, params, buffers(layer), x)
+
+    tdfunc.testing.assert_close(tdfunc.vmap(run)(params), tdfunc.stack([run(member) for member in params]))
+
+
+def test_a_write_into_shared_buffers_names_a_remedy_that_works():
+    class Summing(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(2))
+
+        def forward(self, x):
+            self.total += x
+
+    layer, xs = Summing(), torch.randn(3, 2)
+    state = buffers(layer)
+
+    def run(state, x):
+        return call_with_state(layer, {}, state, x)[1]["total"]
+
+    with pytest.raises(RuntimeError, match=r"buffers\.expand"):
+        tdfunc.vmap(run, (None, 0))(state, xs)
+    assert torch.equal(tdfunc.vmap(run)(state.expand(3), xs), xs) and not state["total"].any()

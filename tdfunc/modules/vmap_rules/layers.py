@@ -49,12 +49,13 @@ def _rerouted(stand_ins: StandIns, forward: Callable[..., Any], /, *args: Any, *
         return forward(*args, **kwargs)
 
 
-def _instance_norm(layer: Any, input: Tensor) -> Tensor:
-    """Maps the running statistics as the input is, so that the kernel may write into them."""
+def _with_mapped_buffers(layer: Any, input: Tensor) -> Any:
+    """Maps a layer's floating-point buffers as its input is, so that it may write into them."""
     buffers = layer.__dict__[_torch.BUFFERS]
-    for key in ("running_mean", "running_var"):
-        buffers[key] = buffers[key] + input.detach().new_zeros((), dtype=buffers[key].dtype)
-    return _torch.InstanceNorm.forward(layer, input)
+    for key, buffer in list(buffers.items()):
+        if buffer is not None and (buffer.is_floating_point() or buffer.is_complex()):
+            buffers[key] = buffer + input.detach().new_zeros((), dtype=buffer.dtype)
+    return type(layer).forward(layer, input)
 
 
 def _batch_norm(layer: Any, input: Tensor) -> Tensor:
@@ -173,6 +174,8 @@ def _forward_mentions(kind: Any, word: str) -> bool:
 
 def _adapt_layer(layer: nn.Module) -> None:
     kind, state = type(layer), layer.__dict__
+    if kind is _torch.SpectralNorm and layer.training:
+        _replace_forward(layer, _with_mapped_buffers)
     if isinstance(layer, _FUSED) or _forward_mentions(kind, "embedding"):
         _reroute(layer, _UNFUSED)
         for switch in ("activation_relu_or_gelu", "use_nested_tensor"):  # these select fused kernels when compiling
@@ -181,7 +184,7 @@ def _adapt_layer(layer: nn.Module) -> None:
     elif kind.forward is _torch.BatchNorm.forward:
         _replace_forward(layer, _batch_norm)
     elif kind.forward is _torch.InstanceNorm.forward and layer.training and layer.running_mean is not None:
-        _replace_forward(layer, _instance_norm)
+        _replace_forward(layer, _with_mapped_buffers)
 
 
 def _may_be_weight_norm(layer: nn.Module) -> bool:
