@@ -381,6 +381,9 @@ def named_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any
     return {argument.name: argument.default_value for argument in declared} | given | kwargs
 
 
+_CHECKPOINT_RUNNERS = ("checkpoint", "_checkpoint_impl")  # up to torch 2.13, and after it
+
+
 def running_checkpoints() -> list[tuple[Any, str]]:
     """For each running `torch.utils.checkpoint`, the object and attribute that hold what backward runs again."""
     module, frame, found = sys.modules.get("torch.utils.checkpoint"), sys._getframe(), []
@@ -388,7 +391,9 @@ def running_checkpoints() -> list[tuple[Any, str]]:
         frame = frame.f_back
         if frame.f_code is module.CheckpointFunction.forward.__code__:
             found.append((frame.f_locals["ctx"], "run_function"))
-        elif frame.f_globals is vars(module) and frame.f_code.co_name == "checkpoint" and "gen" in frame.f_locals:
+        elif (
+            frame.f_globals is vars(module) and frame.f_code.co_name in _CHECKPOINT_RUNNERS and "gen" in frame.f_locals
+        ):
             found.append((frame.f_locals["gen"].gi_frame.f_locals["new_frame"], "recompute_fn"))
     return found
 
