@@ -53,7 +53,8 @@ class ReroutedFunction:
 
     def __init__(self, function_class: Any, stand_in: Callable[..., Any]) -> None:
         def apply(cls: Any, *args: Any) -> Any:
-            return stand_in(*args) if _torch.is_transformed() else super(function_class, cls).apply(*args)
+            parent: Any = super(function_class, cls)
+            return stand_in(*args) if _torch.is_transformed() else parent.apply(*args)
 
         self._class, self._apply = function_class, classmethod(apply)
         self._lock, self._open_blocks = threading.Lock(), 0

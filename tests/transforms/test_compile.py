@@ -148,8 +148,8 @@ def test_a_training_loop_compiles_once(backend, form):
 @pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.parametrize("name", ["set", "sizes"])
 def test_an_exported_program_takes_any_batch_size_after_saving(form, strict, name):
-    if name == "set" and strict and torch.__version__ < "2.10":
-        pytest.skip("this export fixes the batch size of an input, and raises")
+    if strict and torch.__version__ < "2.10":
+        pytest.skip("this export fixes the batch size of an input, or writes guards that it cannot run")
 
     class Net(torch.nn.Module):
         def forward(self, t):
