@@ -12,6 +12,9 @@ os.environ.setdefault("XLA_FLAGS", "--xla_cpu_multi_thread_eigen=false intra_op_
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 torch.set_num_threads(1)
 
+# Collecting doctests would import this before its benchmark has put the examples on the path.
+collect_ignore = ["ppo_in_jax.py"]
+
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the tensors live, such as cpu or cuda")
