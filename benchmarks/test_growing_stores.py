@@ -9,6 +9,7 @@ import time
 
 import pytest
 import torch
+from processes import in_new_process
 from test_replay_buffer import anonymous_bytes
 
 import tdfunc
@@ -64,9 +65,7 @@ def peak_growth(step):
     return max(samples) - samples[0]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize("megabytes", [200, 2000])
-def test_memory_for_writing_shuffling_and_merging(benchmark, megabytes, tmp_path):
+def peaks_of_steps(megabytes, tmp_path):
     batch, first, second = documents(500), tmp_path / "first", tmp_path / "second"
 
     def write():
@@ -86,10 +85,17 @@ def test_memory_for_writing_shuffling_and_merging(benchmark, megabytes, tmp_path
         "add a leaf": lambda: tdfunc.update_store(first, {"score": torch.rand(ROWS * megabytes // 2)}),
         "verify": lambda: tdfunc.verify_store(first),
     }
-    peaks = benchmark.pedantic(lambda: {name: peak_growth(step) >> 20 for name, step in steps.items()}, rounds=1)
+    return {name: peak_growth(step) >> 20 for name, step in steps.items()}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("megabytes", [200, 2000])
+def test_memory_for_writing_shuffling_and_merging(benchmark, megabytes, tmp_path):
+    # In a new process, since the peak of a shuffle depends on what the process has allocated before.
+    peaks = benchmark.pedantic(in_new_process, (peaks_of_steps, megabytes, tmp_path), rounds=1)
     benchmark.extra_info.update(
         {f"{name}, MiB": peak for name, peak in peaks.items()},
-        store_mb=sum(f.stat().st_size for f in first.rglob("*.npy")) // 10**6,
+        store_mb=sum(f.stat().st_size for f in (tmp_path / "first").rglob("*.npy")) // 10**6,
     )
     print(benchmark.extra_info)
     shutil.rmtree(tmp_path)
