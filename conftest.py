@@ -7,6 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import tdfunc
+from tdfunc.graph import verifier
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
@@ -14,6 +15,7 @@ settings.register_profile(
 settings.register_profile("thorough", settings.get_profile("quick"), derandomize=False, max_examples=2000)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 torch.set_num_threads(1)
+verifier.IS_ON = True
 
 
 @pytest.fixture(autouse=True)

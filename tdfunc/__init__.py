@@ -11,18 +11,7 @@ from tdfunc._public import publish as _publish
 from tdfunc.core.padding import pad, pad_sequence
 from tdfunc.errors import BadKeyError as _BadKeyError  # noqa: F401
 from tdfunc.errors import KeyMismatchError, MismatchError, StoreError
-from tdfunc.keys import NestedKey, unravel_key, unravel_key_list
-from tdfunc.leaves.column import Column as NonTensorStack
-from tdfunc.leaves.column import column
-from tdfunc.leaves.column import restore_column as _restore_column  # noqa: F401
-from tdfunc.leaves.constant import Constant as NonTensorData
-from tdfunc.leaves.lists import ragged
-from tdfunc.leaves.ragged import Ragged
-from tdfunc.leaves.ragged import restore_ragged as _restore_ragged  # noqa: F401
-from tdfunc.leaves.shared_values import MetaData, UnbatchedTensor
-from tdfunc.mutable.decorator import tensorclass
-from tdfunc.mutable.fields import field
-from tdfunc.mutable.functions import (
+from tdfunc.familiar import (
     LazyStackedTensorDict,
     default_is_leaf,
     from_any,
@@ -36,28 +25,37 @@ from tdfunc.mutable.functions import (
     maybe_dense_stack,
     merge_tensordicts,
 )
-from tdfunc.mutable.stores import allocate, load, load_memmap, memmap
-from tdfunc.mutable.tensorclass import TensorClass, is_tensorclass
+from tdfunc.keys import NestedKey, unravel_key, unravel_key_list
+from tdfunc.leaves.column import Column as NonTensorStack
+from tdfunc.leaves.column import column
+from tdfunc.leaves.column import restore_column as _restore_column  # noqa: F401
+from tdfunc.leaves.constant import Constant as NonTensorData
+from tdfunc.leaves.constant import MetaData, UnbatchedTensor
+from tdfunc.leaves.flat_rows import ragged
+from tdfunc.leaves.ragged import Ragged
+from tdfunc.leaves.ragged import restore_ragged as _restore_ragged  # noqa: F401
 from tdfunc.mutable.tensordict import TensorDict, from_module, is_tensor_collection
+from tdfunc.records.fields import field
+from tdfunc.records.tensorclass import TensorClass, is_tensorclass, tensorclass
 from tdfunc.storage.formats import export, save, writer
-from tdfunc.storage.mapping.tensor import MemoryMappedTensor
+from tdfunc.storage.mapped_tensor import MemoryMappedTensor
 from tdfunc.storage.store.reader import verify_store
-from tdfunc.storage.store.updating import update_store
+from tdfunc.storage.store.saving import update_store
 from tdfunc.storage.store.writer import Writer
+from tdfunc.stores import allocate, load, load_memmap, memmap
 from tdfunc.transforms.batching import cat, lazy_stack, split, stack, unbind, where
 from tdfunc.transforms.checkpoint import checkpoint
 from tdfunc.transforms.control import cond, while_loop
 from tdfunc.transforms.flat import pack, ravel, vdot
 from tdfunc.transforms.grad import grad, value_and_grad
-from tdfunc.transforms.jit.function import jit
-from tdfunc.transforms.map import map, map_with_path
-from tdfunc.transforms.partition import combine, partition
+from tdfunc.transforms.jit import jit
+from tdfunc.transforms.map import combine, map, map_with_path, partition
 from tdfunc.transforms.scan import scan
 from tdfunc.transforms.vmap import vmap
 from tdfunc.tree.base import TensorDictBase, Tree
 from tdfunc.tree.frozen import FrozenTensorDict, freeze
 from tdfunc.tree.pickling import restore_tree as _restore_tree  # noqa: F401
-from tdfunc.tree.pytree import Context as _Context  # noqa: F401
+from tdfunc.tree.registration import Context as _Context  # noqa: F401
 from tdfunc.tree.spec import Spec, spec
 
 __version__ = "0.1.0"

@@ -26,7 +26,7 @@ _RENAMED = {
     "Constant": "tdfunc:NonTensorData",
     "Context": "tdfunc:_Context",
     "NotWritableError": "tdfunc.storage.formats.tensordict:NotWritableError",
-    "_do_nothing": "tdfunc.modules.vmap_rules.layers:_do_nothing",
+    "_do_nothing": "tdfunc.stand_ins.layers:_do_nothing",
     "restore_column": "tdfunc:_restore_column",
     "restore_ragged": "tdfunc:_restore_ragged",
     "restore_tree": "tdfunc:_restore_tree",

@@ -28,7 +28,9 @@ def uses(area, names):
     ]
 
 
-@pytest.mark.parametrize("area", [area for area in AREAS if area not in ("leaves", "core", "tree", "mutable")])
+@pytest.mark.parametrize(
+    "area", [area for area in AREAS if area not in ("leaves", "core", "tree", "mutable", "records", "familiar.py")]
+)
 def test_a_nodes_fields_stay_in_the_layers_that_define_trees(area):
     assert uses(area, {"_data", "_batch", "_names", "_device"}) == []
 

@@ -7,7 +7,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from tdfunc.compat.missing import lacking
+from tdfunc.compat.switches import lacking
 
 __all__ = ["install"]
 

@@ -9,20 +9,19 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from tdfunc import nn
-from tdfunc.compat.missing import lacking
-from tdfunc.compat.switches import AGGREGATE
+from tdfunc.compat.switches import AGGREGATE, lacking
 from tdfunc.core.traverse import entries_of, walk, with_entries
+from tdfunc.familiar import LazyStackedTensorDict
 from tdfunc.keys import NestedKey
 from tdfunc.leaves.ragged import Ragged
 from tdfunc.mutable.apply import Applying
 from tdfunc.mutable.base import Mutable
-from tdfunc.mutable.functions import LazyStackedTensorDict
 from tdfunc.mutable.reshaping import Reshaping
-from tdfunc.mutable.tensorclass import TensorClass
 from tdfunc.mutable.tensordict import TensorDict
-from tdfunc.nn.base import suffixed
 from tdfunc.nn.composite import draw, statistic
+from tdfunc.nn.routed import suffixed
 from tdfunc.nn.sequential import Step, sequence_keys
+from tdfunc.records.tensorclass import TensorClass
 from tdfunc.tree.base import Tree
 from tdfunc.tree.reading import MISSING
 from tdfunc.typing import BatchSize, Device, DimNames

@@ -13,19 +13,19 @@ from torch import Tensor
 
 from tdfunc import nn
 from tdfunc.compat import switches
-from tdfunc.compat.missing import Placeholder
+from tdfunc.compat.switches import Placeholder
 from tdfunc.core.edit import find
 from tdfunc.core.index import indexed_batch, normalize
 from tdfunc.core.traverse import walk
 from tdfunc.errors import BadKeyError, MismatchError, show
+from tdfunc.familiar import default_is_leaf, make_tensordict
 from tdfunc.keys import NestedKey, Path, as_path, unravel_key
 from tdfunc.leaves.column import Column
 from tdfunc.leaves.constant import Constant, same_value
 from tdfunc.mutable.base import Mutable
-from tdfunc.mutable.functions import default_is_leaf, make_tensordict
 from tdfunc.mutable.tensordict import TensorDict
-from tdfunc.nn.sampling import drawing_from
-from tdfunc.nn.scales import PositiveScale
+from tdfunc.nn.distributions import PositiveScale
+from tdfunc.nn.probabilistic import drawing_from
 from tdfunc.tree.base import Tree
 from tdfunc.tree.reading import MISSING
 from tdfunc.typing import Device, Index

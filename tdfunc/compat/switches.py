@@ -1,12 +1,32 @@
-"""tensordict's global switches. Most have one position in tdfunc, and refuse the other."""
+"""What the alias does about tensordict's global switches, and about the parts that tdfunc lacks."""
 
 import contextlib
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from typing import NoReturn
 
-from tdfunc.compat.missing import lacking
-from tdfunc.nn import arguments
-from tdfunc.transforms.context import SETTINGS
+from tdfunc.nn import routed
+from tdfunc.tracing.context import SETTINGS
+
+# What the alias says about the parts of tensordict that tdfunc lacks.
+
+
+def lacking(name: str) -> str:
+    """The message for a name or an option that is missing."""
+    return f"{name} is not part of tdfunc, which stands in for tensordict here. See docs/migration.md in tdfunc."
+
+
+class Placeholder(type):
+    """The type of a class that exists only so that importing it succeeds. Nothing is an instance of it."""
+
+    def __call__(cls, *args: object, **kwargs: object) -> NoReturn:
+        raise NotImplementedError(lacking(cls.__name__))
+
+    def __getattr__(cls, name: str) -> NoReturn:
+        raise AttributeError(lacking(f"{cls.__name__}.{name}"))
+
+
+# tensordict's global switches. Most have one position in tdfunc, and refuse the other.
 
 
 class _Blocks(threading.local):
@@ -72,7 +92,7 @@ FUNCTIONS: dict[str, Callable[..., object]] = {
 }
 
 
-class dispatch(arguments.dispatch):
+class dispatch(routed.dispatch):
     """`tdfunc.nn.dispatch`, which torchrl turns off to pass other pytrees through its transforms."""
 
     def _has_tree(self, args: Sequence[object], kwargs: Mapping[str, object], name: str) -> bool:

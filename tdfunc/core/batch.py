@@ -11,11 +11,10 @@ from tdfunc.core.packed import Packed
 from tdfunc.core.sequence import sequence_kind
 from tdfunc.core.traverse import to_python, walk
 from tdfunc.errors import blame, misfit
-from tdfunc.leaves.base import Entry
 from tdfunc.leaves.column import as_rows
-from tdfunc.leaves.constant import Constant
+from tdfunc.leaves.constant import Constant, UnbatchedTensor
+from tdfunc.leaves.entry import Entry
 from tdfunc.leaves.ragged import is_jagged
-from tdfunc.leaves.shared_values import UnbatchedTensor
 from tdfunc.typing import Names, Shape
 
 #: Whether strict export takes the batch size of an input for a constant, even where the dims of its leaves are dynamic.

@@ -1,5 +1,6 @@
 """Checking input: turns what a user gives into entries that fit a node, or raises."""
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -8,25 +9,95 @@ import torch
 from torch import Tensor
 
 from tdfunc.core.batch import as_batch, as_device, as_names, lead_shape, longest_batch, rebatch, relabel, relabel_
-from tdfunc.core.contents import data_in, hides_tensors, holds_tensors
-from tdfunc.core.contents import fields_of as fields_of
+from tdfunc.core.contents import data_in, fields_of, hides_tensors, holds_tensors
 from tdfunc.core.contents import is_record as is_record
 from tdfunc.core.dims import bind_batch, is_dim, is_dim_tensor
 from tdfunc.core.foreign import is_foreign, read_foreign
-from tdfunc.core.grouping import Branch
-from tdfunc.core.grouping import group as group
 from tdfunc.core.join import stack_nodes
 from tdfunc.core.node import N, Node, names_or_none
 from tdfunc.core.numbers import from_numbers, mixes_numbers_and_tensors, starts_with
-from tdfunc.core.pinning import PINS_TREES_AS_MAPPINGS, rebuild_if_pinning
 from tdfunc.core.sequence import as_sequence, by_position, sequence_kind
 from tdfunc.core.traverse import tensors_in, walk
-from tdfunc.errors import blame, misfit, warn
-from tdfunc.keys import as_path, check_depth
-from tdfunc.leaves.base import Entry
+from tdfunc.errors import KeyMismatchError, blame, misfit, warn
+from tdfunc.keys import Path, as_path, check_depth
 from tdfunc.leaves.column import Column, as_rows, column
 from tdfunc.leaves.constant import Constant
+from tdfunc.leaves.entry import Entry
 from tdfunc.leaves.ragged import Ragged
+
+# Nesting values that come with whole paths as their keys, as in `{("obs", "pixels"): x}`.
+
+
+class Branch:
+    """Entries gathered from several keys for one child, which takes its batch size from the tree `like`."""
+
+    def __init__(self) -> None:
+        self.pairs: list[tuple[Path, Any]] = []
+        self.like: Node | None = None
+
+    def absorb(self, value: Any) -> None:
+        if isinstance(value, Node):
+            self.like = value
+        elif not isinstance(value, Mapping):
+            raise KeyMismatchError("two keys collide here. Rename one of them, or use another separator.")
+        self.pairs += [(as_path(key), entry) for key, entry in fields_of(value).items()]
+
+
+def group(pairs: Iterable[tuple[Path, Any]]) -> dict[str, Any]:
+    """Sort values by the first part of their paths. Branches merge, and a leaf collides with anything."""
+    data: dict[str, Any] = {}
+    for path, value in pairs:
+        head = path[0]
+        if len(path) == 1 and head not in data:
+            data[head] = value
+            continue
+        try:
+            if not isinstance(data.get(head), Branch):
+                branch = Branch()
+                if head in data:
+                    branch.absorb(data[head])
+                data[head] = branch
+            if len(path) == 1:
+                data[head].absorb(value)
+            else:
+                data[head].pairs.append((path[1:], value))
+        except Exception as error:
+            blame(error, head)
+            raise
+    return data
+
+
+# Keeping the batch size when the `DataLoader` of an older torch pins a tree. torch 2.9 and 2.10 ask whether a batch is
+# a mapping before they look for a `pin_memory` method. They then call the class with a dict of pinned values and
+# nothing else, so the constructor has to find the original tree itself.
+
+#: 2.13 is the oldest version that is known not to. Where torch does not, the check finds nothing.
+PINS_TREES_AS_MAPPINGS = torch.__version__ < "2.13"
+
+
+def rebuild_if_pinning(node: Node, pinned: Mapping[str, Any]) -> bool:
+    """If torch's `pin_memory` is constructing `node`, set it up like the tree that is being pinned, and say so."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("tdfunc."):
+        frame = frame.f_back
+    if frame is None or frame.f_globals.get("__name__") != "torch.utils.data._utils.pin_memory":
+        return False
+    original = frame.f_locals.get("data")
+    if not isinstance(original, Node):
+        return False
+    node._data = {key: _pinned_entry(entry, pinned[key]) for key, entry in original._data.items()}
+    node._batch, node._names, node._device = original._batch, original._names, original._device
+    return True
+
+
+def _pinned_entry(entry: Any, pinned: Any) -> Any:
+    """What torch pinned, unless that is the plain value of a constant or a sequence, or a leaf that it passed over."""
+    if not isinstance(entry, Entry) or (isinstance(entry, Node) and type(pinned) is type(entry)):
+        return pinned
+    return entry._map(lambda x: x.pin_memory())
+
+
+# Checking input: turns what a user gives into entries that fit a node, or raises.
 
 
 def fill(node: N, source: Mapping[Any, Any], depth: int = 1) -> N:

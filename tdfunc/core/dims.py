@@ -10,8 +10,8 @@ import torch
 from tdfunc.core.node import N, Node
 from tdfunc.core.traverse import walk
 from tdfunc.errors import blame
-from tdfunc.leaves.base import Entry
 from tdfunc.leaves.coded import Coded
+from tdfunc.leaves.entry import Entry
 from tdfunc.typing import Shape
 
 

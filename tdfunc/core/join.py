@@ -1,4 +1,4 @@
-"""Joins: operations that make each leaf from the matching leaves of several trees."""
+"""Joins: operations that make one tree from several."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -11,14 +11,15 @@ from tdfunc.core.batch import as_names, lead_shape
 from tdfunc.core.node import N, Node, unequal_keys
 from tdfunc.core.numbers import with_common_dtype
 from tdfunc.core.packed import is_packed, packed_alike, parts_of
-from tdfunc.errors import MismatchError, blame
-from tdfunc.leaves.base import Entry, Rename, inserted, is_python_value
+from tdfunc.errors import KeyMismatchError, MismatchError, blame
 from tdfunc.leaves.column import as_column
-from tdfunc.leaves.constant import Constant
-from tdfunc.leaves.equality import same_value
-from tdfunc.leaves.lists import with_lists_as_rows
+from tdfunc.leaves.constant import Constant, same_value
+from tdfunc.leaves.entry import Entry, Rename, inserted, is_python_value
+from tdfunc.leaves.flat_rows import with_lists_as_rows
 from tdfunc.leaves.ragged import Ragged, as_ragged, is_jagged
 from tdfunc.typing import Names, Shape
+
+# Joins: operations that make each leaf from the matching leaves of several trees.
 
 _REMEDY = "tdfunc.lazy_stack keeps rows that differ, and tdfunc.pad_sequence pads them"
 
@@ -248,3 +249,35 @@ def cat_nodes(trees: Sequence[N], dim: int | str = 0) -> N:
     if any([type(size) is int and size == 0 for size in sizes]):
         return Join(lambda xs: torch.cat(with_common_dtype(xs), at), len(batch), new).nodes(trees)
     return Join(lambda xs: torch.cat(xs, at), len(batch), new).nodes(trees)  # type: ignore[arg-type]
+
+
+# Merging trees that have no leaf in common.
+
+
+def merge_disjoint(nodes: Sequence[N]) -> N:
+    """One tree with the leaves of all `nodes`, which have one batch size."""
+    groups: dict[str, list[Any]] = {}
+    for node in nodes:
+        if node._batch != nodes[0]._batch:
+            raise MismatchError(
+                f"combine: the batch sizes {list(nodes[0]._batch)} and {list(node._batch)} differ. Expand one first."
+            )
+        for key, value in node._data.items():
+            groups.setdefault(key, []).append(value)
+    merged = nodes[0]._like({}, nodes[0]._batch, shared_names(nodes))
+    if any([node._device != merged._device for node in nodes]):
+        merged._device = None
+    for key, entries in groups.items():
+        try:
+            merged._accept(key, entries[0])
+            if all([isinstance(entry, Node) for entry in entries]):
+                child = entries[0] if len(entries) == 1 and entries[0]._frozen else merge_disjoint(entries)
+                merged._data[key] = child if child._frozen == merged._frozen else child._recast(merged._plain())
+            elif len(entries) == 1:
+                merged._data[key] = entries[0]
+            else:
+                raise KeyMismatchError("combine: several trees have this key. To let the last one win, use update.")
+        except Exception as error:
+            blame(error, key)
+            raise
+    return merged

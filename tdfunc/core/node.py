@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tdfunc.errors import KeyMismatchError, MismatchError, blame
-from tdfunc.leaves.base import Entry, LeafFn, Rename, SplitFn
+from tdfunc.leaves.entry import Entry, LeafFn, Rename, SplitFn
 from tdfunc.leaves.ragged import jagged_to_ragged
 from tdfunc.typing import Names, Shape
 

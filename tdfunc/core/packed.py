@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 import math
 import threading
-from collections.abc import ItemsView, Iterator, KeysView, Mapping, Sequence, ValuesView
+from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping, Sequence, ValuesView
 from typing import Any
 
 import torch
@@ -14,6 +14,8 @@ from tdfunc._torch import transform_level
 from tdfunc.core.node import Buffered, N, Node
 from tdfunc.core.traverse import walk
 from tdfunc.typing import Names, Shape
+
+# The packed form of a node: one buffer for each dtype and device, read through views.
 
 _trace: contextvars.ContextVar[object] = contextvars.ContextVar("trace", default=None)
 
@@ -229,3 +231,45 @@ def packed_alike(nodes: Sequence[Node]) -> bool:
         if type(node._data) is not Packed or node._data.layout.signature != first.layout.signature:
             return False
     return True
+
+
+# Describing a packed layout in words that other processes can compare.
+
+
+def packing_text(node: Node) -> str | None:
+    """A text that is equal, even across processes, for packed nodes whose buffers pair up one by one.
+
+    It is `None` unless all leaves lie in buffers. `Layout.signature` differs between processes, since it has the
+    addresses of classes.
+    """
+    if not is_packed(node) or node._data.parts.keys() != node._data.layout.shapes.keys():
+        return None
+    layout = node._data.layout
+    buffers = {part: f"{x.dtype} on {x.device.type} ({i})" for i, (part, x) in enumerate(node._data.parts.items())}
+
+    def describe(branch: Node, plan: dict[str, Any]) -> list[Any]:
+        return [type(branch).__qualname__, branch._batch, branch._names] + [
+            (key, buffers[at], layout.shapes[at][slot]) if isinstance(at, str) else (key, describe(at, slot))
+            for key, (at, slot) in plan.items()
+        ]
+
+    return repr(describe(node, layout.plan))
+
+
+# A node apart from its entries, for caches that must recognize it and make it again.
+
+
+def rebuilder_of(node: Node) -> Callable[[dict[str, Any]], Node]:
+    """`with_parts` for this node, as a function that is quick to call and keeps none of its parts."""
+    blank, batch, names = with_parts(node, {}), node._batch, node._names
+    build = blank._repacked if is_packed(node) else blank._like
+    return lambda parts: build(parts, batch, names)
+
+
+def signature_and_parts(node: Node) -> tuple[object, Mapping[str, Any]]:
+    """A value that is equal for nodes that `with_parts` rebuilds alike, and the node's `parts_of`."""
+    data, layout = node._data, None
+    if type(data) is Packed:
+        layout = data.layout.signature, *data.layout.plan
+        data = data.parts
+    return (type(node), node._frozen, node._batch, node._names, node._device, layout, *data), data

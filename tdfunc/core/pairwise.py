@@ -1,23 +1,152 @@
-"""Walks that pair several trees by key: `map`, and pointwise operations that broadcast."""
+"""Pairing several trees by key: `map`, and pointwise operations that broadcast."""
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
+import torch
 from torch import Tensor
 
 from tdfunc.core.batch import rebatch, surviving_device
-from tdfunc.core.broadcasting import align_children, align_tensors, broadcast, warn_of_outer_product
 from tdfunc.core.construct import admit
 from tdfunc.core.join import check_classes, shared_names
 from tdfunc.core.node import N, Node, unequal_keys
 from tdfunc.core.packed import packed_alike
-from tdfunc.errors import MismatchError, blame
+from tdfunc.core.rows import expand_to
+from tdfunc.core.traverse import walk, with_entries
+from tdfunc.errors import MismatchError, blame, warn
 from tdfunc.keys import Path
-from tdfunc.leaves.base import Entry, Placed, is_python_value, take, with_ndim
+from tdfunc.leaves.constant import UnbatchedTensor
+from tdfunc.leaves.entry import Entry, Placed, inserted, is_python_value, move, take, with_ndim
 from tdfunc.leaves.ragged import Ragged, is_jagged, jagged_to_ragged
-from tdfunc.leaves.shared_values import UnbatchedTensor
 from tdfunc.typing import Shape
+
+# Lining operands up: batch dims broadcast with batch dims, and features with features.
+
+
+def _lead(operand: Any) -> Shape | None:
+    if isinstance(operand, Node):
+        return operand._batch
+    return tuple(operand.shape) if isinstance(operand, Tensor) and operand.ndim else None
+
+
+def warn_of_outer_product(operands: Sequence[Any]) -> None:
+    """Trees whose leaves have equal shapes are meant to pair element by element, but batch sizes that differ do not."""
+    nodes = [operand for operand in operands if isinstance(operand, Node)]
+    others = [node for node in nodes if len(node._batch) != len(nodes[0]._batch)]
+    if not others or torch.compiler.is_compiling():
+        return
+    a, b = nodes[0], others[0]
+    shapes = [{path: x.shape for path, x in walk(node) if isinstance(x, Tensor)} for node in (a, b)]
+    if shapes[0] and shapes[0] == shapes[1]:
+        warn(
+            f"these trees have leaves of equal shapes, but the batch sizes {list(a._batch)} and {list(b._batch)}. "
+            "Batch dims broadcast apart from feature dims, so each row meets every row of the other tree. To pair "
+            "element by element, give both one batch size, as in tdfunc.freeze(other, tree.batch_size)."
+        )
+
+
+def broadcast(operands: Sequence[Any]) -> list[Any]:
+    """Operands whose trees all have one batch size, and whose tensors have as many dims as that, or none."""
+    leads = [_lead(operand) for operand in operands]
+    shapes = [lead for lead in leads if lead is not None]
+    try:
+        batch = tuple(torch.broadcast_shapes(*shapes))
+    except RuntimeError:
+        raise MismatchError(
+            f"the batch sizes {' and '.join(str(list(shape)) for shape in shapes)} do not broadcast. A tensor operand "
+            "is matched with the batch size; to match it with feature dims, use tdfunc.map."
+        ) from None
+    return [
+        o if lead is None else expand_to(o, lead, batch) if isinstance(o, Node) else with_ndim(o, len(batch), 0)
+        for o, lead in zip(operands, leads, strict=True)
+    ]
+
+
+def _unsqueezed(node: Node, at: int, count: int) -> Node:
+    old = node._batch[:at]
+    return node._move(lambda x: with_ndim(x, x.ndim + count, at), old, old + (1,) * count, inserted(at, count))
+
+
+def align_children(operands: Sequence[Any], batch: Shape) -> list[Any]:
+    """Children of parents with this batch size, and tensors, with their further batch dims lined up."""
+    warn_of_outer_product(operands)
+    n = len(batch)
+    ndim = max([len(operand._batch) for operand in operands if isinstance(operand, Node)])
+    aligned = []
+    for operand in operands:
+        if isinstance(operand, Node):
+            operand._check_led_by(batch)
+        if isinstance(operand, Node) and len(operand._batch) < ndim:
+            operand = _unsqueezed(operand, n, ndim - len(operand._batch))
+        elif isinstance(operand, Tensor) and operand.ndim:
+            operand = with_ndim(operand, ndim)
+        aligned.append(operand)
+    return aligned
+
+
+def align_tensors(args: list[Any], paired: Sequence[int], rowwise: Sequence[tuple[int, Placed]], n: int) -> list[Any]:
+    """Tensors led by `n` batch dims, with their feature dims lined up from the right.
+
+    Masks of strings and NumPy operands are made on the CPU, so tensors that go by row move to the leaf's device.
+    """
+    ndim = max([args[i].ndim for i in paired])
+    for i, operand in rowwise:
+        args[i] = operand.on_device_of(args[paired[0]])
+    for i in [*paired, *[i for i, _ in rowwise]]:
+        if args[i].ndim:
+            args[i] = with_ndim(args[i], ndim, n)
+    return args
+
+
+# Giving trees the same keys before they are paired, for the options `default` and `pad`.
+
+Default: TypeAlias = Tensor | complex | Literal["intersection"]
+
+
+def _stand_in(entry: Any, default: Tensor | complex) -> Any:
+    """An entry like this one whose tensors hold `default`."""
+
+    def filled(x: Tensor) -> Tensor:
+        if isinstance(default, Tensor):
+            return default.to(x.device, torch.result_type(x, default)).expand(x.shape)
+        keeps_dtype = x.dtype == torch.bool and default in (0, 1)
+        return torch.full_like(x, default, dtype=x.dtype if keeps_dtype else torch.result_type(x, default))
+
+    return entry._map(filled) if isinstance(entry, Entry) else filled(entry)
+
+
+def with_same_keys(operands: Sequence[Any], default: Default) -> list[Any]:
+    """Operands whose trees have equal keys: those that all have, for `"intersection"`, or else those that any has."""
+    if isinstance(default, str) and default != "intersection":
+        raise ValueError(f'default is a number, a tensor or "intersection", not {default!r}.')
+    nodes = [operand for operand in operands if isinstance(operand, Node)]
+    datas: list[dict[str, Any]] = [{} for _ in nodes]
+    for key in {key: None for node in nodes for key in node._data.keys()}:
+        entries = [node._data.get(key) for node in nodes]
+        having = [node for node in nodes if key in node._data]
+        if len(having) < len(nodes):
+            if isinstance(default, str):
+                continue
+            source, blank = having[0], _stand_in(having[0]._data[key], default)
+            entries = [
+                _led_like(node, source, blank) if e is None else e for node, e in zip(nodes, entries, strict=True)
+            ]
+        for data, entry in zip(datas, with_same_keys(entries, default), strict=True):
+            data[key] = entry
+    results = iter([with_entries(node, data) for node, data in zip(nodes, datas, strict=True)])
+    return [next(results) if isinstance(operand, Node) else operand for operand in operands]
+
+
+def _led_like(node: Node, source: Node, blank: Any) -> Any:
+    """A stand-in that was made for `source`, with the batch dims of `node`."""
+    if node._batch == source._batch:
+        return blank
+    n = len(source._batch)
+    return move(blank, lambda x: x[(0,) * n].expand(node._batch + x.shape[n:]), source._batch, node._batch)
+
+
+# Walks that pair several trees by key: `map`, and pointwise operations that broadcast.
 
 #: Makes the result for operands among which are constants, columns or ragged rows, or returns `NotImplemented`.
 Special = Callable[[Sequence[Any], Shape], Any]

@@ -12,8 +12,8 @@ from tdfunc.core.numbers import wide_enough
 from tdfunc.core.pairwise import by_block
 from tdfunc.core.traverse import walk
 from tdfunc.errors import MismatchError, blame
-from tdfunc.leaves.base import Entry, is_python_value
 from tdfunc.leaves.constant import Constant
+from tdfunc.leaves.entry import Entry, is_python_value
 from tdfunc.leaves.ragged import Ragged, is_dense, is_jagged, jagged_to_ragged
 
 Dims = int | str | Sequence[int | str] | None

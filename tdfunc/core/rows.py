@@ -16,9 +16,9 @@ from tdfunc.core.sequence import by_position, sequence_kind
 from tdfunc.core.traverse import to_python, walk
 from tdfunc.errors import MismatchError, blame, misfit, missing
 from tdfunc.keys import Path, as_path, check_depth
-from tdfunc.leaves.base import inserted, is_python_value, move, with_ndim
 from tdfunc.leaves.column import Column, as_rows
 from tdfunc.leaves.constant import Constant
+from tdfunc.leaves.entry import inserted, is_python_value, move, with_ndim
 from tdfunc.leaves.ragged import Ragged, is_dense, is_jagged
 from tdfunc.typing import Shape
 

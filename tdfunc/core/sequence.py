@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, TypeAlias
 
 from tdfunc.core.node import Node
-from tdfunc.leaves.base import unwrap
+from tdfunc.leaves.entry import unwrap
 
 SequenceKind: TypeAlias = type[tuple[Any, ...]] | type[list[Any]]
 #: By the names under which they are stored.

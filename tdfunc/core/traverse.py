@@ -10,8 +10,8 @@ from torch import Tensor
 
 from tdfunc.core.node import N, Node
 from tdfunc.keys import Path
-from tdfunc.leaves.base import Entry, unwrap
 from tdfunc.leaves.column import Column, to_nested_lists
+from tdfunc.leaves.entry import Entry, unwrap
 from tdfunc.leaves.ragged import Ragged
 from tdfunc.typing import Shape
 

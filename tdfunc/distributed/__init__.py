@@ -5,9 +5,8 @@ what one rank refuses is raised on all of them.
 """
 
 from tdfunc._public import publish as _publish
-from tdfunc.distributed.checkpoint import load_checkpoint, save_checkpoint
-from tdfunc.distributed.reduce import all_reduce
-from tdfunc.distributed.transfer import all_gather, broadcast, recv, scatter, send
+from tdfunc.distributed.checkpoints import load_checkpoint, save_checkpoint
+from tdfunc.distributed.collectives import all_gather, all_reduce, broadcast, recv, scatter, send
 
 __all__ = ["all_gather", "all_reduce", "broadcast", "load_checkpoint", "recv", "save_checkpoint", "scatter", "send"]
 

@@ -1,24 +1,30 @@
-"""A tree as a JSON header and one flat buffer for each dtype and kind of device."""
+"""A tree as ranks send and compare it: a JSON header, and one flat buffer for each dtype and kind of device."""
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tdfunc.core.batch import as_device
-from tdfunc.core.node import Node, names_or_none
-from tdfunc.core.packed import is_packable, is_packed, pack_node
-from tdfunc.core.traverse import batch_of, entries_of, with_entries
+from tdfunc.core.construct import require_tree
+from tdfunc.core.node import N, Node, names_or_none
+from tdfunc.core.packed import is_packable, is_packed, pack_node, packed_as
+from tdfunc.core.traverse import batch_of, entries_of, replace_leaves, walk, with_entries
 from tdfunc.errors import blame
-from tdfunc.leaves.base import Entry
+from tdfunc.keys import Path
 from tdfunc.leaves.column import Column
 from tdfunc.leaves.constant import Constant
+from tdfunc.leaves.entry import Entry
 from tdfunc.leaves.ragged import Ragged, is_jagged, jagged_dim, restore_ragged
-from tdfunc.storage.codec.values import dumps, from_json, to_json
+from tdfunc.storage.codec.descriptions import dumps, from_json, to_json
 from tdfunc.tree.base import Tree
+from tdfunc.tree.pytrees import PyTree, as_tree, leaves_of
+
+# A tree as a JSON header and one flat buffer for each dtype and kind of device.
 
 DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 
@@ -207,3 +213,36 @@ class _Decoder:
 def decode(parcel: Parcel, preferred: Sequence[type] = ()) -> Any:
     """The inverse of `encode`. Of several tensorclasses with one name, it takes the one in `preferred`."""
     return _Decoder(parcel, preferred).entry(parcel.header["entry"])
+
+
+# Describing a tree place by place, so that ranks can compare theirs, and rebuilding it around new leaves.
+
+
+def open_pytree(value: PyTree, verb: str) -> tuple[Tree, Callable[[Tree], PyTree]]:
+    """Any pytree that holds tensors as one tree, and the function that turns such a tree back."""
+    if not leaves_of(value):
+        require_tree(value, verb)
+    return as_tree(value)
+
+
+def outline(tree: Node, describe: Callable[[Any], str], skip: int = 0, prefix: Path = ()) -> dict[str, str]:
+    """What `describe` says of each leaf, and each node's batch dims after the first `skip`, in sorted key order."""
+    found = {}
+    for path, entry in [(prefix, tree), *sorted(walk(tree, prefix, branches=True), key=itemgetter(0))]:
+        try:
+            if isinstance(entry, Tree):
+                kind = "tree" if isinstance(entry, entry._plain()) else type(entry).__qualname__
+                text = f"a {kind} with {'rows of ' if skip else ''}the batch size {list(batch_of(entry)[skip:])}"
+                text += f" and the dim names {entry.names}" if any(entry.names) else ""
+            else:
+                text = describe(entry)
+        except Exception as error:
+            blame(error, *path)
+            raise
+        found[repr(path[0] if len(path) == 1 else path) if path else "the root"] = text
+    return found
+
+
+def refill(tree: N, leaves: Mapping[Path, Any]) -> N:
+    """A tree like this one, packed if it is, with `leaves` in place of its own."""
+    return packed_as(tree, replace_leaves(tree, leaves))

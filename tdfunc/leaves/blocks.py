@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from tdfunc._torch import transform_level
-from tdfunc.leaves.base import move, take, to_list
 from tdfunc.leaves.coded import Table
+from tdfunc.leaves.entry import move, take, to_list
 from tdfunc.leaves.segments import gather_segments, offsets_of
 from tdfunc.typing import Shape
 

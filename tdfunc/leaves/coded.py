@@ -1,19 +1,165 @@
-"""Leaves that are an integer tensor of row codes plus a table.
+"""Leaves that are an integer tensor of row codes, and the tables in which they look those up."""
 
-Batch operations act on the codes as on any tensor. Only joins and writes look at tables.
-"""
-
+import contextlib
+import itertools
+import os
+import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from tdfunc._torch import is_vmapped, shares_memory
-from tdfunc.leaves.base import Leaf, LeafFn, Rename, SplitFn, to_list
-from tdfunc.leaves.table import Table as Table
-from tdfunc.leaves.table import ids_held
+from tdfunc.leaves.entry import Leaf, LeafFn, Rename, SplitFn, to_list
+from tdfunc.leaves.segments import gather_segments, offsets_of
 from tdfunc.typing import Shape
+
+# The tables in which columns and ragged rows look up their codes.
+
+_lock = threading.RLock()
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):  # the thread that held the lock does not exist in a forked worker
+    os.register_at_fork(after_in_child=_renew_lock)
+
+
+def ids_held() -> contextlib.AbstractContextManager[object]:
+    """While this is open, no other thread frees or hands out an id of any table."""
+    return contextlib.nullcontext() if torch.compiler.is_compiling() else _lock
+
+
+_NO_TEXT = np.zeros(0, np.uint8), np.zeros(1, np.int64)
+#: From this many values in each table on, copying their bytes beats decoding them.
+_MANY = 128
+
+
+class Table:
+    """Values by id. Every leaf derived from another shares its table, so an id in use never changes meaning.
+
+    The first ids are strings, in UTF-8 `text` cut at `offsets`, which forked workers share. The rest are `objects`.
+    """
+
+    def __init__(self, objects: Sequence[Any] = (), strings: tuple[np.ndarray, np.ndarray] = _NO_TEXT) -> None:
+        self.text, self.offsets = strings
+        #: How many ids come before the objects. `_read` gives their values.
+        self.fixed = len(self.offsets) - 1
+        self.objects = list(objects)
+        #: The leaves that use this table, or `None` once compiled code has made some that cannot be tracked.
+        self.users: weakref.WeakValueDictionary[int, Any] | None = None
+        if not torch.compiler.is_compiling():
+            self.users = weakref.WeakValueDictionary()
+            #: Codes that a write has been given and may not have stored yet, by their `id` and their leaf's `_shift`.
+            self.pending: weakref.WeakValueDictionary[tuple[int, int], Tensor] = weakref.WeakValueDictionary()
+        self._free: list[int] = []
+        self._collect_at = 0
+
+    @staticmethod
+    def of(values: Sequence[Any]) -> "Table":
+        """A table in which `values[i]` has the id `i`."""
+        if not values or not all(type(value) is str for value in values):
+            return Table(values)
+        encoded = [value.encode("utf-8", "surrogatepass") for value in values]
+        offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int64)
+        return Table((), (np.frombuffer(bytearray().join(encoded), np.uint8), offsets))
+
+    def __len__(self) -> int:
+        return self.fixed + len(self.objects)
+
+    def get(self, ids: Sequence[int]) -> list[Any]:
+        """The values with these ids."""
+        fixed = self.fixed
+        if not fixed:
+            return [self.objects[i] for i in ids]
+        if not self.objects:
+            return self._read(ids)
+        read = iter(self._read([i for i in ids if i < fixed]))
+        return [next(read) if i < fixed else self.objects[i - fixed] for i in ids]
+
+    def _read(self, ids: Sequence[int]) -> list[Any]:
+        text, at = self.text.data, self.offsets.data
+        return [str(text[at[i] : at[i + 1]], "utf-8", "surrogatepass") for i in ids]
+
+    def add(self, values: Sequence[Any]) -> list[int]:
+        """Store `values` for a write in place, and return their ids. Call this inside `ids_held`."""
+        if len(self._free) < len(values) and len(self.objects) >= self._collect_at:
+            self._collect()
+        slots = []
+        for value in values:
+            if not self._free:
+                self._free.append(len(self.objects))
+                self.objects.append(None)
+            slots.append(self._free.pop())
+            self.objects[slots[-1]] = value
+        return [self.fixed + slot for slot in slots]
+
+    def _collect(self) -> None:
+        """Free the objects that no live leaf refers to, seldom enough that a write costs O(1) on average."""
+        if self.users is None:
+            return
+        # Ids on their way into a leaf are read first, so that they are seen even if they arrive meanwhile.
+        pending = [codes.flatten() >> shift for (_, shift), codes in list(self.pending.items())]
+        leaves = [reference() for reference in self.users.valuerefs()]  # one step, so other threads may add leaves
+        ids = torch.cat(pending + [leaf._ids().flatten() for leaf in leaves if leaf is not None])
+        used = set(to_list(ids[ids >= self.fixed] - self.fixed))
+        self._free = [slot for slot in range(len(self.objects)) if slot not in used]
+        for slot in self._free:
+            self.objects[slot] = None
+        self._collect_at = 2 * len(used) + len(ids) // 16 + 16
+
+    def extended(self, values: Sequence[Any]) -> "Table":
+        """A new table with the same ids and then `values`. The strings in `text` are shared, not copied."""
+        table = object.__new__(type(self))
+        vars(table).update(vars(self))
+        Table.__init__(table, [*self.objects, *values], (self.text, self.offsets))
+        table.fixed = self.fixed
+        return table
+
+    def strings(self, ids: Tensor) -> tuple[Tensor, Tensor] | None:
+        """The UTF-8 bytes of these sorted ids end to end, and their lengths. `None` unless all are strings."""
+        cut = int(torch.searchsorted(ids, self.fixed))
+        if cut and type(self)._read is not Table._read:
+            return None
+        rest = Table.of(self.get(ids[cut:].tolist()))
+        if rest.objects:
+            return None
+        offsets, text = _as_tensor(self.offsets), _as_tensor(self.text)
+        if cut and int(ids[cut - 1] - ids[0]) == cut - 1:
+            offsets = offsets[int(ids[0]) : int(ids[0]) + cut + 1]
+            text, lengths = text[int(offsets[0]) : int(offsets[-1])], offsets.diff()
+        else:
+            starts = offsets[ids[:cut]]
+            lengths = offsets[ids[:cut] + 1] - starts
+            text = gather_segments(text, starts, lengths)
+        if not rest.fixed:
+            return text, lengths
+        return torch.cat([text, _as_tensor(rest.text)]), torch.cat([lengths, _as_tensor(rest.offsets).diff()])
+
+    @staticmethod
+    def merged(tables: Sequence["Table"], ids: Sequence[Tensor]) -> "Table":
+        """A table of the values with these sorted ids in each of `tables`, in turn. Strings are copied as bytes."""
+        if sum(map(len, ids)) >= _MANY * len(tables):
+            pieces = [table.strings(used) for table, used in zip(tables, ids, strict=True)]
+            if len(strings := [piece for piece in pieces if piece is not None]) == len(pieces):
+                text, lengths = map(torch.cat, zip(*strings, strict=True))
+                return Table((), (text.numpy(), offsets_of(lengths).numpy()))
+        values = [table.get(used.tolist()) for table, used in zip(tables, ids, strict=True)]
+        return Table.of(list(itertools.chain.from_iterable(values)))
+
+
+def _as_tensor(array: np.ndarray) -> Tensor:
+    return torch.from_numpy(array if array.flags.writeable else array.copy())
+
+
+# Leaves that are an integer tensor of row codes plus a table. Batch operations act on the codes as on any tensor. Only
+# joins and writes look at tables.
 
 
 class Coded(Leaf):

@@ -11,13 +11,11 @@ from torch import Tensor
 
 from tdfunc._torch import is_vmapped
 from tdfunc.errors import MismatchError
-from tdfunc.leaves.base import LeafFn, Rename, Viewing, kept_for_spawn, to_list
-from tdfunc.leaves.base import unwrap as unwrap
-from tdfunc.leaves.coded import Coded, Table
-from tdfunc.leaves.constant import Constant
-from tdfunc.leaves.equality import equal_value
+from tdfunc.leaves.coded import Coded, Table, ids_held
+from tdfunc.leaves.constant import Constant, equal_value
+from tdfunc.leaves.entry import LeafFn, Rename, Viewing, kept_for_spawn, to_list
+from tdfunc.leaves.entry import unwrap as unwrap
 from tdfunc.leaves.segments import is_untracked
-from tdfunc.leaves.table import ids_held
 from tdfunc.typing import Shape
 
 #: From this many rows on, a join avoids a Python call for each row.

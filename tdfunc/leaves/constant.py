@@ -1,14 +1,71 @@
-"""Constants: one Python value for all rows of a tree."""
+"""Constants: one Python value for all rows of a tree, and how such values are compared."""
 
-from collections.abc import Sequence
+import datetime
+import decimal
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
+import numpy as np
 import torch
+from torch import Tensor
 
-from tdfunc.leaves.base import Leaf, LeafFn, Rename, SplitFn
-from tdfunc.leaves.equality import equal_value
-from tdfunc.leaves.equality import same_value as same_value
+from tdfunc.keys import MAX_DEPTH
+from tdfunc.leaves.entry import Leaf, LeafFn, Rename, SplitFn
 from tdfunc.typing import BatchSize, Device, Index, Shape
+
+# The two ways in which Python values are compared: as a filter does, and as a join must.
+
+#: Equal values of these types can still differ, as 0.0 and -0.0 do, and then they print differently.
+_TOLD_BY_REPR = (float, complex, decimal.Decimal, datetime.datetime, datetime.time, range, np.generic)
+
+
+def equal_value(a: Any, b: Any) -> bool:
+    """`a == b` as Python has it, so that 1 equals 1.0 and `"a"` equals `np.str_("a")`. Arrays compare as a whole."""
+    if type(a) is str and type(b) is str:
+        return a == b
+    try:
+        if any([isinstance(value, (Tensor, np.ndarray)) and value.ndim > 0 for value in (a, b)]):
+            return a is b or (np.shape(a) == np.shape(b) and bool((a == b).all()))
+        return bool(a == b)
+    except (ValueError, RuntimeError, TypeError, AttributeError):  # such as lists of arrays, which have no one answer
+        return a is b
+
+
+def same_value(a: Any, b: Any) -> bool:
+    """Whether one value can stand in for the other: equal, and of the same types throughout. In doubt, it cannot."""
+    if a is b:
+        return True
+    try:
+        if type(a) is not type(b):
+            return False
+        if isinstance(a, (Tensor, np.ndarray, np.generic)):
+            return a.dtype == b.dtype and a.shape == b.shape and bool((a == b).all())
+        return (a == b) is True and (isinstance(a, (str, int)) or _alike(a, b, 0))
+    except (ValueError, RuntimeError):
+        return False
+
+
+def _alike(a: Any, b: Any, depth: int) -> bool:
+    """Whether two equal values also agree in what `==` overlooks."""
+    if a is b or depth > MAX_DEPTH:
+        return True
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, _TOLD_BY_REPR):
+        return repr(a) == repr(b)
+    if isinstance(a, (tuple, list)):
+        pairs = list(zip(a, b, strict=True))
+    elif isinstance(a, (Mapping, set, frozenset)):
+        keys = {key: key for key in b}
+        pairs = [(key, keys[key]) for key in a] + ([(a[key], b[key]) for key in a] if isinstance(a, Mapping) else [])
+    else:
+        names = getattr(a, "__dataclass_fields__", None) or getattr(a, "__dict__", ())
+        pairs = [(getattr(a, name, None), getattr(b, name, None)) for name in names]
+        pairs = [(x, y) for x, y in pairs if equal_value(x, y)]  # the others are no part of the value, like a cache
+    return all([_alike(x, y, depth + 1) for x, y in pairs])
+
+
+# Constants: one Python value for all rows of a tree.
 
 
 class Constant(Leaf):
@@ -101,3 +158,59 @@ class Constant(Leaf):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._value!r})"
+
+
+# tensordict's two special kinds of constant.
+
+
+class MetaData(Constant):
+    """A constant that describes a whole dataset. Unlike a plain string, it stays a constant when rows are collated.
+
+    >>> rows = [tdfunc.freeze({"unit": tdfunc.MetaData("m"), "label": "cat"})] * 2
+    >>> batch = torch.utils.data.default_collate(rows)
+    >>> batch["unit"], batch["label"].tolist()
+    ('m', ['cat', 'cat'])
+
+    Args:
+        data: The value.
+        batch_size: As for `NonTensorData`.
+        device: Accepted for tensordict's sake.
+    """
+
+    _describes_all_rows = True
+
+    def __class_getitem__(cls, kind: object) -> type[Self]:
+        """`MetaData[str]` is for annotations."""
+        return cls
+
+
+class UnbatchedTensor(Constant):
+    """A tensor with no batch dims, which all rows share, such as a lookup table.
+
+    >>> t = tdfunc.freeze({"x": torch.ones(3), "table": tdfunc.UnbatchedTensor(torch.arange(2.0))}, [3])
+    >>> (t[0] + 1).double()["table"]
+    tensor([1., 2.], dtype=torch.float64)
+
+    Conversions, arithmetic and `tdfunc.map` apply to it. Everything else treats it as a constant.
+
+    Args:
+        data: The tensor, which `tree[key]` gives back.
+        batch_size: As for `NonTensorData`.
+    """
+
+    def __init__(self, data: "Tensor | UnbatchedTensor", batch_size: BatchSize | None = None) -> None:
+        super().__init__(data, batch_size)
+        if not isinstance(self._value, Tensor):
+            raise TypeError(f"UnbatchedTensor takes a tensor, not a {type(self._value).__name__}. Use NonTensorData.")
+
+    def _move(self, fn: LeafFn, old: Shape, new: Shape, rename: Rename = None) -> Self:
+        return self
+
+    def _split(self, fn: SplitFn, old: Shape, news: Sequence[Shape], rename: Rename = None) -> Sequence[Any]:
+        return [self] * len(news)
+
+    def _map(self, fn: LeafFn) -> Self:
+        return type(self)(fn(self._value))
+
+    def __repr__(self) -> str:
+        return f"UnbatchedTensor({str(self._value.dtype).removeprefix('torch.')}{list(self._value.shape)})"

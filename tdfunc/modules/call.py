@@ -15,11 +15,11 @@ from tdfunc.core.node import Node
 from tdfunc.core.packed import packed_as
 from tdfunc.core.traverse import from_paths
 from tdfunc.errors import MismatchError, show
-from tdfunc.modules.copy import Binding
-from tdfunc.modules.state import ModuleTensors, Place, distinct, locate, module_tensors
-from tdfunc.modules.vmap_rules.layers import adapt
-from tdfunc.transforms.context import note_module
-from tdfunc.transforms.value_readers import MAPPED_READS
+from tdfunc.modules.copies import Binding
+from tdfunc.modules.tensors import ModuleTensors, Place, distinct, locate, module_tensors
+from tdfunc.stand_ins.layers import adapt
+from tdfunc.stand_ins.value_readers import MAPPED_READS
+from tdfunc.tracing.context import note_module
 from tdfunc.tree.frozen import FrozenTensorDict
 
 

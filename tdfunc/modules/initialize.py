@@ -18,11 +18,11 @@ from tdfunc import _torch
 from tdfunc.core.traverse import from_paths
 from tdfunc.errors import MismatchError, show, warn
 from tdfunc.keys import Path
-from tdfunc.modules.state import distinct, module_tensors
+from tdfunc.modules.tensors import distinct, module_tensors
 from tdfunc.random.arguments import as_key
-from tdfunc.random.keys import split
+from tdfunc.random.keying import split
 from tdfunc.random.redirect import key_in_use, use
-from tdfunc.transforms.context import current
+from tdfunc.tracing.context import current
 from tdfunc.tree.frozen import FrozenTensorDict
 
 

@@ -14,9 +14,9 @@ from tdfunc.core.pairwise import map_nodes
 from tdfunc.core.traverse import walk
 from tdfunc.errors import blame
 from tdfunc.keys import Path
-from tdfunc.leaves.base import Entry, unwrap
+from tdfunc.leaves.constant import UnbatchedTensor
+from tdfunc.leaves.entry import Entry, unwrap
 from tdfunc.leaves.ragged import Ragged
-from tdfunc.leaves.shared_values import UnbatchedTensor
 from tdfunc.mutable.structure import is_hollow
 from tdfunc.mutable.writable import Writable
 from tdfunc.transforms.map import map_trees

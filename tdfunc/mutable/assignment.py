@@ -11,11 +11,11 @@ from tdfunc.core.node import N, Node
 from tdfunc.core.rows import as_precise_as
 from tdfunc.core.traverse import walk
 from tdfunc.keys import NestedKey, Path, as_path, is_key
+from tdfunc.leaves.constant import UnbatchedTensor
 from tdfunc.leaves.ragged import is_dense
-from tdfunc.leaves.shared_values import UnbatchedTensor
 from tdfunc.mutable.row_writes import write_rows
 from tdfunc.mutable.writable import Writable
-from tdfunc.storage.mapping.regions import check_current
+from tdfunc.storage.regions import check_current
 from tdfunc.tree.base import Tree
 from tdfunc.tree.frozen import FrozenTensorDict
 from tdfunc.typing import Index

@@ -11,7 +11,7 @@ from tdfunc.core.node import Node
 from tdfunc.core.pairwise import map_nodes
 from tdfunc.core.traverse import divide, tensors_in, walk
 from tdfunc.errors import MismatchError
-from tdfunc.leaves.base import Viewing
+from tdfunc.leaves.entry import Viewing
 from tdfunc.leaves.ragged import Ragged
 from tdfunc.mutable.writable import Writable
 from tdfunc.tree.base import Tree

@@ -9,7 +9,7 @@ import torch
 from tdfunc.core.node import Node
 from tdfunc.core.traverse import walk
 from tdfunc.errors import StoreError, warn
-from tdfunc.storage.codec.nodes import Record
+from tdfunc.storage.codec.descriptions import Record
 from tdfunc.tree.base import Tree
 from tdfunc.typing import Names, Shape
 

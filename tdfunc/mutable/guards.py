@@ -9,8 +9,8 @@ from torch.nn.parameter import is_lazy
 
 from tdfunc._torch import view_base
 from tdfunc.leaves.ragged import is_jagged
-from tdfunc.storage.mapping.regions import check_current, region_of
-from tdfunc.transforms.context import is_recording
+from tdfunc.storage.regions import check_current, region_of
+from tdfunc.tracing.context import is_recording
 
 
 def _is_view_of_a_leaf(tensor: Tensor) -> bool:

@@ -11,11 +11,10 @@ from tdfunc.core.node import Node
 from tdfunc.core.rows import broadcasts
 from tdfunc.core.traverse import walk
 from tdfunc.errors import MismatchError
-from tdfunc.leaves.ragged import Ragged
-from tdfunc.leaves.row_views import check_lent_rows
+from tdfunc.leaves.ragged import Ragged, check_lent_rows
 from tdfunc.mutable.guards import check_writable, may_overlap, memories_of, memory_of
 from tdfunc.mutable.writable import Writable
-from tdfunc.transforms.context import is_recording
+from tdfunc.tracing.context import is_recording
 from tdfunc.tree.arithmetic import Method, call_pointwise
 
 T = TypeVar("T")

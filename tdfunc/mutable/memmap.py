@@ -17,12 +17,12 @@ from tdfunc.leaves.ragged import is_jagged
 from tdfunc.mutable.builder import Builder, classes_in
 from tdfunc.mutable.placed import Placed, check_options, opened
 from tdfunc.storage import formats
-from tdfunc.storage.codec.tables import READ_ONLY
+from tdfunc.storage.codec.columns import READ_ONLY
 from tdfunc.storage.files import absolute
 from tdfunc.storage.formats.request import Request
 from tdfunc.storage.formats.tensordict import NotWritableError
-from tdfunc.storage.mapping.regions import Region, region_of
-from tdfunc.storage.mapping.tensor import Mode, is_writing
+from tdfunc.storage.mapped_tensor import Mode, is_writing
+from tdfunc.storage.regions import Region, region_of
 from tdfunc.storage.store.saving import create_store
 from tdfunc.typing import Device, FilePath
 

@@ -11,8 +11,8 @@ from tdfunc.core.traverse import walk
 from tdfunc.errors import show
 from tdfunc.keys import NestedKey, Path, as_path
 from tdfunc.mutable.writable import Writable
-from tdfunc.storage.mapping.tensor import MemoryMappedTensor
-from tdfunc.storage.store.updating import add_tensor
+from tdfunc.storage.mapped_tensor import MemoryMappedTensor
+from tdfunc.storage.store.saving import add_tensor
 from tdfunc.typing import BatchSize
 
 #: tensordict's options that change only how it goes about the work.

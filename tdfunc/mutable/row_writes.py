@@ -9,25 +9,20 @@ from torch.autograd.forward_ad import unpack_dual
 
 from tdfunc._torch import view_base
 from tdfunc.core.edit import Edit
-from tdfunc.core.index import PlacedIndex
+from tdfunc.core.index import PlacedIndex, signed, without_repeats
 from tdfunc.core.node import Node
-from tdfunc.core.repeats import without_repeats
 from tdfunc.core.rows import Plan, Write
 from tdfunc.core.traverse import walk
-from tdfunc.core.unsigned import signed
 from tdfunc.errors import MismatchError, blame
-from tdfunc.leaves.base import Entry
 from tdfunc.leaves.coded import Coded
 from tdfunc.leaves.column import Column, as_column
-from tdfunc.leaves.constant import Constant
-from tdfunc.leaves.equality import same_value
-from tdfunc.leaves.ragged import as_ragged, is_dense, is_jagged
-from tdfunc.leaves.row_views import check_lent_rows, note_replaced
-from tdfunc.leaves.shared_values import UnbatchedTensor
+from tdfunc.leaves.constant import Constant, UnbatchedTensor, same_value
+from tdfunc.leaves.entry import Entry
+from tdfunc.leaves.ragged import as_ragged, check_lent_rows, is_dense, is_jagged, note_replaced
 from tdfunc.mutable.guards import check_writable, may_overlap, memories_of, memory_of
 from tdfunc.storage.codec.arrays import as_numpy
-from tdfunc.transforms.context import is_recording
-from tdfunc.tree.at import RowUpdates
+from tdfunc.tracing.context import is_recording
+from tdfunc.tree.subscripts import RowUpdates
 from tdfunc.typing import Index
 
 #: From this many elements on, NumPy repays the cost of the checks.

@@ -13,10 +13,9 @@ from tdfunc.core.sequence import SEQUENCE_KINDS, as_sequence, by_position, seque
 from tdfunc.core.traverse import walk
 from tdfunc.errors import KeyMismatchError, MismatchError, show
 from tdfunc.keys import Path
-from tdfunc.leaves.base import Entry
 from tdfunc.leaves.column import Column, column
-from tdfunc.leaves.constant import Constant
-from tdfunc.leaves.shared_values import UnbatchedTensor
+from tdfunc.leaves.constant import Constant, UnbatchedTensor
+from tdfunc.leaves.entry import Entry
 from tdfunc.mutable.writable import Writable
 
 

@@ -12,13 +12,13 @@ from tdfunc.core.join import stack_nodes
 from tdfunc.core.traverse import from_paths, walk
 from tdfunc.errors import MismatchError, show
 from tdfunc.keys import Path
-from tdfunc.leaves.base import unwrap
 from tdfunc.leaves.constant import Constant
+from tdfunc.leaves.entry import unwrap
 from tdfunc.modules.call import same_tensor
-from tdfunc.modules.members import stack_tensors
-from tdfunc.modules.state import Place, locate, module_tensors, require_module
+from tdfunc.modules.ensemble import stack_tensors
+from tdfunc.modules.tensors import Place, locate, module_tensors, require_module
 from tdfunc.mutable.writable import OnExit
-from tdfunc.transforms.context import is_recording
+from tdfunc.tracing.context import is_recording
 from tdfunc.tree.base import Tree
 from tdfunc.tree.frozen import FrozenTensorDict
 

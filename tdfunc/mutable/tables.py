@@ -8,7 +8,7 @@ import torch
 from tdfunc.core.traverse import batch_of, entries_of
 from tdfunc.mutable.constructors import Constructors, Sizing
 from tdfunc.storage import formats
-from tdfunc.storage.codec.nodes import build_frozen
+from tdfunc.storage.codec.descriptions import build_frozen
 from tdfunc.storage.files import absolute
 from tdfunc.storage.formats.arrow import open_parquet
 from tdfunc.storage.formats.hdf5 import open_hdf5

@@ -11,7 +11,7 @@ from tdfunc.core.node import Node
 from tdfunc.core.sequence import as_sequence, sequence_kind
 from tdfunc.core.traverse import from_paths
 from tdfunc.keys import NestedKey
-from tdfunc.leaves.base import unwrap
+from tdfunc.leaves.entry import unwrap
 from tdfunc.mutable import swapping
 from tdfunc.mutable.assignment import Source
 from tdfunc.mutable.base import Mutable

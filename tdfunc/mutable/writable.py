@@ -8,13 +8,12 @@ from torch import Tensor
 from tdfunc.core.edit import Edit
 from tdfunc.core.node import Node
 from tdfunc.core.traverse import walk
-from tdfunc.leaves.base import unwrap
 from tdfunc.leaves.column import Column
-from tdfunc.leaves.constant import Constant
-from tdfunc.leaves.shared_values import UnbatchedTensor
+from tdfunc.leaves.constant import Constant, UnbatchedTensor
+from tdfunc.leaves.entry import unwrap
 from tdfunc.mutable.guards import is_seen_outside
 from tdfunc.mutable.row_writes import write_rows
-from tdfunc.transforms.context import is_recording
+from tdfunc.tracing.context import is_recording
 from tdfunc.tree.base import Tree
 from tdfunc.typing import Index
 

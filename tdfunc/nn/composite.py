@@ -10,7 +10,7 @@ from torch.distributions import Distribution, Independent
 from tdfunc.errors import KeyMismatchError
 from tdfunc.keys import NestedKey, unravel_key
 from tdfunc.mutable.tensordict import TensorDict
-from tdfunc.nn.base import suffixed
+from tdfunc.nn.routed import suffixed
 from tdfunc.nn.settings import InteractionType
 from tdfunc.tree.base import Tree
 

@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from tdfunc.core.node import Node
 from tdfunc.keys import NestedKey, unravel_key
-from tdfunc.transforms.context import SETTINGS
+from tdfunc.tracing.context import SETTINGS
 
 P = ParamSpec("P")
 R = TypeVar("R")

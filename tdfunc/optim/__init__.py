@@ -3,35 +3,28 @@
 # ruff: noqa: F401  (the private names are the paths under which pickles find these objects)
 
 from tdfunc._public import publish as _publish
-from tdfunc.optim.accumulation import Accumulate as _Accumulate
-from tdfunc.optim.accumulation import accumulate
-from tdfunc.optim.averaging import Ema as _Ema
-from tdfunc.optim.averaging import ema
-from tdfunc.optim.chaining import Chain as _Chain
-from tdfunc.optim.chaining import chain
-from tdfunc.optim.clipping import clip_by_global_norm, global_norm
+from tdfunc.optim.composition import Chain as _Chain
+from tdfunc.optim.composition import Groups as _Groups
+from tdfunc.optim.composition import chain, clip_by_global_norm, global_norm, groups
 from tdfunc.optim.custom_rule import Custom as _Custom
 from tdfunc.optim.custom_rule import custom
-from tdfunc.optim.grouping import Groups as _Groups
-from tdfunc.optim.grouping import groups
 from tdfunc.optim.hyper import Schedule as _Schedule
+from tdfunc.optim.hyper import _cosine, _warmup, cosine_decay, linear_warmup
 from tdfunc.optim.optimizer import Optimizer
-from tdfunc.optim.rules.adagrad_family import Adagrad as _Adagrad
-from tdfunc.optim.rules.adagrad_family import RMSprop as _RMSprop
-from tdfunc.optim.rules.adagrad_family import adagrad, rmsprop
-from tdfunc.optim.rules.adam_family import Adam as _Adam
-from tdfunc.optim.rules.adam_family import AdamW as _AdamW
-from tdfunc.optim.rules.adam_family import RAdam as _RAdam
-from tdfunc.optim.rules.adam_family import adam, adamw, radam
-from tdfunc.optim.rules.matrices import Adafactor as _Adafactor
-from tdfunc.optim.rules.matrices import Muon as _Muon
-from tdfunc.optim.rules.matrices import adafactor, muon
-from tdfunc.optim.rules.momentum import SGD as _SGD
-from tdfunc.optim.rules.momentum import Lion as _Lion
-from tdfunc.optim.rules.momentum import lion, sgd
-from tdfunc.optim.schedules import _cosine, _warmup, cosine_decay, linear_warmup
-from tdfunc.optim.skipping import SkipNonfinite as _SkipNonfinite
-from tdfunc.optim.skipping import skip_nonfinite
+from tdfunc.optim.rules import SGD as _SGD
+from tdfunc.optim.rules import Adafactor as _Adafactor
+from tdfunc.optim.rules import Adagrad as _Adagrad
+from tdfunc.optim.rules import Adam as _Adam
+from tdfunc.optim.rules import AdamW as _AdamW
+from tdfunc.optim.rules import Lion as _Lion
+from tdfunc.optim.rules import Muon as _Muon
+from tdfunc.optim.rules import RAdam as _RAdam
+from tdfunc.optim.rules import RMSprop as _RMSprop
+from tdfunc.optim.rules import adafactor, adagrad, adam, adamw, lion, muon, radam, rmsprop, sgd
+from tdfunc.optim.wrapping import Accumulate as _Accumulate
+from tdfunc.optim.wrapping import Ema as _Ema
+from tdfunc.optim.wrapping import SkipNonfinite as _SkipNonfinite
+from tdfunc.optim.wrapping import accumulate, ema, skip_nonfinite
 
 __all__ = [
     "Optimizer",

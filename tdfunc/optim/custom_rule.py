@@ -11,14 +11,13 @@ from tdfunc.core.packed import packed_alike, packed_as, parts_of, with_parts
 from tdfunc.core.pairwise import map_nodes, pointwise
 from tdfunc.core.traverse import batch_of, walk
 from tdfunc.errors import KeyMismatchError, MismatchError
-from tdfunc.optim.gradients import completed, with_leaves
 from tdfunc.optim.hyper import evaluated, for_members
-from tdfunc.optim.members import as_wide
+from tdfunc.optim.members import as_wide, completed, with_leaves
 from tdfunc.optim.optimizer import Optimizer, Restore, State, dict_of, new_counter, trained_part, tree_like
-from tdfunc.transforms.structure import describe, map_structure, protected, tensors_of
 from tdfunc.transforms.vmap import vmap
 from tdfunc.tree.base import Tree
 from tdfunc.tree.frozen import FrozenTensorDict, freeze
+from tdfunc.tree.pytrees import describe, map_structure, protected, tensors_of
 
 #: What a rule keeps for one member: tensors, numbers and trees, by name.
 OwnState: TypeAlias = Mapping[str, Any] | Tree | None

@@ -11,11 +11,11 @@ from tdfunc.core.node import Node
 from tdfunc.core.packed import packed_as
 from tdfunc.core.traverse import batch_of, entries_of
 from tdfunc.errors import KeyMismatchError, MismatchError
+from tdfunc.tracing.history import warn_if_history_grows
 from tdfunc.transforms.grad import differentiable
-from tdfunc.transforms.history import warn_if_history_grows
-from tdfunc.transforms.structure import as_tree, tensors_of
 from tdfunc.tree.base import Tree, as_plain
 from tdfunc.tree.frozen import FrozenTensorDict
+from tdfunc.tree.pytrees import as_tree, tensors_of
 
 P = TypeVar("P")
 #: The top-level entries of a state.

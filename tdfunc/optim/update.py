@@ -10,10 +10,19 @@ from tdfunc.core.node import Node
 from tdfunc.core.packed import is_packed, packed_alike, packed_as, parts_of, with_parts
 from tdfunc.core.traverse import batch_of, entries_of, walk, with_entries
 from tdfunc.errors import KeyMismatchError, MismatchError, blame
-from tdfunc.leaves.base import with_ndim
-from tdfunc.optim.gradients import is_absent, mismatch
+from tdfunc.leaves.entry import with_ndim
 from tdfunc.optim.hyper import Hyper, Value, at_step, checked, is_zero, precise
-from tdfunc.optim.members import ForRows, common_value, densified, is_ragged, map_rows, wide_zeros, widened
+from tdfunc.optim.members import (
+    ForRows,
+    common_value,
+    densified,
+    is_absent,
+    is_ragged,
+    map_rows,
+    mismatch,
+    wide_zeros,
+    widened,
+)
 from tdfunc.optim.optimizer import Optimizer, Restore, State, dict_of, new_counter, trained_part
 from tdfunc.transforms.grad import has_gradient
 from tdfunc.tree.base import Tree

@@ -4,12 +4,21 @@ A key is an integer tensor whose last dim is 2. Use each key once, and make more
 """
 
 from tdfunc._public import publish as _publish
-from tdfunc.random.continuous import normal, truncated_normal, uniform
-from tdfunc.random.discrete import bernoulli, categorical, choice, permutation, randint
-from tdfunc.random.keys import fold_in, key, split
+from tdfunc.random.keying import fold_in, key, split
 from tdfunc.random.native import register as _register_native_code
-from tdfunc.random.noise import normal_like, uniform_like
 from tdfunc.random.redirect import use
+from tdfunc.random.samplers import (
+    bernoulli,
+    categorical,
+    choice,
+    normal,
+    normal_like,
+    permutation,
+    randint,
+    truncated_normal,
+    uniform,
+    uniform_like,
+)
 
 __all__ = [
     "bernoulli",

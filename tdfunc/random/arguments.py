@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdfunc.transforms.context import is_recording
-from tdfunc.transforms.structure import describe
+from tdfunc.tracing.context import is_recording
+from tdfunc.tree.pytrees import describe
 from tdfunc.typing import Device, Shape
 
 #: One size, or a size for each dim.

@@ -10,10 +10,10 @@ from torch.nn import functional
 
 from tdfunc import _torch
 from tdfunc.random.arguments import require
-from tdfunc.random.continuous import unit_interval
 from tdfunc.random.keyed_samplers import fractions
-from tdfunc.random.stream import KeyStream
-from tdfunc.transforms.attention import plain_attention
+from tdfunc.random.keying import KeyStream
+from tdfunc.random.samplers import unit_interval
+from tdfunc.stand_ins.second_order import plain_attention
 
 #: What SELU tends to for very negative inputs. Alpha dropout puts it in the place of a dropped value.
 _SELU_LIMIT = -1.7580993408473766

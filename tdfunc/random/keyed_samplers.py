@@ -11,10 +11,9 @@ from torch import Tensor
 from tdfunc import _torch
 from tdfunc.core.packed import may_be_differentiated
 from tdfunc.random.arguments import require, widest_float
-from tdfunc.random.continuous import standard_normal, unit_interval
-from tdfunc.random.discrete import permutation, randint, remainder, weighted_indices
+from tdfunc.random.keying import KeyStream
 from tdfunc.random.on_host import draw_on_host, sample_slope
-from tdfunc.random.stream import KeyStream
+from tdfunc.random.samplers import permutation, randint, remainder, standard_normal, unit_interval, weighted_indices
 from tdfunc.random.threefry import random_bits
 
 #: Takes a key, a tensor with the shape and dtype to draw, and the distribution's parameters.

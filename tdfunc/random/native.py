@@ -2,8 +2,8 @@
 
 import torch
 
+from tdfunc.backends.cpu.pointwise import NATIVE_POINTWISE
 from tdfunc.random.threefry import OPERATORS, rounds
-from tdfunc.transforms.context import NATIVE_POINTWISE
 
 #: Normal numbers are uniform ones put through this function.
 _ERFINV = """

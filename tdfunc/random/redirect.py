@@ -18,9 +18,9 @@ from tdfunc import _torch
 from tdfunc.random.arguments import as_single_key
 from tdfunc.random.keyed_layers import LAYERS
 from tdfunc.random.keyed_samplers import INITIALIZERS, SAMPLERS, differentiable_dirichlet
-from tdfunc.random.stream import KeyStream
-from tdfunc.transforms.context import current, opened
-from tdfunc.transforms.rerouting import ReroutedFunction, body_of
+from tdfunc.random.keying import KeyStream
+from tdfunc.stand_ins.table import ReroutedFunction, body_of
+from tdfunc.tracing.context import current, opened
 from tdfunc.tree.base import Tree
 
 _STAND_INS = SAMPLERS | LAYERS

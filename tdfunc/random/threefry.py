@@ -19,8 +19,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tdfunc import _torch
-from tdfunc.leaves.base import with_ndim
-from tdfunc.transforms.context import is_recording
+from tdfunc.leaves.entry import with_ndim
+from tdfunc.tracing.context import is_recording
 from tdfunc.typing import Shape
 
 #: Keeps the low 32 bits of a wider integer.

@@ -1,22 +1,191 @@
-"""Paths, locks, and files that appear whole or not at all."""
+"""Paths, locks, and files that appear whole or not at all, on any operating system."""
 
 import contextlib
+import ctypes
 import errno
+import functools
+import mmap
 import os
 import re
 import secrets
 import shutil
 import socket
 import stat
+import sys
 import threading
 import time
 import zlib
 from collections.abc import Iterator
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from tdfunc.errors import StoreError, warn
-from tdfunc.storage import system
 from tdfunc.typing import FilePath
+
+# Every call that depends on the operating system or the file system.
+
+#: Tests change this to run the code for other systems.
+PLATFORM: str = sys.platform
+#: What a file system answers to a call that it does not have.
+_NOT_SUPPORTED = (errno.ENOSYS, errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOLCK)
+_FAILED = ctypes.c_void_p(-1).value
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    """Tell of a guarantee that this file system cannot give, the first time that it matters."""
+    warn(message)
+
+
+@functools.cache
+def _libc() -> Any:
+    libc, number = ctypes.CDLL(None, use_errno=True), ctypes.c_int
+    libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, number, number, number, ctypes.c_int64]
+    libc.mmap.restype = ctypes.c_void_p
+    libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    return libc
+
+
+class _Pages(ctypes.c_char * (sys.maxsize // 2)):  # type: ignore[misc]
+    """A mapping made by libc. Unlike Python's, it keeps no descriptor, and a private one may exceed the memory.
+
+    One type of nominal length serves for all sizes, since making a ctypes type costs more than mapping a file.
+    """
+
+    def __del__(self) -> None:
+        self.unmap(self, self.size)
+
+
+def map_bytes(fd: int, offset: int, size: int, shared: bool) -> tuple[Any, int]:
+    """A buffer that maps `size` bytes of a file while it lives, and their place in it. Writes are kept if `shared`."""
+    skip = offset % mmap.ALLOCATIONGRANULARITY
+    if PLATFORM == "win32":
+        access = mmap.ACCESS_WRITE if shared else mmap.ACCESS_COPY
+        return mmap.mmap(fd, size + skip, access=access, offset=offset - skip), skip
+    no_reserve = getattr(mmap, "MAP_NORESERVE", 0x4000) if PLATFORM == "linux" else 0
+    libc, flags = _libc(), mmap.MAP_SHARED if shared else mmap.MAP_PRIVATE | no_reserve
+    address = libc.mmap(None, size + skip, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, offset - skip)
+    if address == _FAILED:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    pages = _Pages.from_address(address)
+    pages.unmap, pages.size = libc.munmap, size + skip
+    return pages, skip
+
+
+def can_replace_mapped_files() -> bool:
+    """Windows lets nobody delete, replace or shorten a file while it is mapped."""
+    return PLATFORM != "win32"
+
+
+def mapped_path(address: int) -> str | None:
+    """Where the file that is mapped at `address` is now, or `None` if it is deleted or the system does not tell."""
+    if PLATFORM != "linux":
+        return None
+    with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as mappings:
+        for line in mappings:
+            span, *fields = line.rstrip(b"\n").split(None, 5)
+            start, end = (int(number, 16) for number in span.split(b"-"))
+            if start <= address < end and not fields[-1].endswith(b" (deleted)"):
+                return os.fsdecode(fields[-1])
+    return None
+
+
+def open_raw(path: str, writing: bool, follow: bool) -> int:
+    """A descriptor, without waiting if `path` is a pipe. Unless `follow`, a link raises `ELOOP`."""
+    flags = os.O_RDWR if writing else os.O_RDONLY
+    if PLATFORM != "win32":
+        return os.open(path, flags | os.O_NONBLOCK | (0 if follow else os.O_NOFOLLOW))
+    if not follow and os.path.islink(path):
+        raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), path)
+    return os.open(path, flags | getattr(os, "O_BINARY", 0))
+
+
+def _reserve(fd: int, start: int, size: int) -> bool:
+    if PLATFORM != "linux":
+        return False
+    try:
+        os.posix_fallocate(fd, start, size)
+    except OSError as error:
+        if error.errno not in _NOT_SUPPORTED:
+            raise
+        return False
+    return True
+
+
+def append_zeros(file: BinaryIO, size: int, sparse: bool) -> None:
+    """Lengthen a file. Unless `sparse`, take the disk space now: a mapped write that finds none kills the process."""
+    file.flush()
+    start = file.tell()
+    if sparse or not size:
+        file.truncate(start + size)
+    elif not _reserve(file.fileno(), start, size):
+        for done in range(0, size, 1 << 24):
+            file.write(bytes(min(1 << 24, size - done)))
+    file.seek(start + size)
+
+
+def sync_file(fd: int, last: bool = True) -> None:
+    """Put a file on the disk. macOS leaves it in the drive's cache, until the `last` of a group flushes that."""
+    if PLATFORM == "darwin" and last:
+        import fcntl
+
+        with contextlib.suppress(OSError):  # network file systems have only the plain call
+            fcntl.fcntl(fd, fcntl.F_FULLFSYNC)  # type: ignore[attr-defined]
+            return
+    os.fsync(fd)
+
+
+def sync_folder(path: str) -> None:
+    """Make the names in a folder durable. Windows has no such call."""
+    if PLATFORM == "win32":
+        return
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        sync_file(fd)
+    except OSError as error:
+        if error.errno not in _NOT_SUPPORTED:
+            raise
+        warn_once("this file system cannot sync folders. A save survives a kill, but may not survive a power loss.")
+    finally:
+        os.close(fd)
+
+
+def try_lock(fd: int) -> bool | None:
+    """Take the lock on an open file if it is free, and say whether it was. `None` if the file system has no locks.
+
+    The lock excludes threads too, and goes when its holder dies.
+    """
+    try:
+        if PLATFORM == "win32":
+            import msvcrt
+
+            os.lseek(fd, 0, os.SEEK_SET)
+            msvcrt.locking(fd, msvcrt.LK_NBLCK, 1)  # type: ignore[attr-defined]
+        else:
+            import fcntl
+
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return False
+    except OSError as error:
+        if error.errno not in _NOT_SUPPORTED:
+            raise
+        return None
+    return True
+
+
+def unlock(fd: int) -> None:
+    """Give up a lock. Closing the file is not enough if a process was forked meanwhile."""
+    if PLATFORM == "win32":
+        import msvcrt
+
+        msvcrt.locking(fd, msvcrt.LK_UNLCK, 1)  # type: ignore[attr-defined]
+    else:
+        import fcntl
+
+        fcntl.flock(fd, fcntl.LOCK_UN)
+
+
+# Paths, locks, and files that appear whole or not at all.
 
 #: `pathlib` drops the second slash, and one letter is a Windows drive.
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:/")
@@ -57,7 +226,7 @@ def check_folder(path: str, follow: bool) -> None:
 def open_file(path: str, writing: bool = False, follow: bool = False) -> tuple[int, os.stat_result]:
     """The descriptor and status of an ordinary file. A link to one is refused unless `follow`."""
     try:
-        fd = system.open_raw(path, writing, follow)
+        fd = open_raw(path, writing, follow)
     except OSError as error:
         if error.errno == errno.ELOOP:
             raise outside(path) from None
@@ -94,7 +263,7 @@ def copy_mode(like: str, path: str) -> None:
 def sync_path(path: str, last: bool = True) -> None:
     """Put a file that is no longer open on the disk."""
     with naming(path), open(path, "r+b") as file:
-        system.sync_file(file.fileno(), last)
+        sync_file(file.fileno(), last)
 
 
 @contextlib.contextmanager
@@ -105,13 +274,13 @@ def locked(path: str) -> Iterator[None]:
         key, deadline = (found.st_dev, found.st_ino), deadline + _PATIENCE_SECONDS
         if _HOLDERS.get(key) == me:
             raise RuntimeError(f"this thread has a writer open on {os.path.dirname(path)}. Close that writer first.")
-        while (taken := system.try_lock(file.fileno())) is False:
+        while (taken := try_lock(file.fileno())) is False:
             if time.monotonic() > deadline:
                 warn(f"waiting for another writer to finish with {os.path.dirname(path)}.")
                 deadline = float("inf")
             time.sleep(0.01)
         if taken is None:
-            system.warn_once("this file system has no locks, so two writers of one store at once may damage it.")
+            warn_once("this file system has no locks, so two writers of one store at once may damage it.")
         try:
             _HOLDERS[key] = me
             yield
@@ -119,7 +288,7 @@ def locked(path: str) -> Iterator[None]:
             if os.getpid() == me[0]:  # a forked child must leave its parent's lock alone
                 _HOLDERS.pop(key, None)
                 if taken:
-                    system.unlock(file.fileno())
+                    unlock(file.fileno())
 
 
 def _host() -> str:
@@ -138,7 +307,7 @@ def _discard_abandoned(drafts: str, own: str) -> None:
         draft = os.path.join(drafts, name)
         with contextlib.suppress(OSError):
             with open(draft + ".lock", "r+b") as lock:
-                free = system.try_lock(lock.fileno())
+                free = try_lock(lock.fileno())
                 age = time.time() - os.stat(draft if os.path.exists(draft) else lock.name).st_mtime
                 if not (free and name.startswith(_host())) and (free is False or age < _ABANDONED_SECONDS):
                     continue
@@ -154,7 +323,7 @@ def _new_draft(drafts: str) -> tuple[str, BinaryIO]:
             os.mkdir(drafts)
         with contextlib.suppress(FileNotFoundError):
             lock = open(draft + ".lock", "xb")
-            if system.try_lock(lock.fileno()) is not False and os.path.exists(lock.name):
+            if try_lock(lock.fileno()) is not False and os.path.exists(lock.name):
                 return draft, lock
             lock.close()
 
@@ -181,7 +350,7 @@ def replacing(path: str, overwrite: bool = True) -> Iterator[str]:
         _discard(draft)
         with contextlib.suppress(OSError):
             os.rmdir(drafts)
-    system.sync_folder(folder)
+    sync_folder(folder)
 
 
 def _publish(draft: str, path: str, overwrite: bool) -> None:

@@ -2,8 +2,7 @@
 
 from tdfunc._public import publish as _publish
 from tdfunc.testing.assertions import assert_close
-from tdfunc.testing.index_strategies import indices
-from tdfunc.testing.strategies import batch_sizes, trees
+from tdfunc.testing.strategies import batch_sizes, indices, trees
 
 __all__ = ["assert_close", "batch_sizes", "indices", "trees"]
 

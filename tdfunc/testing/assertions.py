@@ -11,12 +11,12 @@ from tdfunc.core.contents import fields_of, holds_tensors, is_record
 from tdfunc.core.sequence import sequence_kind
 from tdfunc.core.traverse import entries_of
 from tdfunc.errors import show
-from tdfunc.leaves.base import unwrap
 from tdfunc.leaves.column import Column
 from tdfunc.leaves.constant import Constant
+from tdfunc.leaves.entry import unwrap
 from tdfunc.leaves.ragged import Ragged, is_jagged
-from tdfunc.transforms.structure import open_container
 from tdfunc.tree.base import Tree
+from tdfunc.tree.pytrees import open_container
 
 _KINDS: list[tuple[Any, str]] = [
     (Column, "a column"),

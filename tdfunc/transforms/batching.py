@@ -11,14 +11,14 @@ from tdfunc.core.join import cat_nodes, stack_nodes
 from tdfunc.core.node import Node
 from tdfunc.errors import MismatchError
 from tdfunc.keys import Path
-from tdfunc.leaves.base import Entry
 from tdfunc.leaves.constant import same_value
+from tdfunc.leaves.entry import Entry
 from tdfunc.transforms.stacking import NUMBERS, cat_leaves, stack_outputs
-from tdfunc.transforms.structure import PyTree, map_structure, open_container, refuse_hidden_tensors, zip_structures
 from tdfunc.transforms.vmap import has_rows, mapped_dim, mapped_size, rows_at
+from tdfunc.tree.arithmetic import call_pointwise, choose_rows
 from tdfunc.tree.base import Tree
 from tdfunc.tree.frozen import FrozenTensorDict, freeze
-from tdfunc.tree.operands import call_pointwise, choose_rows
+from tdfunc.tree.pytrees import PyTree, map_structure, open_container, refuse_hidden_tensors, zip_structures
 from tdfunc.typing import Dim
 
 T = TypeVar("T", bound=Tree)

@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from tdfunc import _torch
-from tdfunc.transforms import context, traced_loops
-from tdfunc.transforms.jit.errors import CannotLoop
-from tdfunc.transforms.jit.graph import Buffer, View, pruned, tensors_among
-from tdfunc.transforms.jit.layers import layers_of
-from tdfunc.transforms.jit.recorder import Recorder, declaring_its_writes, draws, fills_its_storage, written_tensors
-from tdfunc.transforms.jit.replay import Replay
-from tdfunc.transforms.structure import cloned_if_mutable, named_after
+from tdfunc.graph.replay import Replay
+from tdfunc.graph.steps import Buffer, View, pruned, tensors_among
+from tdfunc.tracing import context
+from tdfunc.tracing.recorder import Recorder, declaring_its_writes, draws, fills_its_storage, written_tensors
+from tdfunc.tracing.refusals import CannotLoop
+from tdfunc.tracing.wrappers import layers_of
+from tdfunc.transforms import traced_loops
+from tdfunc.tree.pytrees import cloned_if_mutable, named_after
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -8,14 +8,15 @@ from torch import Tensor
 
 from tdfunc import _torch
 from tdfunc.errors import MismatchError
-from tdfunc.transforms import context, traced_loops
+from tdfunc.tracing import context
+from tdfunc.tracing.refusals import CannotLoop
+from tdfunc.tracing.wrappers import any_member
+from tdfunc.transforms import traced_loops
 from tdfunc.transforms.batching import where
-from tdfunc.transforms.carry import Leaves
 from tdfunc.transforms.grad import has_gradient
-from tdfunc.transforms.jit.errors import CannotLoop
-from tdfunc.transforms.jit.layers import any_member
 from tdfunc.transforms.stacking import NUMBERS
-from tdfunc.transforms.structure import PyTree, cloned_if_mutable, describe, map_tensors
+from tdfunc.transforms.traced_loops import Leaves
+from tdfunc.tree.pytrees import PyTree, cloned_if_mutable, describe, map_tensors
 
 R = TypeVar("R")
 Carry = TypeVar("Carry")

@@ -17,10 +17,10 @@ from tdfunc.errors import MismatchError, show
 from tdfunc.keys import Path
 from tdfunc.leaves.coded import Coded
 from tdfunc.leaves.ragged import Ragged, is_dense, is_jagged
-from tdfunc.transforms.context import is_recording
-from tdfunc.transforms.structure import as_tree
+from tdfunc.tracing.context import is_recording
 from tdfunc.tree.base import TensorDictBase, Tree
 from tdfunc.tree.frozen import FrozenTensorDict
+from tdfunc.tree.pytrees import as_tree
 
 V = TypeVar("V")
 Record = TypeVar("Record", bound=Tree)

@@ -12,10 +12,11 @@ from tdfunc.core.node import Node
 from tdfunc.core.packed import is_packed, may_be_differentiated, parts_of
 from tdfunc.core.traverse import divide
 from tdfunc.errors import MismatchError
-from tdfunc.leaves.base import Viewing
+from tdfunc.leaves.entry import Viewing
 from tdfunc.leaves.ragged import Ragged
-from tdfunc.transforms.context import captured, current, is_recording
-from tdfunc.transforms.structure import (
+from tdfunc.stand_ins.value_readers import MAPPED_READS
+from tdfunc.tracing.context import captured, current, is_recording
+from tdfunc.tree.pytrees import (
     PyTree,
     map_structure,
     map_tensors,
@@ -24,7 +25,6 @@ from tdfunc.transforms.structure import (
     refuse_hidden_tensors,
     tensors_of,
 )
-from tdfunc.transforms.value_readers import MAPPED_READS
 
 P = ParamSpec("P")
 V = TypeVar("V")

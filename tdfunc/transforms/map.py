@@ -1,4 +1,4 @@
-"""Per-leaf functions."""
+"""Functions of each leaf: mapping over them, and splitting a tree by them."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -7,15 +7,20 @@ from torch import Tensor
 
 from tdfunc.core.batch import as_batch
 from tdfunc.core.construct import require_tree
+from tdfunc.core.join import check_trees, merge_disjoint
 from tdfunc.core.pairwise import map_nodes, map_rebatched
+from tdfunc.core.traverse import divide
 from tdfunc.errors import MismatchError
 from tdfunc.keys import Path
-from tdfunc.leaves.base import Entry
-from tdfunc.transforms.structure import PyTree, describe, leaves_of, refuse_hidden_tensors, zip_structures
+from tdfunc.leaves.column import unwrap
+from tdfunc.leaves.entry import Entry
+from tdfunc.tree.arithmetic import as_operand
 from tdfunc.tree.base import Tree
 from tdfunc.tree.frozen import FrozenTensorDict
-from tdfunc.tree.operands import as_operand
+from tdfunc.tree.pytrees import PyTree, describe, leaves_of, refuse_hidden_tensors, zip_structures
 from tdfunc.typing import BatchSize
+
+# Per-leaf functions.
 
 T = TypeVar("T", bound=Tree)
 V = TypeVar("V")
@@ -100,3 +105,41 @@ def map_with_path(fn: Callable[..., object], tree: V, *rest: object, batch_size:
     if isinstance(tree, Tree):
         return map_trees(fn, tree, rest, (), batch_size)
     return _map_pytrees(fn, (tree, *rest), True, batch_size)
+
+
+# Splitting a tree by key, and putting it together again.
+
+
+def partition(tree: T, predicate: Callable[[Path, Any], object]) -> tuple[T, T]:
+    """The leaves for which `predicate(path, leaf)` is true, and the others. `combine` is the inverse.
+
+    >>> t = tdfunc.freeze({"head": {"w": 1.0}, "body": {"w": 2.0}})
+    >>> trained, fixed = tdfunc.partition(t, lambda path, leaf: path[0] == "head")
+    >>> list(trained.keys()), list(fixed.keys())
+    (['head'], ['body'])
+
+    Args:
+        tree: What to split.
+        predicate: Takes a tuple of strings and the leaf there.
+
+    Returns:
+        Two trees of the same type and batch size, which share the leaves.
+    """
+    require_tree(tree, "partition")
+    return divide(tree, lambda path, leaf: predicate(path, unwrap(leaf)))
+
+
+def combine(*trees: T) -> T:
+    """Merge trees that have no leaf in common, such as the two that `partition` gives.
+
+    >>> tdfunc.combine(tdfunc.freeze({"net": {"w": 1}}), tdfunc.freeze({"net": {"b": 2}})).to_dict()
+    {'net': {'w': tensor(1), 'b': tensor(2)}}
+
+    Args:
+        trees: Trees of one batch size.
+
+    Returns:
+        A tree of the first one's type, with the leaves of all.
+    """
+    check_trees(trees, "combine")
+    return merge_disjoint(trees)

@@ -11,12 +11,13 @@ from torch import Tensor
 from tdfunc import _torch
 from tdfunc.core.packed import may_be_differentiated
 from tdfunc.errors import MismatchError, warn
+from tdfunc.tracing.context import is_tracing
+from tdfunc.tracing.refusals import CannotLoop
 from tdfunc.transforms import traced_loops
 from tdfunc.transforms.batching import unbind
-from tdfunc.transforms.context import is_tracing
-from tdfunc.transforms.jit.errors import CannotLoop
 from tdfunc.transforms.stacking import stack_outputs
-from tdfunc.transforms.structure import (
+from tdfunc.transforms.vmap import has_rows, mapped_size
+from tdfunc.tree.pytrees import (
     PyTree,
     cloned_if_mutable,
     describe,
@@ -26,7 +27,6 @@ from tdfunc.transforms.structure import (
     map_tensors,
     tensors_of,
 )
-from tdfunc.transforms.vmap import has_rows, mapped_size
 
 Carry = TypeVar("Carry")
 

@@ -16,7 +16,7 @@ from tdfunc.keys import Path
 from tdfunc.leaves.coded import Coded
 from tdfunc.leaves.column import column
 from tdfunc.leaves.constant import same_value
-from tdfunc.transforms.structure import PyTree, describe, open_container, refuse_hidden_tensors, zip_structures
+from tdfunc.tree.pytrees import PyTree, describe, open_container, refuse_hidden_tensors, zip_structures
 
 NUMBERS = (bool, int, float, complex, np.number, np.bool_)
 

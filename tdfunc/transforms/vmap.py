@@ -16,13 +16,13 @@ from tdfunc import _torch
 from tdfunc.core.node import Node
 from tdfunc.core.traverse import batch_of
 from tdfunc.errors import MismatchError
-from tdfunc.leaves.base import inserted, removed
 from tdfunc.leaves.coded import Coded
-from tdfunc.transforms.autocast import AUTOCAST, is_autocasting
-from tdfunc.transforms.context import captured, is_tracing
-from tdfunc.transforms.rerouting import Rerouted
+from tdfunc.leaves.entry import inserted, removed
+from tdfunc.stand_ins.autocast import AUTOCAST, is_autocasting
+from tdfunc.stand_ins.table import Rerouted
+from tdfunc.tracing.context import captured, is_tracing
 from tdfunc.transforms.stacking import cat_leaves
-from tdfunc.transforms.structure import PyTree, map_structure, named_after, protected, tensors_of
+from tdfunc.tree.pytrees import PyTree, map_structure, named_after, protected, tensors_of
 from tdfunc.typing import Dim, Shape
 
 P = ParamSpec("P")

@@ -13,16 +13,14 @@ from tdfunc.core.node import Node
 from tdfunc.core.packed import is_packed, unpack_for_writing
 from tdfunc.core.sequence import add_sequence_types
 from tdfunc.keys import as_path
-from tdfunc.tree import dispatch, html, pickling, pytree, ragged_pytree, text
+from tdfunc.tree import dispatch, display, pickling, registration
 from tdfunc.tree.arithmetic import Arithmetic
-from tdfunc.tree.conversions import Converting
-from tdfunc.tree.creation import Creating
+from tdfunc.tree.conversions import Converting, Creating
 from tdfunc.tree.entries import Editing
-from tdfunc.tree.pieces import Splitting
-from tdfunc.tree.python_rows import PythonRows
+from tdfunc.tree.reading import PythonRows
 from tdfunc.tree.reductions import Reductions
 from tdfunc.tree.shapes import Shaping
-from tdfunc.tree.subscripts import Indexing
+from tdfunc.tree.subscripts import Indexing, Splitting
 from tdfunc.typing import BatchSizeOrAuto, Device, DimNames
 
 if TYPE_CHECKING:
@@ -38,7 +36,7 @@ class Tree(PythonRows, Editing, Indexing, Shaping, Splitting, Arithmetic, Reduct
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         module = "tdfunc" if cls.__module__.startswith("tdfunc.") else cls.__module__
-        pytree.register(cls, f"{module}.{cls.__qualname__}")
+        registration.register(cls, f"{module}.{cls.__qualname__}")
         torch.serialization.add_safe_globals([cls])
 
     @classmethod
@@ -49,16 +47,16 @@ class Tree(PythonRows, Editing, Indexing, Shaping, Splitting, Arithmetic, Reduct
         return pickling.reduce_tree(self)
 
     def __repr__(self) -> str:
-        return text.to_text(self)
+        return display.to_text(self)
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:  # or hypothesis would print a dataclass's fields
-        text.to_printer(self, printer)
+        display.to_printer(self, printer)
 
     def _repr_html_(self) -> str:
-        return html.to_html(self)
+        return display.to_html(self)
 
     def __treescope_repr__(self, path: str | None, subtree_renderer: Any) -> Any:
-        return html.to_treescope(self, path, subtree_renderer)
+        return display.to_treescope(self, path, subtree_renderer)
 
     def thaw(self, copy: bool = False) -> "TensorDict":
         """Make a mutable tree.
@@ -135,5 +133,5 @@ class TensorDictBase(Tree):
 
 
 Mapping.register(TensorDictBase)
-ragged_pytree.register()
+registration.register_ragged()
 default_collate_fn_map[Tree] = dispatch.collate

@@ -1,17 +1,59 @@
-"""How torch's functions and its `DataLoader` reach trees."""
+"""How torch's functions, its operators that take a function, and its `DataLoader` reach trees."""
 
 from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 
+from tdfunc._torch import REGION_OPTIONS, HigherOrderOperator, torch_pytree
 from tdfunc.core.batch import as_device, relabel
 from tdfunc.core.join import cat_nodes, stack_nodes
 from tdfunc.core.node import Node
-from tdfunc.tree.arithmetic import POINTWISE
-from tdfunc.tree.higher_order import call_higher_order, is_higher_order
-from tdfunc.tree.operands import call_pointwise, choose_rows
+from tdfunc.core.packed import is_packed
+from tdfunc.tree.arithmetic import POINTWISE, call_pointwise, choose_rows
+
+# Passing trees into torch's operators that take a function, such as `checkpoint` and `nested_compile_region`. The
+# compiler offers such a call to `Tree.__torch_function__`, and fails if that declines. Turning the protocol off
+# instead would turn it off inside the function too. So each tree travels in a box, which the function unpacks.
+
+
+class _Box:
+    def __init__(self, content: Any) -> None:
+        self.content = content
+
+
+def is_higher_order(func: object) -> bool:
+    """Whether `func` is an operator whose first argument is a function of the others."""
+    return func is torch.utils.checkpoint.checkpoint or isinstance(func, HigherOrderOperator)
+
+
+def _map_items(fn: Callable[[Any], Any], value: Any) -> Any:
+    return torch_pytree.tree_map(fn, value, is_leaf=lambda item: isinstance(item, Node))
+
+
+def _rebuilt(item: Any) -> Any:
+    """A tree in new dicts. The compiler counts what an edited dict used to hold among the function's outputs."""
+    return item._copy() if isinstance(item, Node) and not is_packed(item) else item
+
+
+def _call_unboxed(body: _Box, *boxed: Any, **options: Any) -> Any:
+    items, options = _map_items(lambda item: item.content if isinstance(item, _Box) else item, (boxed, options))
+    return _map_items(_rebuilt, body.content(*items, **options))
+
+
+def call_higher_order(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """`func(*args, **kwargs)`, with no tree in sight of `func` itself."""
+    if not args or not callable(args[0]):
+        return NotImplemented
+    if getattr(args[0], REGION_OPTIONS, None) is not None:
+        raise TypeError("a nested_compile_region with options cannot take a tree. Pass its tensors, or to_dict().")
+    rest, kwargs = _map_items(lambda item: _Box(item) if isinstance(item, Node) else item, (tuple(args[1:]), kwargs))
+    return func(_call_unboxed, _Box(args[0]), *rest, **kwargs)  # the compiler refuses a closure here
+
+
+# How torch's functions and its `DataLoader` reach trees.
 
 _METHODS = frozenset(
     "all amax amin any chunk clone detach flatten flip gather masked_fill masked_select mean movedim narrow numel "

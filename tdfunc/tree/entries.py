@@ -6,16 +6,14 @@ from typing import Any, Self
 from torch import Tensor
 
 from tdfunc.core.batch import as_batch, as_device, as_names, relabel
-from tdfunc.core.construct import fill
+from tdfunc.core.construct import fill, group
 from tdfunc.core.edit import Edit, find, lookup, pick
-from tdfunc.core.grouping import group
 from tdfunc.core.node import Node
 from tdfunc.core.traverse import divide, walk
 from tdfunc.errors import KeyMismatchError, show
 from tdfunc.keys import NestedKey, Path, as_path
-from tdfunc.leaves.base import is_python_value
-from tdfunc.leaves.constant import Constant
-from tdfunc.leaves.shared_values import UnbatchedTensor
+from tdfunc.leaves.constant import Constant, UnbatchedTensor
+from tdfunc.leaves.entry import is_python_value
 from tdfunc.tree.reading import MISSING
 from tdfunc.typing import BatchSize, Device, DimNames
 

@@ -9,11 +9,10 @@ from tdfunc.core.node import Node
 from tdfunc.core.packed import is_packed, pack_node
 from tdfunc.core.sequence import SEQUENCE_KINDS, as_sequence, sequence_kind
 from tdfunc.core.traverse import replace_leaves, walk
-from tdfunc.leaves.base import kept_for_spawn
 from tdfunc.leaves.column import restore_column
-from tdfunc.leaves.constant import Constant
+from tdfunc.leaves.constant import Constant, MetaData, UnbatchedTensor
+from tdfunc.leaves.entry import kept_for_spawn
 from tdfunc.leaves.ragged import restore_ragged
-from tdfunc.leaves.shared_values import MetaData, UnbatchedTensor
 from tdfunc.typing import Names, Shape
 
 _FIELDS = ("_data", "_batch", "_names", "_device")

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from tdfunc.core.node import Node
 from tdfunc.core.sequence import sequence_kind
-from tdfunc.leaves.base import Leaf
 from tdfunc.leaves.constant import Constant
-from tdfunc.tree.text import leaf_kind
+from tdfunc.leaves.entry import Leaf
+from tdfunc.tree.display import leaf_kind
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,23 +1,160 @@
-"""The methods that take rows out of a tree."""
+"""The methods that take rows out of a tree, or give it with other rows."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, Self, overload
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Generic, Self, overload
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from tdfunc.core import dims
-from tdfunc.core.edit import lookup
-from tdfunc.core.index import ITERATION, index_node, probe
-from tdfunc.core.node import Node
-from tdfunc.core.unsigned import as_bits
-from tdfunc.errors import MismatchError
+from tdfunc.core.batch import as_sizes
+from tdfunc.core.edit import Edit, lookup
+from tdfunc.core.index import (
+    ITERATION,
+    as_bits,
+    copy_from_last,
+    flat_positions,
+    index_node,
+    indexed_batch,
+    last_writers,
+    may_repeat,
+    normalize,
+    probe,
+    signed,
+)
+from tdfunc.core.join import Join
+from tdfunc.core.node import N, Node
+from tdfunc.core.numbers import category
+from tdfunc.core.packed import packed_as
+from tdfunc.core.rows import Plan, Write
+from tdfunc.errors import MismatchError, blame
 from tdfunc.keys import NestedKey, as_path, is_key
-from tdfunc.leaves.base import Entry, Placed, unwrap, with_ndim
 from tdfunc.leaves.constant import Constant
-from tdfunc.tree.at import At
+from tdfunc.leaves.entry import Entry, Placed, is_python_value, removed, unwrap, with_ndim
+from tdfunc.leaves.ragged import is_dense
 from tdfunc.typing import Dim, Index
+
+# The pure row updates of `tree.at[index]`.
+
+Put = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+def _set(flat: Tensor, positions: Tensor, source: Tensor) -> Tensor:
+    return flat.index_put((positions,), source)
+
+
+def _add(flat: Tensor, positions: Tensor, source: Tensor) -> Tensor:
+    return flat.index_put((positions,), source, accumulate=True)
+
+
+def _mul(flat: Tensor, positions: Tensor, source: Tensor) -> Tensor:
+    return flat.scatter_reduce(0, with_ndim(positions, source.ndim).expand(source.shape), source, "prod")
+
+
+class RowUpdates(Generic[N]):
+    """Some rows of a tree, as `tree.at[index]` gives them. Each method returns an updated copy of the whole tree."""
+
+    def __init__(self, tree: N, index: Any) -> None:
+        self._tree = tree
+        self._items = normalize(index, tree._batch)
+        self._lead = indexed_batch(self._items, tree._batch)
+
+    def set(self, value: object) -> N:
+        """Replace the rows. A row that is indexed twice gets the last of its values.
+
+        Args:
+            value: A tree or mapping with some of the keys, a number, or a tensor that broadcasts to the rows.
+
+        Returns:
+            A copy of the whole tree, which is packed if this one is.
+        """
+        return self._apply(_set, value)
+
+    def add(self, value: object) -> N:
+        """Add to the rows. A row that is indexed twice is added to twice.
+
+        Args:
+            value: A tree or mapping with some of the keys, a number, or a tensor that broadcasts to the rows.
+
+        Returns:
+            A copy of the whole tree, which is packed if this one is.
+        """
+        return self._apply(_add, value)
+
+    def mul(self, value: object) -> N:
+        """Multiply the rows. A row that is indexed twice is multiplied twice.
+
+        Args:
+            value: A tree or mapping with some of the keys, a number, or a tensor that broadcasts to the rows.
+
+        Returns:
+            A copy of the whole tree, which is packed if this one is.
+        """
+        return self._apply(_mul, value)
+
+    def _kernel(self, put: Put) -> Callable[[Any], Tensor]:
+        """Out of place and through flat positions, so that it works under vmap whichever side is mapped."""
+        old, n, count = self._tree._batch, len(self._tree._batch), math.prod(self._lead)
+        positions = flat_positions(self._items, old)
+        repeats = put is _set and may_repeat(self._items, old)
+        placed, last = Placed(positions), Placed(last_writers(positions)) if repeats else None
+
+        def kernel(pair: Any) -> Tensor:
+            target, source = pair
+            if put is not _set and category(source.dtype) > category(target.dtype):
+                raise TypeError(f"a {source.dtype} value would be cut to {target.dtype}. Convert the leaf first.")
+            if put is not _set and target.dtype in (torch.float16, torch.bfloat16):
+                return kernel((target.float(), source)).to(target.dtype)  # as in torch, only the result is rounded
+            if (put is _set or category(target.dtype) == 1) and (bits := signed(target)) is not target:
+                return kernel((bits, signed(source.to(target)))).view(target.dtype)
+            features = target.shape[n:]
+            flat, source = target.reshape((math.prod(old), *features)), source.to(target).reshape((count, *features))
+            if last is not None:
+                source = copy_from_last(source, last.on_device_of(target))
+            return put(flat, placed.on_device_of(target), source).view(target.shape)
+
+        return kernel
+
+    def _written(self, write: Write, put: Put = _set) -> Any:
+        """A copy of one leaf, with the rows written."""
+        join = Join(self._kernel(put), len(self._tree._batch), self._tree._batch)
+        return join.entries([write.target, write.source], [write.holder._batch, write.lead])
+
+    def _apply(self, put: Put, value: Any) -> N:
+        plan, kernel = Plan(self._tree, self._lead, value, allocate=False, cast=put is _set), self._kernel(put)
+        with Edit(self._tree._copy() if not self._tree._frozen else self._tree) as edit:
+            for path, entry in plan.new:
+                edit.put(path, entry)
+            for write in plan.writes:
+                try:
+                    if is_dense(write.target):
+                        leaf = kernel((write.target, write.source))
+                    elif put is _set:
+                        leaf = self._written(write)
+                    elif is_python_value(write.target):
+                        continue
+                    else:
+                        raise TypeError("ragged rows can be set, but not added to or multiplied. Compute, then set.")
+                except Exception as error:
+                    blame(error, *write.path)
+                    raise
+                edit.put(write.path, leaf)
+        return packed_as(self._tree, edit.tree)
+
+
+class At(Generic[N]):
+    """What `tree.at` gives, waiting for an index."""
+
+    def __init__(self, tree: N) -> None:
+        self._tree = tree
+
+    def __getitem__(self, index: Index) -> RowUpdates[N]:
+        return RowUpdates(self._tree, index)
+
+
+# The methods that take rows out of a tree.
 
 
 class Indexing(Node):
@@ -129,3 +266,43 @@ class Indexing(Node):
             A tree with those dims in front.
         """
         return dims.order(self, groups)
+
+
+# Cutting a tree along a batch dim into views.
+
+
+class Splitting(Node):
+    """Each method is the tensor's of that name, applied to a batch dim of every leaf."""
+
+    def split(self, split_size: int | Sequence[int], dim: Dim = 0) -> tuple[Self, ...]:
+        """Cut the batch along `dim` into views of one size (the last may be smaller), or of the listed sizes."""
+        at = self._dim(dim)
+        total, sizes = self._batch[at], as_sizes([split_size])
+        if not isinstance(split_size, (list, tuple)) and (sizes[0] > 0 or not total):
+            step = max(sizes[0], 1)
+            whole = [step for _ in range((total - 1) // step)]  # compiled, this fixes the count but not the sizes
+            sizes = (*whole, total - step * len(whole))
+        if sum(sizes) != total or (sizes and min(sizes) < 0):
+            raise MismatchError(f"split: the sizes {list(sizes)} do not add up to {total}, the size of dim {at}.")
+        before, after = self._batch[:at], self._batch[at + 1 :]
+        news = [(*before, size, *after) for size in sizes]
+        return tuple(self._split(lambda x: x.split_with_sizes(sizes, at), self._batch, news))
+
+    def chunk(self, chunks: int, dim: Dim = 0) -> tuple[Self, ...]:
+        """Cut the batch along `dim` into at most `chunks` views, as `torch.chunk` does."""
+        total = self._batch[self._dim(dim)]
+        if chunks < 1:
+            raise ValueError(f"chunk needs at least one chunk, not {chunks}.")
+        return self.split((total + chunks - 1) // chunks if total else [0] * chunks, dim)
+
+    def unbind(self, dim: Dim = 0) -> tuple[Self, ...]:
+        """The rows along `dim`, as views. `tdfunc.stack` is the inverse."""
+        at, old = self._dim(dim), self._batch
+        return tuple(self._split(lambda x: x.unbind(at), old, [old[:at] + old[at + 1 :]] * old[at], removed(at)))
+
+    def tensor_split(self, indices_or_sections: int | Sequence[int] | Tensor, dim: Dim = 0) -> tuple[Self, ...]:
+        """Cut the batch along `dim` into this many views of nearly equal size, or at these positions."""
+        at = self._dim(dim)
+        cuts = indices_or_sections.tolist() if isinstance(indices_or_sections, Tensor) else indices_or_sections
+        news = [tuple(piece.shape) for piece in probe(self._batch).tensor_split(cuts, at)]
+        return tuple(self._split(lambda x: x.tensor_split(cuts, at), self._batch, news))

@@ -19,7 +19,7 @@ from torch.utils.data import ConcatDataset, DataLoader
 import tdfunc
 from tdfunc import NonTensorData, TensorDict, freeze
 from tdfunc.core.numbers import exact_numbers
-from tdfunc.leaves.table import Table
+from tdfunc.leaves.coded import Table
 from tdfunc.testing import indices
 
 NUMBERS = [

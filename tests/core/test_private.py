@@ -6,7 +6,7 @@ import torch
 from torch.utils.data import default_collate
 
 from tdfunc import _torch
-from tdfunc.transforms.rerouting import Rerouted
+from tdfunc.stand_ins.table import Rerouted
 
 
 @pytest.mark.parametrize("suffix", ["", "_eagerly"])

@@ -14,7 +14,7 @@ import torch
 from store_tools import documents, in_child, whole_rows
 
 import tdfunc
-from tdfunc.storage import system
+from tdfunc.storage import files
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the stand-ins are made of Linux's calls")
 
@@ -43,7 +43,7 @@ def test_a_file_system_that_lacks_calls_saves_and_warns_once(tmp_path, monkeypat
     monkeypatch.setattr(os, "posix_fallocate", refuse(errno.EOPNOTSUPP))
     monkeypatch.setattr(os, "link", refuse(errno.EPERM))
     monkeypatch.setattr(os, "fsync", lambda fd: stat.S_ISDIR(os.fstat(fd).st_mode) and refuse(errno.EINVAL)())
-    system.warn_once.cache_clear()
+    files.warn_once.cache_clear()
     with pytest.warns(UserWarning) as caught:
         use_every_writer(tmp_path)
     assert ["no locks" in str(caught[0].message), "power loss" in str(caught[1].message), len(caught)] == [
@@ -68,7 +68,7 @@ def test_macos_keeps_no_descriptors_and_flushes_the_drive_before_a_commit(tmp_pa
         assert tdfunc.load(tmp_path / "wide").sum(reduce=True) == 399 * 200
 
     calls, replace = [], os.replace
-    monkeypatch.setattr(system, "PLATFORM", "darwin")
+    monkeypatch.setattr("tdfunc.storage.files.PLATFORM", "darwin")
     monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
     monkeypatch.setattr(fcntl, "fcntl", lambda fd, command: calls.append(command))
     monkeypatch.setattr(os, "fsync", lambda fd: calls.append("fsync"))
@@ -95,8 +95,8 @@ def windows(monkeypatch):
     modes = {"LK_NBLCK": fcntl.LOCK_EX | fcntl.LOCK_NB, "LK_UNLCK": fcntl.LOCK_UN}
     msvcrt = types.SimpleNamespace(locking=lambda fd, mode, size: fcntl.flock(fd, mode), **modes)
     monkeypatch.setitem(sys.modules, "msvcrt", msvcrt)
-    monkeypatch.setattr(system, "PLATFORM", "win32")
-    monkeypatch.setattr(system, "_libc", None)
+    monkeypatch.setattr("tdfunc.storage.files.PLATFORM", "win32")
+    monkeypatch.setattr("tdfunc.storage.files._libc", None)
     for name in ("unlink", "replace"):
         monkeypatch.setattr(os, name, unless_mapped(getattr(os, name)))
 

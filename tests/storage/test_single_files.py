@@ -26,7 +26,7 @@ from test_store_round_trip import KINDS, VALUES, outer
 import tdfunc
 from tdfunc import MemoryMappedTensor, NonTensorData, freeze
 from tdfunc.storage.formats import safetensors as our_safetensors
-from tdfunc.storage.mapping.tensor import OpenFile
+from tdfunc.storage.mapped_tensor import OpenFile
 from tdfunc.testing import assert_close, trees
 
 TABLES = [".parquet", ".h5", ".npz"]

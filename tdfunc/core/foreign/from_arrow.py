@@ -9,10 +9,10 @@ from torch import Tensor
 
 from tdfunc._extras import require
 from tdfunc.errors import KeyMismatchError, blame
-from tdfunc.leaves.base import move
 from tdfunc.leaves.blocks import FlatTable
 from tdfunc.leaves.coded import Table
 from tdfunc.leaves.column import Column
+from tdfunc.leaves.entry import move
 from tdfunc.leaves.ragged import Ragged
 from tdfunc.typing import Shape
 

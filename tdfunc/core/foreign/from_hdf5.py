@@ -9,7 +9,7 @@ from tdfunc.errors import blame
 from tdfunc.keys import check_depth
 from tdfunc.leaves.column import column
 from tdfunc.leaves.constant import Constant
-from tdfunc.leaves.lists import ragged
+from tdfunc.leaves.flat_rows import ragged
 
 
 def _decoded(value: bytes) -> str | bytes:

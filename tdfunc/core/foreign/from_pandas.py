@@ -11,7 +11,7 @@ from tdfunc.core.foreign.from_arrow import check_distinct, from_arrow
 from tdfunc.errors import blame
 from tdfunc.keys import unravel_key
 from tdfunc.leaves.column import Column
-from tdfunc.leaves.lists import ragged
+from tdfunc.leaves.flat_rows import ragged
 from tdfunc.leaves.ragged import Ragged
 
 

@@ -11,9 +11,9 @@ from tdfunc._extras import require
 from tdfunc.core.node import Node
 from tdfunc.core.traverse import batch_of, entries_of
 from tdfunc.errors import blame
-from tdfunc.leaves.buffers import flat_rows, text_of
 from tdfunc.leaves.column import Column
 from tdfunc.leaves.constant import Constant
+from tdfunc.leaves.flat_rows import flat_rows, text_of
 from tdfunc.leaves.ragged import is_dense
 from tdfunc.typing import Shape
 

@@ -7,18 +7,14 @@ from tdfunc.core.batch import lead_shape
 from tdfunc.core.node import Node
 from tdfunc.core.traverse import batch_of, entries_of
 from tdfunc.errors import KeyMismatchError, MismatchError, blame
-from tdfunc.leaves.buffers import flat_kind
 from tdfunc.leaves.column import Column
-from tdfunc.leaves.constant import Constant
-from tdfunc.leaves.equality import same_value
-from tdfunc.leaves.lists import cast_exactly, even_rows, listed_rows
+from tdfunc.leaves.constant import Constant, UnbatchedTensor, same_value
+from tdfunc.leaves.flat_rows import cast_exactly, even_rows, flat_kind, listed_rows
 from tdfunc.leaves.ragged import Ragged, as_ragged, is_dense, is_jagged, jagged_to_ragged
-from tdfunc.leaves.shared_values import UnbatchedTensor
 from tdfunc.storage.codec.arrays import array_of, dtype_name, dtype_named
+from tdfunc.storage.codec.columns import RaggedSegments, TextSegments
+from tdfunc.storage.codec.descriptions import Description, arrays_in, describe_node, dumps, to_json
 from tdfunc.storage.codec.encode import Encoder
-from tdfunc.storage.codec.nodes import Description, arrays_in, describe_node
-from tdfunc.storage.codec.segments import RaggedSegments, TextSegments
-from tdfunc.storage.codec.values import dumps, to_json
 from tdfunc.typing import Shape
 
 _STORED_KINDS = {"tree": "a tree", "tensor": "a tensor", "constant": "a Python value", "column": "Python values"}

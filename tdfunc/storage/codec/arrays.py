@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tdfunc._torch import is_vmapped
-from tdfunc.storage import system
+from tdfunc.storage import files
 from tdfunc.storage.codec.checks import MAX_DIMS, UnsupportedError, field, sizes
 from tdfunc.typing import Shape
 
@@ -153,7 +153,7 @@ def write_array(file: BinaryIO, array: Array, sparse: bool = False, seen: Callab
     """Write an array's bytes at the position of `file`, and show each piece to `seen`."""
     end = file.tell() + array.nbytes
     if array.pieces is None:
-        system.append_zeros(file, array.nbytes, sparse)
+        files.append_zeros(file, array.nbytes, sparse)
     for piece in array.pieces or ():
         file.write(piece)
         seen(piece)

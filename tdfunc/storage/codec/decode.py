@@ -11,12 +11,12 @@ from tdfunc.core.node import Node
 from tdfunc.leaves.blocks import Block
 from tdfunc.leaves.coded import Coded
 from tdfunc.leaves.column import Column
+from tdfunc.leaves.constant import UnbatchedTensor
 from tdfunc.leaves.ragged import Ragged
-from tdfunc.leaves.shared_values import UnbatchedTensor
 from tdfunc.storage.codec.arrays import Stored
 from tdfunc.storage.codec.checks import check_node, field
-from tdfunc.storage.codec.nodes import Build, build_constant, build_node, check_stored_depth, repacked
-from tdfunc.storage.codec.tables import READ_ONLY, BlockTable, JsonTable, Pack, RowTable, TextTable
+from tdfunc.storage.codec.columns import READ_ONLY, BlockTable, JsonTable, Pack, RowTable, TextTable
+from tdfunc.storage.codec.descriptions import Build, build_constant, build_node, check_stored_depth, repacked
 
 Fetch: TypeAlias = Callable[[Stored], Tensor]
 

@@ -18,11 +18,10 @@ from tdfunc.core.traverse import entries_of
 from tdfunc.errors import blame
 from tdfunc.keys import check_depth
 from tdfunc.leaves.blocks import ROW_BITS
-from tdfunc.leaves.buffers import flat_kind
 from tdfunc.leaves.column import Column
-from tdfunc.leaves.constant import Constant
+from tdfunc.leaves.constant import Constant, UnbatchedTensor
+from tdfunc.leaves.flat_rows import flat_kind
 from tdfunc.leaves.ragged import Ragged, is_dense, is_jagged, jagged_to_ragged
-from tdfunc.leaves.shared_values import UnbatchedTensor
 from tdfunc.storage.codec.arrays import (
     Array,
     Stored,
@@ -33,8 +32,8 @@ from tdfunc.storage.codec.arrays import (
     roomy_start,
     selected,
 )
-from tdfunc.storage.codec.nodes import Description, describe_constant, describe_node
-from tdfunc.storage.codec.segments import RaggedSegments, TextSegments
+from tdfunc.storage.codec.columns import RaggedSegments, TextSegments
+from tdfunc.storage.codec.descriptions import Description, describe_constant, describe_node
 
 
 class Write(NamedTuple):

@@ -13,12 +13,11 @@ from tdfunc.core.foreign.to_arrow import python_values, to_arrow
 from tdfunc.core.node import Node
 from tdfunc.core.traverse import batch_of, entries_of
 from tdfunc.errors import StoreError
-from tdfunc.leaves.buffers import is_text
 from tdfunc.leaves.column import Column
 from tdfunc.leaves.constant import Constant
+from tdfunc.leaves.flat_rows import is_text
 from tdfunc.storage.codec.checks import damaged
-from tdfunc.storage.codec.nodes import build_frozen
-from tdfunc.storage.codec.values import to_json
+from tdfunc.storage.codec.descriptions import build_frozen, to_json
 from tdfunc.storage.formats.outline import Outliner, as_column, assemble
 from tdfunc.storage.formats.request import Request
 

@@ -18,23 +18,23 @@ from tdfunc.core.node import Node
 from tdfunc.core.traverse import entries_of
 from tdfunc.errors import StoreError, blame, warn
 from tdfunc.leaves.blocks import FlatTable
-from tdfunc.leaves.buffers import flat_rows
 from tdfunc.leaves.column import Column
-from tdfunc.leaves.constant import Constant
+from tdfunc.leaves.constant import Constant, UnbatchedTensor
+from tdfunc.leaves.flat_rows import flat_rows
 from tdfunc.leaves.ragged import Ragged, is_dense, is_jagged
-from tdfunc.leaves.shared_values import UnbatchedTensor
 from tdfunc.storage.codec.arrays import array_of, dtype_name, dtype_named
 from tdfunc.storage.codec.checks import reading
-from tdfunc.storage.codec.nodes import (
+from tdfunc.storage.codec.descriptions import (
     Build,
     Description,
     build_constant,
     build_node,
     describe_constant,
     describe_node,
+    from_json,
     repacked,
+    to_json,
 )
-from tdfunc.storage.codec.values import from_json, to_json
 from tdfunc.storage.store.manifest import VERSION, check_version
 from tdfunc.tree.frozen import freeze
 from tdfunc.typing import Shape

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from tdfunc.storage.codec.nodes import Build
+from tdfunc.storage.codec.descriptions import Build
 
 
 class Request(NamedTuple):

@@ -12,17 +12,16 @@ from torch import Tensor
 from tdfunc.core.node import Node
 from tdfunc.core.traverse import walk
 from tdfunc.errors import KeyMismatchError, StoreError, show
-from tdfunc.leaves.constant import Constant
+from tdfunc.leaves.constant import Constant, UnbatchedTensor
 from tdfunc.leaves.ragged import is_dense
-from tdfunc.leaves.shared_values import UnbatchedTensor
 from tdfunc.storage.codec.arrays import Array, dtype_name, dtype_named, write_array
 from tdfunc.storage.codec.checks import UnsupportedError, check_containers, field, read_json, reading, sizes
 from tdfunc.storage.codec.decode import Decoder
+from tdfunc.storage.codec.descriptions import dumps
 from tdfunc.storage.codec.encode import Encoder
-from tdfunc.storage.codec.values import dumps
 from tdfunc.storage.files import check_space
 from tdfunc.storage.formats.request import Request
-from tdfunc.storage.mapping.tensor import OpenFile
+from tdfunc.storage.mapped_tensor import OpenFile
 from tdfunc.storage.store.manifest import VERSION, check_version, load_json
 
 SUFFIX, INDEX_SUFFIX = ".safetensors", ".safetensors.index.json"

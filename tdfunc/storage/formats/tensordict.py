@@ -26,12 +26,12 @@ from tdfunc.leaves.ragged import Ragged
 from tdfunc.storage.codec import checks
 from tdfunc.storage.codec.arrays import dtype_named
 from tdfunc.storage.codec.checks import check_node, damaged, field, reading, sizes
-from tdfunc.storage.codec.nodes import Build, Record, check_stored_depth, describe_node
-from tdfunc.storage.codec.tables import READ_ONLY, BlockTable, Pack
+from tdfunc.storage.codec.columns import READ_ONLY, BlockTable, Pack
+from tdfunc.storage.codec.descriptions import Build, Record, check_stored_depth, describe_node
 from tdfunc.storage.files import check_folder, open_file
 from tdfunc.storage.formats.request import Request
-from tdfunc.storage.mapping.regions import Region
-from tdfunc.storage.mapping.tensor import OpenFile, map_tensor
+from tdfunc.storage.mapped_tensor import OpenFile, map_tensor
+from tdfunc.storage.regions import Region
 from tdfunc.typing import Shape
 
 META = "meta.json"

@@ -9,15 +9,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from tdfunc.errors import StoreError
-from tdfunc.storage import system
 from tdfunc.storage.codec import checks
 from tdfunc.storage.codec.arrays import Stored, write_array
 from tdfunc.storage.codec.decode import GENERATION, NUMBERED
+from tdfunc.storage.codec.descriptions import Description, arrays_in, dumps
 from tdfunc.storage.codec.encode import Write
-from tdfunc.storage.codec.nodes import Description, arrays_in
-from tdfunc.storage.codec.values import dumps
-from tdfunc.storage.files import check_space, copy_mode, locked, naming, sync_path
-from tdfunc.storage.mapping.orphans import mark_orphans
+from tdfunc.storage.files import check_space, copy_mode, locked, naming, sync_file, sync_folder, sync_path
+from tdfunc.storage.regions import mark_orphans
 from tdfunc.storage.store.manifest import MANIFEST, VERSION, WRITTEN, Manifest
 from tdfunc.storage.store.reader import Mapper
 
@@ -187,14 +185,14 @@ class Change:
             file.flush()
             with contextlib.suppress(OSError):  # the kernel's own clock is too coarse to tell quick commits apart
                 os.utime(draft, ns=(time.time_ns(),) * 2)
-            system.sync_file(file.fileno())
+            sync_file(file.fileno())
         for path in (inner, self.folder, os.path.dirname(self.folder)) if self._has_new_names else ():
             with contextlib.suppress(PermissionError):  # the parent need not be ours to read
-                system.sync_folder(path)
+                sync_folder(path)
         self._has_new_names = False
         os.replace(draft, manifest.path)
         self.last = manifest
-        system.sync_folder(self.folder)
+        sync_folder(self.folder)
 
     def allow_growth(self) -> None:
         """Tell readers that the files of the last commit may go on past their ends, before any does."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 from tdfunc.errors import StoreError
 from tdfunc.storage.codec.checks import field, read_json, reading
 from tdfunc.storage.codec.decode import GENERATION
-from tdfunc.storage.codec.nodes import Description, arrays_in
+from tdfunc.storage.codec.descriptions import Description, arrays_in
 from tdfunc.storage.files import open_file
 
 VERSION = 2

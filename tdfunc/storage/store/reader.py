@@ -14,17 +14,15 @@ from torch import Tensor
 from tdfunc.core.node import Node
 from tdfunc.errors import StoreError, show
 from tdfunc.keys import NestedKey, Path, unravel_key
-from tdfunc.storage import system
+from tdfunc.storage import files
 from tdfunc.storage.codec import arrays
 from tdfunc.storage.codec.arrays import Stored
 from tdfunc.storage.codec.checks import damaged, reading
 from tdfunc.storage.codec.decode import Decoder, stored_array
-from tdfunc.storage.codec.nodes import Build, Description, arrays_in, build_frozen, entry_at
-from tdfunc.storage.codec.values import dumps
+from tdfunc.storage.codec.descriptions import Build, Description, arrays_in, build_frozen, dumps, entry_at
 from tdfunc.storage.files import absolute, check_folder, open_file
-from tdfunc.storage.mapping.orphans import watch
-from tdfunc.storage.mapping.regions import Region
-from tdfunc.storage.mapping.tensor import map_tensor
+from tdfunc.storage.mapped_tensor import map_tensor
+from tdfunc.storage.regions import Region, watch
 from tdfunc.storage.store.manifest import MANIFEST, WRITTEN, Manifest, Stamp, stamp_of
 from tdfunc.typing import FilePath
 
@@ -116,7 +114,7 @@ class Mapper:
             if not os.access(marker := inner + os.sep + WRITTEN, os.F_OK):
                 with contextlib.suppress(OSError):  # the files may be writable although their folder is not
                     open(marker, "xb").close()
-                    system.sync_folder(inner)
+                    files.sync_folder(inner)
 
 
 def _on_one_commit(folder: str, follow: bool, read: Callable[[Manifest], T]) -> T:

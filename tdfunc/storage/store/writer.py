@@ -18,11 +18,11 @@ from tdfunc.core.traverse import batch_of, walk
 from tdfunc.errors import blame, warn
 from tdfunc.keys import as_path
 from tdfunc.leaves.column import column
-from tdfunc.leaves.lists import cast_exactly, listed_rows
+from tdfunc.leaves.flat_rows import cast_exactly, listed_rows
 from tdfunc.leaves.ragged import Ragged
 from tdfunc.storage.codec.append import Appender
 from tdfunc.storage.codec.arrays import Stored, dtype_named, roomy_start
-from tdfunc.storage.codec.nodes import Description, arrays_in, entry_at
+from tdfunc.storage.codec.descriptions import Description, arrays_in, entry_at
 from tdfunc.storage.store.change import Change, check_limits
 from tdfunc.storage.store.reader import Mapper
 from tdfunc.storage.store.saving import Exists, taken

@@ -1,0 +1,91 @@
+"""Private names: what `torch.vmap` and `torch.func.grad` are made of."""
+
+import torch
+from torch import Tensor
+from torch._C import _functorch
+from torch._functorch import eager_transforms as _grad
+from torch._functorch import vmap as _vmap
+
+from tdfunc._torch.compiler import untraced
+
+# What `torch.vmap` is made of. Its Python pytree handling costs more than a small ensemble's kernels.
+vmap_level = _vmap.vmap_increment_nesting
+add_batch_dim = _vmap._add_batch_dim
+remove_batch_dim = _vmap._remove_batch_dim
+load_vmap_rules = _vmap.lazy_load_decompositions
+#: The two at a third of the cost, which torch.export cannot follow. Dims must not be negative.
+add_batch_dim_eagerly, remove_batch_dim_eagerly = _functorch._add_batch_dim, _functorch._remove_batch_dim
+
+# What `torch.func.vjp` is made of, for the same reason.
+grad_level = _grad.grad_increment_nesting
+unwrap_for_grad = _grad._unwrap_for_grad
+autograd_grad = _grad._autograd_grad
+
+
+def require_grad(tensor: Tensor) -> Tensor:
+    """`tensor.requires_grad_()`, which transforms forbid."""
+    with _grad.enable_inplace_requires_grad(True):
+        return _grad._set_tensor_requires_grad(tensor)
+
+
+def track_for_grad(tensor: Tensor, level: int) -> Tensor:
+    """`tensor` as an input of the gradient transform at `level`."""
+    return require_grad(_grad._wrap_for_grad(tensor, level))
+
+
+#: Whether this code runs inside a `torch.func` transform. Unlike `transform_level`, it can be compiled.
+is_transformed = torch._C._are_functorch_transforms_active
+#: Whether a vmap is the innermost transform that a tensor has passed through.
+is_batched = _functorch.is_batchedtensor
+#: `(tensor, level)` gives the tensor as it is outside that vmap, and its mapped dim or `None`.
+unwrap_batched = _functorch._unwrap_batched
+
+
+def transform_level() -> int | None:
+    """How deep inside `torch.func` transforms this code runs, or `None` outside them."""
+    return _functorch.maybe_current_level()
+
+
+def is_vmapped(tensor: Tensor) -> bool:
+    """Whether `tensor` stands for many values at once, so that Python cannot read it."""
+    if torch.compiler.is_compiling():
+        return _functorch.is_batchedtensor(tensor)
+    while _functorch.is_gradtrackingtensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return _functorch.is_batchedtensor(tensor)
+
+
+def is_mapped_at(tensor: Tensor, level: int) -> bool:
+    """Whether `tensor` varies along the dim of the vmap at `level`."""
+    return _functorch._unwrap_batched(tensor, level)[1] is not None
+
+
+@untraced
+def derivative_levels() -> int:
+    """How many of the transforms around this code differentiate, in either mode."""
+    kinds = (_functorch.TransformType.Grad, _functorch.TransformType.Jvp)
+    return sum([level.key() in kinds for level in _functorch.get_interpreter_stack() or ()])
+
+
+#: The level of the transform that made a wrapper. It is negative if that has ended, or for a plain tensor.
+level_of = _functorch.maybe_get_level
+mapped_dim_of = _functorch.maybe_get_bdim
+wrap_for_grad = _grad._wrap_for_grad
+
+
+def running_transforms() -> list[tuple[int, str, int | None]]:
+    """The level and name of each transform around this code, outermost first, with its size if it is a vmap."""
+    return [
+        (
+            each.level(),
+            each.key().name,
+            _functorch.CVmapInterpreterPtr(each).batchSize() if each.key().name == "Vmap" else None,
+        )
+        for each in _functorch.get_interpreter_stack() or ()
+    ]
+
+
+def as_saved(tensor: Tensor) -> Tensor:
+    """`tensor` inside the wrapper of a `grad` that has ended. Autograd cannot take a bare mapped tensor from a hook."""
+    with grad_level() as level:
+        return wrap_for_grad(tensor, level)

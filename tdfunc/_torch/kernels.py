@@ -1,0 +1,28 @@
+"""Private names: single kernels of layers, samplers and optimizers."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def fused_adam_(param: Tensor, grad: Tensor, slots: list[Tensor], step: Tensor, options: dict[str, Any]) -> None:
+    """The kernel of `torch.optim.Adam(fused=True)` for one parameter. It is silently wrong unless all strides agree."""
+    torch._fused_adam_([param], [grad], slots[:1], slots[1:2], slots[2:], [step], amsgrad=len(slots) > 2, **options)
+
+
+#: The check behind `torch.distributions`, which `jit` puts off until there are values.
+is_all_true = torch._is_all_true
+
+
+#: The samplers behind `torch.distributions.Gamma` and `Dirichlet`, and the derivative of a gamma sample by its shape.
+standard_gamma, sample_dirichlet = torch._standard_gamma, torch._sample_dirichlet
+standard_gamma_grad = torch._standard_gamma_grad
+#: The `autograd.Function` with which `torch.distributions.Dirichlet` samples, and the derivative that it uses.
+DirichletFunction, dirichlet_grad = torch.distributions.dirichlet._Dirichlet, torch._dirichlet_grad
+#: The argument through which fractional pooling takes its random numbers.
+POOLING_SAMPLES = "_random_samples"
+#: `(weight, mode)` gives the fan that Kaiming's initialization divides by.
+kaiming_fan = torch.nn.init._calculate_correct_fan
+#: What both of torch's `weight_norm` compute a weight with.
+weight_norm = torch._weight_norm

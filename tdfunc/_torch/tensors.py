@@ -1,0 +1,45 @@
+"""Private names: what a tensor knows of its memory and its history."""
+
+import torch
+from torch import Tensor
+
+is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
+
+
+def shares_memory(a: Tensor, b: Tensor) -> bool:
+    """Whether two tensors are views of one storage. Unlike comparing addresses, this works under transforms."""
+    return not torch.compiler.is_compiling() and is_alias(a, b)
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    """Whether a hook waits for the gradient of `tensor`."""
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def was_written(tensor: Tensor) -> bool:
+    """Whether an in-place operation has ever touched `tensor`, or a view of the same base."""
+    return tensor._version > 0
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    """The tensor of which this one is a view, if it is one."""
+    return tensor._base
+
+
+def same_view(a: Tensor, b: Tensor) -> bool:
+    """Whether two tensors of one storage are the same elements."""
+    return a is b or (a.storage_offset(), a.shape, a.stride(), a.dtype) == (
+        b.storage_offset(),
+        b.shape,
+        b.stride(),
+        b.dtype,
+    )
+
+
+#: Whether a tensor stands for zeros and has no memory, as some gradients do.
+is_zero_tensor = Tensor._is_zerotensor
+
+
+def version_of(tensor: Tensor) -> int:
+    """How often `tensor` has been written in place."""
+    return tensor._version

@@ -1,0 +1,1 @@
+"""Tensorclasses: trees whose keys are the typed fields of a class."""

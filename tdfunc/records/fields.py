@@ -1,0 +1,395 @@
+"""The fields of a tensorclass: how they are declared, and what their annotations say."""
+
+import ast
+import builtins
+import collections
+import contextlib
+import copy
+import dataclasses
+import functools
+import inspect
+import re
+import sys
+import types
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, TypeAlias, TypeVar, overload
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tdfunc._torch import untraced
+from tdfunc.core.contents import holds_tensors
+from tdfunc.core.node import Node
+from tdfunc.errors import MismatchError
+from tdfunc.leaves.column import Column
+from tdfunc.leaves.constant import Constant
+from tdfunc.leaves.entry import Entry, unwrap
+from tdfunc.typing import Shape
+
+# The names that a tensorclass's field cannot have. The list never grows, so that a new method cannot break a class
+# that has a field of its name. There the field wins.
+
+RESERVED_NAMES = frozenset(
+    """
+    abs abs_ acos add add_ addcdiv addcdiv_ addcmul addcmul_ all amax amin any apply apply_ asin atan atan2
+    auto_batch_size_ batch_dims batch_size bfloat16 bitwise_and bitwise_not bitwise_or bitwise_xor bool ceil ceil_
+    chunk clamp clamp_ clamp_max clamp_max_ clamp_min clamp_min_ clear clear_device_ clip clone consolidate
+    contiguous copy copy_ cos cos_ cosh cpu create_nested cuda del_ detach device dim div div_ double dtype empty
+    entry_class eq erf erfc exclude exp exp_ expand expm1 expm1_ fill_ flatten flatten_keys flip float floor floor_
+    floor_divide fmod frac freeze from_dict from_rows from_tensordict gather ge get get_at get_item_shape
+    get_non_tensor grad gt half int is_empty is_locked is_memmap is_shared isclose isfinite isinf isnan items keys
+    le lerp lerp_ lgamma load_memmap load_state_dict lock_ log log10 log1p log1p_ log2 log_ logical_and logical_not
+    logical_or logical_xor long lt masked_fill masked_fill_ masked_select masked_select_ maximum mean memmap memmap_
+    memmap_like minimum movedim mro mul mul_ named_apply names nan_to_num nan_to_num_ narrow ndim ndimension ne neg
+    neg_ new_zeros norm normal_ numel numpy permute pin_memory pop pow pow_ reciprocal reciprocal_ relu remainder
+    rename rename_key rename_key_ repeat repeat_interleave requires_grad requires_grad_ reshape roll round round_
+    rsqrt rsqrt_ select set set_ set_at_ set_default set_non_tensor setdefault shape share_memory_ sigmoid sigmoid_
+    sign sign_ sin sin_ sinh size sorted_keys split sqrt sqrt_ square squeeze state_dict std sub sub_ sum tan tanh
+    tanh_ thaw to to_dict to_padded_tensor to_tensordict transpose trunc trunc_ unbind unflatten unflatten_keys
+    uniform_ unlock_ unsqueeze update update_ update_at_ values var view where zero_
+    """.split()
+)
+
+
+# The fields of a tensorclass: how they are declared, and what their annotations say about their values.
+
+T = TypeVar("T")
+#: How a class treats values that are not what a field's annotation says. See `TensorClass`.
+Casting: TypeAlias = Literal["autocast", "nocast", "tensor_only"] | None
+
+_STATIC = "tdfunc.static"
+_DOTTED_NAME = (ast.Name, ast.Attribute)
+
+
+@overload
+def field(*, default: T, static: bool = False, **options: Any) -> T: ...
+@overload
+def field(*, default_factory: Callable[[], T], static: bool = False, **options: Any) -> T: ...
+@overload
+def field(*, static: bool = False, **options: Any) -> Any: ...
+def field(*, static: bool = False, **options: Any) -> Any:
+    """Declare a field of a tensorclass, as `dataclasses.field` does.
+
+    >>> class Layer(tdfunc.TensorClass):
+    ...     weight: torch.Tensor
+    ...     scale: float = tdfunc.field(default=2.0, static=True)
+    >>> (Layer(torch.ones(2)) * 10).scale
+    2.0
+
+    Args:
+        static: Keep the value as it is given, as a constant: it never becomes a tensor or gets a gradient, and is the
+            same for all rows. Records whose static fields differ cannot be joined.
+        options: Those of `dataclasses.field`, such as `default` and `default_factory`.
+
+    Returns:
+        What to assign to the field's name in the class body.
+    """
+    metadata = {**(options.pop("metadata", None) or {}), _STATIC: static}
+    return dataclasses.field(metadata=metadata, **options)
+
+
+def differing_static_field(name: str) -> MismatchError:
+    """The error for rows that have several values in a static field."""
+    return MismatchError(
+        f"the field {name!r} is static, so it has one value for all rows, but these rows differ in it. Make them "
+        "equal, or declare the field without static=True."
+    )
+
+
+def annotations_of(cls: type) -> dict[str, Any]:
+    """A class's own annotations. Names that are not defined yet do not raise."""
+    if sys.version_info >= (3, 14):
+        import annotationlib
+
+        values = annotationlib.get_annotations(cls, format=annotationlib.Format.FORWARDREF)
+        # A forward reference that is part of an expression hides the other parts, which the source text still has.
+        texts = annotationlib.get_annotations(cls, format=annotationlib.Format.STRING)
+        return {name: texts[name] if "ForwardRef(" in repr(value) else value for name, value in values.items()}
+    return inspect.get_annotations(cls)
+
+
+class _Resolver:
+    """Finds the types in an annotation. A name that cannot be looked up stays a string."""
+
+    def __init__(self, scope: Mapping[str, object]) -> None:
+        self.scope = scope
+        #: The types that a value may have, and those of what it may contain.
+        self.options: list[object] = []
+        self.contents: list[object] = []
+        self.complete = True
+        self._seen: list[object] = []
+
+    def add(self, hint: Any, found: list[object]) -> None:
+        origin, args = typing.get_origin(hint), typing.get_args(hint)
+        if isinstance(hint, (str, typing.ForwardRef)):
+            self._add_text(hint if isinstance(hint, str) else hint.__forward_arg__, found)
+        elif origin in (typing.Union, types.UnionType):
+            for arg in args:
+                self.add(arg, found)
+        elif origin in (typing.Annotated, typing.Final):
+            self.add(args[0], found)
+        elif origin is not None:
+            self.add(origin, found)
+            for arg in () if origin is Literal else args:
+                self.add(arg, self.contents)
+        elif hint not in (None, type(None)) and not self._add_alias(hint, found):
+            found.append(hint)
+
+    def _add_alias(self, hint: object, found: list[object]) -> bool:
+        """Follow a `type` statement, a `NewType`, or the bound of a `TypeVar`."""
+        for attribute in () if isinstance(hint, type) else ("__value__", "__supertype__", "__bound__"):
+            try:
+                target = getattr(hint, attribute, None)
+            except NameError:
+                self.complete = False
+                return False
+            if target is not None:
+                if hint not in self._seen:  # an alias may refer to itself
+                    self._seen.append(hint)
+                    self.add(target, found)
+                return True
+        return False
+
+    def _add_text(self, text: str, found: list[object]) -> None:
+        if text not in self._seen:
+            self._seen.append(text)
+            with contextlib.suppress(SyntaxError):  # annotations may hold any text, such as a shape
+                self._add_syntax(ast.parse(text.strip(), mode="eval").body, found)
+
+    def _add_syntax(self, node: ast.AST, found: list[object]) -> None:
+        """Each name is looked up by itself, so that one which is missing does not hide the others."""
+        if isinstance(node, ast.Constant) and isinstance(node.value, str):
+            self._add_text(node.value, found)
+        elif isinstance(node, _DOTTED_NAME):
+            if (hint := self._lookup(node)) is node:
+                found.append(ast.unparse(node))
+            else:
+                self.add(hint, found)
+        elif isinstance(node, ast.Subscript):
+            generic = self._lookup(node.value)
+            args = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
+            if generic in (typing.Union, typing.Optional, typing.Annotated, typing.Final):
+                for arg in args if generic is typing.Union else args[:1]:
+                    self._add_syntax(arg, found)
+            elif generic is not Literal:
+                self._add_syntax(node.value, found)
+                self._add_syntax(node.slice, self.contents)
+        else:
+            for child in ast.iter_child_nodes(node):
+                self._add_syntax(child, found)
+
+    def _lookup(self, node: ast.AST) -> object:
+        """The object that a dotted name stands for, or else `node` itself."""
+        first, *rest = ast.unparse(node).split(".")
+        try:
+            return functools.reduce(getattr, rest, self.scope[first])
+        except (KeyError, AttributeError):
+            self.complete = False
+            return node
+
+
+def _means_tensors(hint: object) -> bool:
+    if isinstance(hint, type) and issubclass(hint, (Tensor, np.ndarray)):
+        return True
+    name = hint if isinstance(hint, str) else getattr(hint, "__name__", str(hint))
+    return any(word in name for word in ("Tensor", "Any", "ndarray", "NDArray"))
+
+
+def _has_rows(value: object, batch: Shape) -> bool:
+    """Whether a value in a field that is not annotated as a tensor is still data, and not a setting."""
+    if isinstance(value, dict):
+        return holds_tensors(value) or _holds_entries(value)
+    if isinstance(value, list):
+        return not batch or len(value) == batch[0] or holds_tensors(value)
+    if type(value) is tuple:
+        return holds_tensors(value)
+    return not batch or not isinstance(value, (int, float, complex))
+
+
+def _holds_entries(values: dict[Any, object]) -> bool:
+    kinds = (np.ndarray, Entry)
+    return any([isinstance(v, kinds) or (isinstance(v, dict) and _holds_entries(v)) for v in values.values()])
+
+
+class FieldRule:
+    """What one field of a tensorclass does with the values that it is given.
+
+    Args:
+        declared: The field.
+        casting: The class's option.
+        module: The name of the module that declares the field.
+        local_names: What else its annotation can refer to.
+    """
+
+    def __init__(
+        self, declared: "dataclasses.Field[Any]", casting: Casting, module: str, local_names: Mapping[str, object]
+    ) -> None:
+        self.declared, self.casting, self.module = declared, casting, module
+        self.static: bool = declared.metadata.get(_STATIC, False)
+        words = set(re.findall(r"\w+", str(declared.type)))
+        self.local_names = {name: value for name, value in local_names.items() if name in words}
+        self._resolve()
+
+    def _resolve(self) -> None:
+        module_names = getattr(sys.modules.get(self.module), "__dict__", {})
+        types_in = _Resolver(collections.ChainMap(self.local_names, module_names, vars(builtins)))
+        types_in.add(self.declared.type, types_in.options)
+        #: Whether every name was found. If not, the first value brings another try, when the module has run to its end.
+        self._resolved = types_in.complete
+        self.expects_tensors = any(map(_means_tensors, types_in.options + types_in.contents))
+        #: The one class that the annotation allows apart from `None`, if there is just one.
+        self.kind: Any = None
+        if len(types_in.options) == 1 and isinstance(types_in.options[0], type):
+            self.kind = types_in.options[0]
+
+    def with_casting(self, casting: Casting) -> "FieldRule":
+        """The rule for this field in a class with another option."""
+        return FieldRule(self.declared, casting, self.module, self.local_names)
+
+    @untraced
+    def finish(self) -> None:
+        """Look up the names that were not defined when the class was."""
+        if not self._resolved:
+            self._resolve()
+            self._resolved = True
+
+    @property
+    def converts_tensors(self) -> bool:
+        """Whether even a tensor that fits has to pass through `convert`."""
+        return self.static or (self.casting == "autocast" and self.kind in (int, float, complex, bool, np.ndarray))
+
+    def convert(self, value: Any, batch: Shape) -> Any:
+        """`value`, as a `Constant` if it is to stay a Python value, or as the annotated class if it is to be one."""
+        if not self._resolved:
+            self.finish()
+        if self.static:
+            if isinstance(value, Column):
+                raise differing_static_field(self.declared.name)
+            return value if isinstance(value, Constant) else Constant(value)
+        is_record_class = self.kind is not None and issubclass(self.kind, Node) and hasattr(self.kind, "_fields")
+        if is_record_class and isinstance(value, dict) and value:
+            return self.kind(**value, batch_size=batch)
+        if self.casting == "autocast" and self.kind is not None and value is not None:
+            if is_record_class and isinstance(value, Node) and not isinstance(value, self.kind):
+                return self.kind.from_tensordict(value)
+            if not isinstance(value, Entry) and not (isinstance(value, list) and self.kind is str):
+                value = self._cast(value)
+        if self.casting == "nocast" and isinstance(value, (int, float, complex, np.ndarray, np.generic, dict)):
+            return value if isinstance(value, dict) and holds_tensors(value) else Constant(value)
+        return value if self.expects_tensors or _has_rows(value, batch) else Constant(value)
+
+    def _cast(self, value: Any) -> Any:
+        if issubclass(self.kind, Tensor):
+            return torch.as_tensor(value)
+        if self.kind is np.ndarray:
+            return Constant(value.numpy(force=True) if isinstance(value, Tensor) else np.asarray(value))
+        return Constant(self.kind(value)) if self.kind in (int, float, complex, bool, str) else value
+
+
+# Reading the declaration of a tensorclass, when the class is made.
+
+CASTINGS = ("autocast", "nocast", "tensor_only")
+_HOOKS = ("__init_subclass__", "__new__")
+#: The names that no field can have even with `shadow`: the constructor's arguments, and what assignment calls.
+_NEEDED_NAMES = frozenset(["batch_size", "device", "names", "set"])
+_INSTANCE_NAMES = frozenset(["_data", "_batch", "_names", "_device", "_init_vars", "_arguments", "_fields"])
+
+# `dataclasses.replace` passes these back to the constructor, while `dataclasses.fields` does not list them.
+HIDDEN: Any = dataclasses.make_dataclass(
+    "Hidden",
+    [(name, dataclasses.InitVar, None) for name in ("batch_size", "device", "names", "_original")],
+    kw_only=True,
+)
+
+
+def _note_init_vars(self: Any, *values: Any) -> None:
+    self._init_vars = values
+
+
+def plain_dataclass(cls: type, kw_only: bool) -> Any:
+    """An ordinary dataclass with the fields of `cls`. It binds the constructor's arguments and supplies defaults."""
+    annotations, defaults = {}, {}
+    for base in reversed(cls.__mro__[1:]):
+        for name, inherited in vars(base).get("__dataclass_fields__", {}).items():
+            if name not in HIDDEN.__dataclass_fields__:
+                annotations[name], defaults[name] = inherited.type, copy.copy(inherited)
+    for name, annotation in annotations_of(cls).items():
+        annotations[name] = annotation
+        defaults.pop(name, None)
+        if name in vars(cls):
+            defaults[name] = vars(cls)[name]
+    namespace = {"__annotations__": annotations, "__module__": cls.__module__, "__post_init__": _note_init_vars}
+    return dataclasses.dataclass(type(cls.__name__, (), namespace | defaults), eq=False, repr=False, kw_only=kw_only)
+
+
+def _names_around(cls: type) -> dict[str, object]:
+    """The names that the annotations of a class being defined can see, apart from its module's."""
+    frame = inspect.currentframe()
+    while frame is not None and (frame.f_globals.get("__name__") != cls.__module__ or frame.f_code.co_name in _HOOKS):
+        frame = frame.f_back
+    around = {} if frame is None or frame.f_locals is frame.f_globals else dict(frame.f_locals)
+    inside = {name: value for name, value in vars(cls).items() if isinstance(value, type)}
+    return around | inside | {cls.__name__: cls}
+
+
+def check_name(cls: type, name: str, shadow: bool) -> None:
+    """Refuse a field that would hide something that trees need."""
+    bases = [base for base in cls.__mro__ if base.__module__.partition(".")[0] == "tdfunc"]
+    private = name.startswith("_") and (name in _INSTANCE_NAMES or any([name in vars(base) for base in bases]))
+    if private or name in (_NEEDED_NAMES if shadow else RESERVED_NAMES):
+        raise AttributeError(
+            f"{cls.__name__} cannot have a field named {name!r}: trees have such an attribute. Rename the field."
+        )
+
+
+def casting_of(cls: Any, options: Mapping[str, bool]) -> Any:
+    """The one of `CASTINGS` that is on in `options`, or else the inherited one."""
+    chosen = [name for name in CASTINGS if options.get(name)]
+    if len(chosen) > 1:
+        raise ValueError(f"{cls.__name__} can have only one of the options {chosen}.")
+    return chosen[0] if chosen else cls._casting
+
+
+def rules_of(cls: Any, fields: Sequence["dataclasses.Field[Any]"]) -> dict[str, FieldRule]:
+    """An inherited field's annotation is read where it was written."""
+    inherited = {
+        name: rule for base in reversed(cls.__mro__[1:]) for name, rule in vars(base).get("_fields", {}).items()
+    }
+    own, around, rules = annotations_of(cls), _names_around(cls), {}
+    for declared in fields:
+        name = declared.name
+        if name in inherited and name not in own:
+            rules[name] = inherited[name].with_casting(cls._casting)
+        else:
+            home = next((base for base in cls.__mro__ if name in annotations_of(base)), cls)
+            rules[name] = FieldRule(declared, cls._casting, home.__module__, around)
+        if cls._casting == "tensor_only" and not (rules[name].expects_tensors or hasattr(rules[name].kind, "_fields")):
+            raise TypeError(f"{cls.__name__} is tensor_only, but {name} is annotated as {declared.type}.")
+    return rules
+
+
+@functools.cache
+def base_with(base: type, options: frozenset[str]) -> type:
+    """The class `base["frozen", ...]`."""
+    if unknown := options - {"frozen", "kw_only", "shadow", *CASTINGS}:
+        raise ValueError(
+            f'the options of a tensorclass are "frozen", "kw_only", "shadow" and {CASTINGS}, not {set(unknown)}.'
+        )
+    name, namespace = "_".join([base.__name__, *sorted(options)]), {"__module__": base.__module__}
+    made = types.new_class(name, (base,), dict.fromkeys(options, True), lambda body: body.update(namespace))
+    made._kw_only = "kw_only" in options  # type: ignore[attr-defined]
+    return made
+
+
+def field_property(name: str) -> property:
+    def get(self: Any) -> Any:
+        return unwrap(self._data.get(name))
+
+    def set(self: Any, value: Any) -> None:
+        if self._frozen:
+            raise dataclasses.FrozenInstanceError(*self._frozen_error().args)
+        self.set(name, value)
+
+    return property(get, set, doc=f"The field `{name}`.")

@@ -1,0 +1,1 @@
+"""What replaces which of torch's functions under a transform, and when."""

@@ -1,0 +1,91 @@
+"""Scopes: the traced function itself, and each loop body inside it."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from tdfunc import _torch
+from tdfunc.graph.steps import Buffer, Step, contiguous_strides
+from tdfunc.tracing.refusals import CannotLoop
+from tdfunc.tracing.wrappers import Kind, Transforms, at_level, kind_of, layers_of, leaves_behind
+
+if TYPE_CHECKING:
+    from tdfunc.tracing.tracer import Tracer
+
+
+class Scope:
+    """Code that is traced as one list of steps, and is given *placeholders* for its inputs.
+
+    A placeholder is a leaf to autograd, so the gradient of a scope's outputs can be taken without leaving the scope.
+    For that to be the whole gradient, each tensor that the code closes over, and that may be differentiated, is
+    replaced by a placeholder too.
+    """
+
+    def __init__(self, tracer: "Tracer", parent: "Scope | None", captures: bool = True) -> None:
+        self._is_capturing = captures
+        self.tracer, self.parent, self.transforms = tracer, parent, Transforms()
+        self.steps: list[Step] = []
+        #: By id, each tensor that was closed over, and its placeholder.
+        self.captures: dict[int, tuple[Tensor, Tensor]] = {}
+        #: The storages that were made in this scope or in one inside it.
+        self._storages = WeakIdKeyDictionary()
+        self._inputs = WeakIdKeyDictionary()
+
+    def note(self, plain: Tensor) -> None:
+        """Note that this tensor's storage was made here."""
+        self._storages[plain.untyped_storage()] = True
+        if self.parent is not None:
+            self.parent.note(plain)
+
+    def owns(self, x: Tensor) -> bool:
+        plain = at_level(x, 0)
+        return plain.layout == torch.strided and plain.untyped_storage() in self._storages
+
+    def is_input(self, plain: Tensor) -> bool:
+        """Whether a tensor is one of this scope's placeholders, or a view of one."""
+        return plain.untyped_storage() in self._inputs
+
+    def may_write(self, plain: Tensor) -> bool:
+        """Whether this scope's code may write into a tensor. A body's steps must not change what the next run reads."""
+        return self.owns(plain) and (self.parent is None or not self.is_input(plain))
+
+    def placeholder(self, like: Tensor, kind: Kind, skip: int = 0) -> Tensor:
+        """A new input with the shape of `like`, less its first `skip` dims. Its mapped dims come first in memory."""
+        shape = (*self.transforms.mapped_sizes(kind), *like.shape[skip:])
+        buffer = Buffer(like.dtype, like.device, shape, contiguous_strides(shape))
+        plain = self.tracer.tensor_for(buffer, self)
+        self._inputs[plain.untyped_storage()] = True
+        return self.transforms.wrap(plain, kind)
+
+    def capture(self, x: Tensor) -> Tensor:
+        """What this scope's code uses in place of `x`."""
+        with _torch.without_function_modes():
+            return self._capture(x) if self._is_capturing else x
+
+    def _capture(self, x: Tensor) -> Tensor:
+        self.tracer.row_views.refresh(x)
+        if id(x) in self.captures:
+            return self.captures[id(x)][1]
+        if self.owns(x) or next(layers_of(x))[0] > self.transforms.top:
+            return x
+        kind = kind_of(x)
+        if self.parent is None:
+            self.tracer.check_plain(x)
+        elif not kind.tracked:
+            return self.parent.capture(x) if x is at_level(x, 0) else x
+        self.captures[id(x)] = x, self.placeholder(x, kind)
+        if self.parent is None:
+            self.tracer.note_input(self.captures[id(x)][1], x)
+        return self.captures[id(x)][1]
+
+    def check_gradients_stay_inside(self, outputs: Iterable[Tensor]) -> None:
+        """Give up if a gradient would leave this scope through a tensor that `capture` was never shown."""
+        leaves = leaves_behind([layer for x in outputs for _, layer in layers_of(x)])
+        if not all(map(self.owns, leaves)):
+            raise CannotLoop(
+                "a tensor that it closes over, and that needs a gradient, goes straight into a custom "
+                "autograd.Function or a torch.func transform. Pass x.view_as(x) there instead"
+            )

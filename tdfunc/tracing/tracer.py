@@ -1,0 +1,274 @@
+"""Tracing: running a function on fake tensors, which have shapes but no values, while its operations are recorded."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tdfunc import _torch
+from tdfunc.core.packed import own_views
+from tdfunc.graph import operations
+from tdfunc.graph.replay import ReplayedProgram
+from tdfunc.graph.steps import Buffer, Call, Graph, Step, View, map_arguments, pruned, tensors_among, without_draws
+from tdfunc.tracing import context, refusals
+from tdfunc.tracing.python_state import Watch
+from tdfunc.tracing.recorder import Recorder, buffer_like, declaring_its_writes, draws
+from tdfunc.tracing.refusals import CannotTrace
+from tdfunc.tracing.scope import Scope
+from tdfunc.tracing.torch_function_mode import RowViews, TracedFunctions
+from tdfunc.tracing.wrappers import at_level
+
+# Noticing a traced function that seeds or rewinds torch's generator, which no step of a graph would repeat.
+
+_REASON = "it draws from a torch.Generator, or from one that it seeds or rewinds. Use a key from tdfunc.random instead"
+
+
+class GeneratorWatch:
+    """A `with` block around a trace, which leaves the global generator as it found it.
+
+    Traced draws are fake, and would not move the generator. This moves it for each, so that setting it to any state,
+    even to the one that it had at the start, shows.
+    """
+
+    def __enter__(self) -> None:
+        self._start, self._has_drawn = torch.get_rng_state(), False
+        self._advance()
+
+    def _advance(self) -> None:
+        with _torch.plain_kernels(), _torch.without_transforms():
+            torch.rand((), device="cpu")
+            self._expected = torch.get_rng_state()
+
+    def _is_untouched(self) -> bool:
+        with _torch.plain_kernels(), _torch.without_transforms():
+            return torch.equal(torch.get_rng_state(), self._expected)
+
+    def note_draw(self, generator: torch.Generator | None) -> None:
+        """Called for each random operation, with the generator that it was given."""
+        self._has_drawn = True
+        if generator is not None or not self._is_untouched():
+            raise CannotTrace(_REASON)
+        self._advance()
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        is_untouched = self._is_untouched()
+        if is_untouched or self._has_drawn:  # or else another thread has drawn meanwhile
+            torch.set_rng_state(self._start)
+        if self._has_drawn and not is_untouched and kind is None:
+            raise CannotTrace(_REASON)
+
+
+# Tracing: running a function on fake tensors, which have shapes but no values, while its operations are recorded.
+
+aten = torch.ops.aten
+#: Operations whose result is zero if one of this many first arguments is.
+_ZERO_FACTORS = {aten.mul.Tensor: 2, aten.div.Tensor: 1}
+
+
+class Tracer(Recorder):
+    """One trace.
+
+    Args:
+        decompositions: For some operations, a function that does the same with simpler ones.
+        watch: Is told of the modules that run.
+    """
+
+    def __init__(self, decompositions: Mapping[Any, Callable[..., Any]], watch: Watch) -> None:
+        super().__init__()
+        self.decompositions, self.watch = decompositions, watch
+        self._fake, self._generator = _torch.Faker(), GeneratorWatch()
+        self.row_views = RowViews(self.buffer_of)
+        self.scope = self.root = Scope(self, None)
+        self.steps = self.root.steps
+        #: For each input of the graph, its placeholder; and the real tensor, unless it is an argument.
+        self.inputs: dict[Buffer, tuple[Tensor, Tensor | None]] = {}
+        #: The inputs that the traced code made itself, from Python values or NumPy arrays, as they were then.
+        self._constants: dict[Buffer, Tensor] = {}
+        #: What stands for torch's zero tensors, such as the tangents of constants.
+        self._exact_zeros: set[Buffer | None] = set()
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """A block whose operations are traced."""
+        caches_casts = torch.is_autocast_cache_enabled()
+        torch.set_autocast_cache_enabled(False)  # a cast that was made in one scope is not there in the next
+        context.current.tracer = self
+        try:
+            with torch.autograd.set_multithreading_enabled(False), self._generator, own_views():
+                with self, TracedFunctions(self):
+                    yield
+            for buffer, values in self._constants.items():  # such a tensor shares an array, which may have been reused
+                placeholder, real = self.inputs[buffer]
+                if real is not None and not real.is_meta and not torch.equal(real, values):
+                    self.inputs[buffer] = placeholder, values
+        finally:
+            context.current.tracer = None
+            torch.set_autocast_cache_enabled(caches_casts)
+
+    @contextlib.contextmanager
+    def inner_scope(self, captures: bool) -> Iterator[Scope]:
+        """A block whose steps go into a new scope."""
+        outer = self.scope
+        self.scope = Scope(self, outer, captures)
+        self.steps = self.scope.steps
+        try:
+            with own_views():
+                yield self.scope
+        finally:
+            self.scope, self.steps = outer, outer.steps
+
+    def tensor_for(self, buffer: Buffer, scope: Scope | None = None) -> Tensor:
+        """A new fake tensor that stands for `buffer`."""
+        x = self._fake.empty(buffer.shape, buffer.strides, buffer.dtype, buffer.device)
+        self.bind(x, buffer)
+        (scope or self.scope).note(x)
+        return x
+
+    def take_steps(self) -> list[Step]:
+        """The steps of the outermost scope so far, which then starts afresh."""
+        steps = self.steps[:]
+        self.steps.clear()
+        return steps
+
+    def plain_view(self, x: Tensor) -> View:
+        """The present values of the plain tensor inside `x`, which may be closed over."""
+        with _torch.without_function_modes():
+            plain = at_level(x, 0)
+            return self.view(plain if _torch.is_fake(plain) else self.root.capture(plain))
+
+    def note_input(self, placeholder: Tensor, real: Tensor | None = None) -> None:
+        """Make a placeholder of the outermost scope an input of the graph."""
+        self.inputs[self.view(placeholder).buffer] = placeholder, real
+
+    def check_plain(self, real: Tensor) -> None:
+        """Give up on a tensor that is more than its elements."""
+        if _torch.is_fake(real):
+            raise refusals.refusal(
+                "a tensor is used that an earlier trace left behind", "Return such tensors rather than storing them."
+            )
+        if type(real) not in (Tensor, torch.nn.Parameter) or real.layout != torch.strided or real.is_quantized:
+            raise refusals.CannotTrace(f"it uses a {type(real).__name__} with the layout {real.layout}")
+
+    def _run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        try:
+            result = self._fake.run(op, args, kwargs)
+        except Exception as error:
+            raise _explained(error, op) from None
+        if any(x.layout != torch.strided for x in tensors_among(result)):
+            raise refusals.CannotTrace(f"{op} gives a tensor that is not dense")
+        return result
+
+    def _adopt(self, x: Tensor) -> Buffer:
+        self.check_plain(x)
+        raise AssertionError("real tensors are replaced before they are recorded")
+
+    def _before_write(self, x: Tensor) -> None:
+        if not self.scope.may_write(x):
+            raise refusals.refusal(
+                "the body of a loop, a branch or a checkpoint writes into a tensor that it was given or closes over",
+                "Write into a clone() and return that, or pass a TensorDict, which may be written into. For a module's "
+                "buffers, use nn.call_with_state.",
+            )
+
+    def _own(self, x: Tensor, buffer: Buffer) -> Tensor:
+        is_laid_out = x.stride() == buffer.strides and x.nbytes == x.untyped_storage().nbytes()
+        if not is_laid_out or x.is_conj() or self.buffer_of(x) is not None:
+            return self.tensor_for(buffer)
+        self.bind(x, buffer)
+        self.scope.note(x)
+        return x
+
+    def _constant(self, value: Tensor) -> Tensor:
+        """A tensor that the traced code made from Python values, as `torch.tensor` does."""
+        source = self.plain_view(value)
+        with _torch.plain_kernels(), _torch.without_transforms():
+            self._constants[source.buffer] = value.clone()
+        return self.tensor_for(self.add(operations.copy, (source,), buffer_like(value)))
+
+    def known_values(self, x: Tensor) -> Tensor | None:
+        """The values of a traced tensor, if they follow from constants alone, as those of `torch.arange` do."""
+        view, scope = self.plain_view(x), self.scope
+        steps = scope.steps
+        while scope.parent is not None:
+            scope = scope.parent
+            steps = scope.steps + steps
+        sources, needed = [], {view.buffer}
+        for step in reversed(without_draws(steps)[0]):  # `pruned` alone keeps every while loop, and loops that check
+            if not needed.isdisjoint(step.results):
+                sources.append(step)
+                needed.update(read.buffer for read in step.reads())
+        steps, needed = pruned(sources[::-1], [view])
+        inputs = list(needed - {result for step in steps for result in step.results})
+        if not all(buffer in self._constants for buffer in inputs):
+            return None
+        with _torch.without_transforms():
+            return ReplayedProgram(Graph(inputs, steps, [view]))([self._constants[buffer] for buffer in inputs])[0]
+
+    def _record_or_compute(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Record an operation. One whose result or shape depends on values runs now, if those are known."""
+        if draws(op, args, kwargs):
+            self._generator.note_draw(_torch.named_arguments(op, args, kwargs).get("generator"))
+        try:
+            return self.record(op, args, kwargs)
+        except refusals.NeedsValues as error:
+            message = str(error)
+        known = map_arguments(lambda x: self._require_known(x, message), Tensor, (args, kwargs))
+        with _torch.plain_kernels():
+            result = op(*known[0], **known[1])
+        return map_arguments(self._constant, Tensor, result)
+
+    def _require_known(self, x: Tensor, message: str) -> Tensor:
+        if (values := self.known_values(x)) is None:
+            raise RuntimeError(message)
+        return values
+
+    def _exact_zero(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Zeros whose products are zero even with infinity. torch's own kind turns into meta tensors in a trace."""
+        zeros = self.record(aten.zeros.default, args, kwargs)
+        self._exact_zeros.add(self.buffer_of(zeros))
+        return zeros
+
+    def _is_exact_zero(self, value: object) -> bool:
+        return isinstance(value, Tensor) and self.buffer_of(value) in self._exact_zeros
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with _torch.without_function_modes():
+            return self._dispatch(op, args, kwargs or {})
+
+    def _dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if op is torch.ops.prim.device.default or op.namespace == "profiler":
+            return op(*args, **kwargs)
+        if op is aten.lift_fresh.default:
+            return args[0] if _torch.is_fake(args[0]) else self._constant(args[0])
+        given = args[0] if args else None
+        args, kwargs = map_arguments(lambda x: x if _torch.is_fake(x) else self.root.capture(x), Tensor, (args, kwargs))
+        if op is aten._is_all_true.default:
+            self.steps.append(Call(operations.require_true, (self.view(args[0]),), {}, [], False, refusals.user_line()))
+            return self._constant(torch.ones((), dtype=torch.bool, device="cpu"))
+        if op is aten._efficientzerotensor.default:
+            return self._exact_zero(args, kwargs)
+        if self._exact_zeros and any(map(self._is_exact_zero, args[: _ZERO_FACTORS.get(op, 0)])):
+            product = self._run(op, args, kwargs)
+            return self._exact_zero((product.shape,), {"dtype": product.dtype, "device": product.device})
+        op = declaring_its_writes(op, args)
+        with self:
+            result = self.decompositions[op](*args, **kwargs) if op in self.decompositions else NotImplemented
+            if result is NotImplemented and _torch.is_composite(op):
+                result = op.decompose(*args, **kwargs)
+        if result is NotImplemented:
+            result = self._record_or_compute(op, args, kwargs)
+        return given if args and result is args[0] and op.__name__.partition(".")[0].endswith("_") else result
+
+
+def _explained(error: Exception, op: Any) -> BaseException:
+    """The error for an operation that failed on fake tensors, without the frames inside torch."""
+    match type(error).__name__:
+        case "DataDependentOutputException":
+            return refusals.value_was_read()
+        case "DynamicOutputShapeException":
+            return refusals.shape_depends_on_values()
+        case "UnsupportedOperatorException":
+            return refusals.CannotTrace(f"torch cannot tell the shape of the result of {op}")
+    return error.with_traceback(None)
