@@ -67,6 +67,8 @@ class Entry:
 
     #: Whether this holds Python values, which arithmetic and per-leaf functions pass over: a constant or a column.
     _is_python_value = False
+    #: Whether those values are integers or booleans that may have gaps, which nothing that computes may pass over.
+    _has_numbers = False
 
     def _move(self, fn: LeafFn, old: Shape, new: Shape, rename: Rename = None) -> Any:
         """Follow `fn`, which turns the leading dims `old` of any tensor into `new`. `None` means no entry."""
@@ -103,6 +105,16 @@ class Entry:
 def is_python_value(entry: object) -> bool:
     """Whether an entry is a constant or a column."""
     return isinstance(entry, Entry) and entry._is_python_value
+
+
+def is_passed_over(entry: object) -> bool:
+    """`is_python_value`, for an operation that computes with the numbers in a tree. It raises rather than skip any."""
+    if isinstance(entry, Entry) and entry._has_numbers:
+        raise TypeError(
+            "these integers or booleans may have gaps, which a tensor cannot hold. Call double() on the tree to get "
+            "NaN in the gaps, fill them with tree[key].to_tensor(gap=0), or exclude this key."
+        )
+    return is_python_value(entry)
 
 
 def unwrap(entry: Any) -> Any:
