@@ -3,28 +3,27 @@
 import functools
 import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tdfunc import _torch
 from tdfunc.backends.cpu.build import CompilerError
+from tdfunc.backends.cpu.decompositions import decompositions
 from tdfunc.backends.cpu.program import NativeProgram
 from tdfunc.errors import warn
 from tdfunc.graph.replay import ReplayedProgram
-from tdfunc.graph.steps import Buffer, Call, Graph, Loop, Program, Step
+from tdfunc.graph.steps import Backend, Buffer, Call, Graph, Loop, Program, Step, all_steps
 
 #: A CUDA graph holds every kernel of every step of a loop, so one that would be longer is not captured.
 _MOST_CAPTURED_KERNELS = 50_000
 
 
 def _buffers(steps: Sequence[Step]) -> Iterator[Buffer]:
-    for step in steps:
+    for step in all_steps(steps):
         yield from step.results
-        yield from [view.buffer for view in step.reads()]
-        if isinstance(step, Loop):
-            yield from _buffers(step.body)
 
 
 def kernels_to_capture(steps: Sequence[Step]) -> float:
@@ -33,7 +32,13 @@ def kernels_to_capture(steps: Sequence[Step]) -> float:
     for step in steps:
         if isinstance(step, Call):
             count += 1 if step.results else math.inf
-        elif not isinstance(step, Loop) or step.length is None or step.gate is not None:
+        elif (
+            not isinstance(step, Loop)
+            or step.length is None
+            or getattr(step, "gate", None) is not None
+            or step.is_conditional
+            or step.limit
+        ):
             return math.inf
         else:
             count += step.length * (1 + kernels_to_capture(step.body))
@@ -85,15 +90,45 @@ def _warn_once(problem: str) -> None:
     )
 
 
-def compiled(graph: Graph) -> Program:
-    """The fastest way to run a graph here."""
-    devices = {buffer.device for buffer in [*graph.inputs, *_buffers(graph.steps)]}
-    if devices <= {torch.device("cpu")}:
+def _devices(graph: Graph) -> set[torch.device]:
+    return {buffer.device for buffer in [*graph.inputs, *_buffers(graph.steps)]}
+
+
+def _native(graph: Graph) -> Program:
+    if _devices(graph) <= {torch.device("cpu")}:
         try:
             return NativeProgram(graph)
         except CompilerError as error:
             _warn_once(str(error))
-    elif {device.type for device in devices} == {"cuda"} and kernels_to_capture(graph.steps) <= _MOST_CAPTURED_KERNELS:
-        if devices == {torch.device("cuda", torch.cuda.current_device())}:
-            return _CapturedProgram(ReplayedProgram(graph))
     return ReplayedProgram(graph)
+
+
+def _captured(graph: Graph) -> Program:
+    is_on_one_gpu = _devices(graph) == {torch.device("cuda", torch.cuda.current_device())}
+    if is_on_one_gpu and kernels_to_capture(graph.steps) <= _MOST_CAPTURED_KERNELS:
+        return _CapturedProgram(ReplayedProgram(graph))
+    return ReplayedProgram(graph)
+
+
+class NamedBackend(NamedTuple):
+    """A way to run graphs."""
+
+    build: Backend
+    #: Gives, for some operations, a function that a trace records in their place.
+    decompositions: Callable[[], Mapping[Any, Callable[..., Any]]] = dict
+    #: The type of device on which it is the default.
+    default_on: str | None = None
+
+
+#: Every back end, by the name that `jit` takes.
+BACKENDS = {
+    "native": NamedBackend(_native, decompositions, default_on="cpu"),
+    "captured": NamedBackend(_captured, default_on="cuda"),
+    "replay": NamedBackend(ReplayedProgram),
+}
+
+
+def compiled(graph: Graph) -> Program:
+    """Run a graph with the default back end of its device. Any other device decides over the CPU."""
+    device = max({device.type for device in _devices(graph)} - {"cpu"}, default="cpu")
+    return next((each for each in BACKENDS.values() if each.default_on == device), BACKENDS["replay"]).build(graph)

@@ -6,15 +6,17 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from tdfunc import _torch
 from tdfunc.backends.cpu.contractions import lower_check, lower_reduction
 from tdfunc.backends.cpu.fusion import fuse, share_memory
 from tdfunc.backends.cpu.indexing import lower_indexing
 from tdfunc.backends.cpu.pointwise import C_TYPES, pointwise
-from tdfunc.backends.cpu.statements import Access, Block, Repeat, Statement, TorchCall, Window
+from tdfunc.backends.cpu.statements import Access, Block, Choose, Repeat, Statement, TorchCall, Window
 from tdfunc.backends.cpu.values import Values
 from tdfunc.graph import operations
-from tdfunc.graph.steps import Buffer, Call, Graph, Loop, Step, View
+from tdfunc.graph.steps import Branch, Buffer, Call, Case, Graph, Loop, Step, View, all_steps
 
 
 class Lowered(NamedTuple):
@@ -38,15 +40,20 @@ def lower(graph: Graph) -> Lowered:
     return Lowered(inputs, _lower_steps(values, steps, graph.outputs, outputs, {}), outputs)
 
 
+def _has_effect(step: Step) -> bool:
+    return step.is_random or any(isinstance(each, Call) and not each.results for each in all_steps([step]))
+
+
 def _hoisted(steps: Sequence[Step]) -> list[Step]:
     """The same steps, with those that a loop would only repeat moved in front of it."""
     result: list[Step] = []
     for step in steps:
         if isinstance(step, Loop):
             changing, body = {carry.buffer for carry in step.carries} | {row.buffer for row in step.rows}, []
-            always_repeats = step.gate is None and (step.length or 0) > 1
+            is_counted = getattr(step, "gate", None) is None and step.limit is None and not step.is_conditional
+            always_repeats = is_counted and (step.length or 0) > 1
             for inner in _hoisted(step.body):
-                if always_repeats and not inner.is_random and changing.isdisjoint(v.buffer for v in inner.reads()):
+                if always_repeats and not _has_effect(inner) and changing.isdisjoint(v.buffer for v in inner.reads()):
                     result.append(inner)
                 else:
                     changing.update(inner.results)
@@ -68,7 +75,9 @@ def _lower_steps(
         if isinstance(step, Loop):
             _lower_loop(values, step)
             continue
-        assert isinstance(step, Call)
+        if isinstance(step, Branch):
+            _lower_branch(values, step)
+            continue
         values.origin = str(step.origin)
         if not _lower_natively(values, step):
             inputs = [values.in_memory(view.buffer) for view in step.reads()]
@@ -93,6 +102,8 @@ def _lower_natively(values: Values, step: Call) -> bool:
     if step.op is operations.require_true:
         lower_check(values, step.args[0])
         return True
+    if step.op is operations.any_member:
+        return lower_reduction(values, "any", {"self": step.args[0]}, step.results[0])
     if step.is_random or len(step.results) != 1 or (given := _arguments_by_name(step)) is None:
         return False
     result, name = step.results[0], step.op.__name__.partition(".")[0]
@@ -108,7 +119,22 @@ def _lower_natively(values: Values, step: Call) -> bool:
     return lower_indexing(values, name, given, result) or lower_reduction(values, name, given, result)
 
 
+def _lower_branch(outer: Values, branch: Branch) -> None:
+    results = list(map(_block_for, branch.results))
+    cases = [_lower_steps(Values(body, outputs, outer), body, outputs, results, {}) for body, outputs in branch.cases]
+    outer.statements.append(Choose(outer.load(branch.index), cases, results))
+    for result, block in zip(branch.results, results, strict=True):
+        outer.define(result, block.laid_out(result.shape))
+
+
 def _lower_loop(outer: Values, loop: Loop) -> None:
+    if (gate := getattr(loop, "gate", None)) is not None:
+        inner = dataclasses.replace(loop, gate=None)
+        zeros = [Call(torch.ops.aten.zeros.default, (s.stacked.shape,), {}, [s.stacked]) for s in loop.stacks]
+        skipped = Case([*zeros], [c.first for c in loop.carries] + [s.stacked.whole for s in loop.stacks])
+        return _lower_branch(
+            outer, Branch(gate, [skipped, Case([inner], [x.whole for x in loop.results])], loop.results)
+        )
     values = Values(loop.body, loop.body_outputs(), outer, repeats=loop.length != 1)
     carries, rows, stacks = [], [], []
     for carry in loop.carries:
@@ -123,12 +149,11 @@ def _lower_loop(outer: Values, loop: Loop) -> None:
         rows.append(Window(block, source.block, source.offset, source.strides[0]))
     for stack in loop.stacks:
         stacks.append(Window(_block_for(stack.value), _block_for(stack.stacked), 0, math.prod(stack.value.shape)))
-    condition = None if loop.gate is None else outer.load(loop.gate)
-    if loop.length is None:
-        condition = Access(carries[0][0], ())
+    condition = Access(carries[0][0], ()) if loop.is_conditional else None
+    limit = None if loop.limit is None else outer.load(loop.limit)
 
     targets = [following for _, following in carries] + [stack.block for stack in stacks]
     body = _lower_steps(values, loop.body, loop.body_outputs(), targets, {b: a for a, b in carries})
-    outer.statements.append(Repeat(body, loop.length, loop.reverse, carries, rows, stacks, condition))
+    outer.statements.append(Repeat(body, loop.length, loop.reverse, carries, rows, stacks, condition, limit))
     for result, block in zip(loop.results, [a for a, _ in carries] + [stack.whole for stack in stacks], strict=True):
         outer.define(result, block.laid_out(result.shape))

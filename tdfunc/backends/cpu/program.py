@@ -6,7 +6,7 @@ import math
 import struct
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -65,6 +65,23 @@ class _Caller:
                 errors[threading.get_ident()] = error
 
         self.pointer = _CALL_PYTHON(call_python)
+
+
+class Explanation(NamedTuple):
+    """What compiling a graph would give."""
+
+    source: str
+    kernels: int
+    #: The steps that are left to torch. Callbacks and other effects are not among them.
+    fallbacks: list[Call]
+    workspace_bytes: int
+
+
+def explain(graph: Graph) -> Explanation:
+    """What compiling a graph would give. No compiler runs."""
+    source = Source(lower(graph))
+    fallbacks = [call.step for call in source.torch_calls if not isinstance(call.step.op, operations.Effect)]
+    return Explanation(source.text, len(source.origins), fallbacks, source.workspace_size)
 
 
 class NativeProgram:

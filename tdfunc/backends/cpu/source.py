@@ -8,7 +8,7 @@ from pathlib import Path
 from tdfunc.backends.cpu.kernels import kernel_function, memory_type
 from tdfunc.backends.cpu.lowering import Lowered
 from tdfunc.backends.cpu.pointwise import NATIVE_POINTWISE
-from tdfunc.backends.cpu.statements import Block, Copy, Kernel, Product, Repeat, Statement, TorchCall
+from tdfunc.backends.cpu.statements import Block, Choose, Copy, Kernel, Product, Repeat, Statement, TorchCall
 
 _ALIGNMENT = 64
 #: After about this many operations a loop lets Python see to signals, such as Ctrl-C.
@@ -35,6 +35,11 @@ def _lifetimes(statements: Sequence[Statement]) -> dict[Block, list[int]]:
                 touch([block for block in statement.reads() if spans.get(block.root, [clock])[0] <= start])
                 touch(statement.writes())
                 pairs.extend(statement.swapped)
+            elif isinstance(statement, Choose):
+                touch(statement.reads()[:1] + statement.writes())
+                for case in statement.cases:
+                    visit(case)
+                touch(statement.writes())
             else:
                 touch(statement.reads() + statement.writes())
 
@@ -104,7 +109,8 @@ class Source:
     def _windows(self, statements: Sequence[Statement]) -> set[Block]:
         loops = [statement for statement in statements if isinstance(statement, Repeat)]
         own = {window.block for loop in loops for window in loop.rows + loop.stacks}
-        return own.union(*[self._windows(loop.body) for loop in loops])
+        cases = [case for statement in statements if isinstance(statement, Choose) for case in statement.cases]
+        return own.union(*map(self._windows, [loop.body for loop in loops] + cases))
 
     def _pointer(self, block: Block | None, offset: int = 0) -> str:
         assert block is not None
@@ -145,14 +151,20 @@ class Source:
                 return [f"{{ void* addresses[] = {{{', '.join(pointers)}}}; if (!{call}) return -1; }}"]
             case Repeat():
                 return self._loop(statement)
+            case Choose(index, cases, _):
+                lines = [f"switch (*{self._pointer(index.block, index.offset)}) {{"]
+                for number, case in enumerate(cases):
+                    lines += [f"case {number}: {{", *self._statements(case), "break;", "}"]
+                return [*lines, "}"]
 
     def _loop(self, loop: Repeat) -> list[str]:
         condition = loop.condition and f"*{self._pointer(loop.condition.block, loop.condition.offset)}"
         if loop.length is None:
             lines = [f"while ({condition}) {{"]
         else:
-            bounds = f"{loop.length - 1}; step >= 0; step--" if loop.reverse else f"0; step < {loop.length}; step++"
-            lines = [f"for (int64_t step = {bounds}) {{"]
+            count = loop.length if loop.limit is None else f"*{self._pointer(loop.limit.block, loop.limit.offset)}"
+            bounds = f"{count} - 1; step >= 0; step--" if loop.reverse else f"0; step < {count}; step++"
+            lines = [f"for (int64_t step = {bounds}) {{", *([f"if (!{condition}) break;"] if condition else [])]
         for block, whole, offset, stride in loop.rows + loop.stacks:
             lines.append(f"{self._as_variable(block)} = (char*)({self._pointer(whole, offset)} + step * {stride});")
         lines += self._statements(loop.body)
@@ -165,10 +177,4 @@ class Source:
             "if (!td::call(call_python, -1, addresses)) return -1;",
         ]
         lines += ["}", "}"]
-        if loop.length is None or condition is None:
-            return lines
-        zeros = [
-            f"__builtin_memset({self._pointer(s.whole)}, 0, {s.whole.size * s.whole.dtype.itemsize});"
-            for s in loop.stacks
-        ]
-        return [f"if ({condition}) {{", *lines, "} else {", *zeros, "}"]
+        return lines

@@ -200,8 +200,9 @@ class Repeat:
     carries: list[tuple[Block, Block]]
     rows: list[Window]
     stacks: list[Window]
-    #: A boolean. With a `length`, it says whether the loop runs at all.
+    #: A boolean that is tested before each step.
     condition: Access | None
+    limit: Access | None
 
     @property
     def swapped(self) -> list[tuple[Block, Block]]:
@@ -210,11 +211,27 @@ class Repeat:
 
     def reads(self) -> list[Block]:
         own = [row.whole for row in self.rows] + [current for current, _ in self.carries]
-        own += [self.condition.block] if self.condition is not None and self.condition.block else []
+        own += [each.block for each in (self.condition, self.limit) if each is not None and each.block]
         return own + [block for statement in self.body for block in statement.reads()]
 
     def writes(self) -> list[Block]:
         return [stack.whole for stack in self.stacks] + [block for pair in self.carries for block in pair]
 
 
-Statement: TypeAlias = Kernel | Copy | Product | TorchCall | Repeat
+@dataclasses.dataclass(eq=False)
+class Choose:
+    """Runs the case that `index` picks. Each fills `results`."""
+
+    index: Access
+    cases: list[list["Statement"]]
+    results: list[Block]
+
+    def reads(self) -> list[Block]:
+        own = [self.index.block] if self.index.block else []
+        return own + [block for case in self.cases for statement in case for block in statement.reads()]
+
+    def writes(self) -> list[Block]:
+        return self.results
+
+
+Statement: TypeAlias = Kernel | Copy | Product | TorchCall | Repeat | Choose
