@@ -18,6 +18,8 @@ import zlib
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
+import numpy as np
+
 from tdfunc.errors import StoreError, warn
 from tdfunc.typing import FilePath
 
@@ -87,6 +89,59 @@ def mapped_path(address: int) -> str | None:
             if start <= address < end and not fields[-1].endswith(b" (deleted)"):
                 return os.fsdecode(fields[-1])
     return None
+
+
+def _page_states(address: int, size: int) -> Iterator[tuple[int, np.ndarray]]:
+    """Runs of the pages under some bytes: the first one's address, and three bits for each, from Linux's page map.
+
+    From the highest down, the bits tell that a page is in memory, that it is swapped out, and that it is a file's.
+    """
+    if PLATFORM != "linux":
+        raise OSError(errno.ENOSYS, "only Linux has a page map")
+    first, end, at_once = address // mmap.PAGESIZE, -(-(address + size) // mmap.PAGESIZE), 1 << 16
+    with open("/proc/self/pagemap", "rb", buffering=0) as pages:
+        for page in range(first, end, at_once):
+            entries = os.pread(pages.fileno(), 8 * min(at_once, end - page), 8 * page)
+            yield page * mmap.PAGESIZE, np.frombuffer(entries, np.uint64) >> 61
+
+
+def changed_spans(address: int, size: int) -> list[tuple[int, int]] | None:
+    """The parts of a private mapping that were written by any means, as ranges of addresses. `None` if unknown."""
+    spans = []
+    try:
+        for first, states in _page_states(address, size):
+            if (is_own := (states != 0) & (states & 1 == 0)).any():
+                edges = np.flatnonzero(np.diff(is_own, prepend=False, append=False)) * mmap.PAGESIZE + first
+                spans += [(start, end) for start, end in edges.clip(address, address + size).reshape(-1, 2).tolist()]
+    except OSError:
+        return None
+    return spans
+
+
+def _read_at(fd: int, position: int, size: int) -> bytes:
+    """Other threads and processes may share the descriptor, and so its position."""
+    if PLATFORM != "win32":
+        return os.pread(fd, size, position)
+    os.lseek(fd, position, os.SEEK_SET)
+    return os.read(fd, size)
+
+
+def copy_bytes(source: int, offset: int, size: int, target: BinaryIO) -> None:
+    """Fill an empty file from a part of an open one. Holes stay holes, and the data passes through no tensor."""
+    target.truncate(size)
+    position, end = offset, offset + size
+    while position < end:
+        if PLATFORM == "linux":
+            try:
+                position = os.lseek(source, position, os.SEEK_DATA)
+            except OSError as error:
+                if error.errno == errno.ENXIO:  # only a hole is left
+                    break
+        if not (piece := _read_at(source, position, max(min(1 << 20, end - position), 0))):
+            break
+        target.seek(position - offset)
+        position += target.write(piece)
+    target.flush()
 
 
 def open_raw(path: str, writing: bool, follow: bool) -> int:

@@ -222,7 +222,7 @@ def is_writing(mode: str) -> bool:
 def map_tensor(region: Region, dtype: torch.dtype, shape: Shape, check: Check | None = None) -> MemoryMappedTensor:
     """Map a region, which has just the size of this dtype and shape."""
     flat = region.map(dtype, check)
-    return label(flat if len(shape) == 1 else flat.view(shape), region)
+    return label(flat if len(shape) == 1 else flat.view(shape))
 
 
 class OpenFile:
@@ -253,4 +253,4 @@ class OpenFile:
             self.file.seek(offset)
             self.file.readinto(data.numpy().data)
             return data.view(dtype).view(shape)
-        return label(region.over(self._mapping, offset, dtype).view(shape), region)
+        return label(region.over(self._mapping, offset, dtype).view(shape))

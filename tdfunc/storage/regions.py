@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import ctypes
 import dataclasses
 import errno
 import functools
@@ -24,16 +25,16 @@ from tdfunc.leaves.entry import Entry, LeafFn, kept_for_spawn
 from tdfunc.leaves.ragged import Ragged, check_row_is_current, restore_ragged
 from tdfunc.leaves.segments import is_untracked
 from tdfunc.storage import files
-from tdfunc.storage.codec.arrays import Array, write_array
+from tdfunc.storage.codec.arrays import Array, array_of, write_array
 from tdfunc.storage.codec.checks import damaged
 from tdfunc.storage.codec.columns import READ_ONLY, StoredTable
 from tdfunc.storage.files import check_space, open_file
 from tdfunc.typing import Shape
 
-# Parts of files that are mapped under tensors, and how such tensors go to other processes by reference.
-
 #: Takes a file's descriptor and size, and raises if they are not as they should be.
 Check: TypeAlias = Callable[[int, int], None]
+#: A copy that is smaller than this is not worth a temporary file, which stays open while it is mapped.
+SMALL_BYTES = 1 << 22
 
 
 class Scratch:
@@ -104,6 +105,49 @@ class Region:
         """A number that is equal for mappings that may hold the same bytes. A temporary file's regions lie apart."""
         return hash((self.identity, self.offset if isinstance(self.file, Scratch) else 0))
 
+    def copy_of(self, tensor: Tensor) -> Tensor:
+        """A copy of a tensor in this region, which is not read into memory. No write into either reaches the other.
+
+        A private mapping is mapped again, and gets the pages that were changed. That would not do for a shared one,
+        whose later writes a private mapping sees, so its bytes go to a temporary file.
+        """
+        labelled, layout = is_labelled(tensor), (tensor.shape, tensor.stride())
+        is_small = tensor.nbytes < SMALL_BYTES and (self.shared or not labelled)
+        is_expanded = any([size > 1 and not stride for size, stride in zip(*layout, strict=True)])
+        if is_small or is_expanded or not tensor.numel() or tensor.requires_grad or tensor.is_conj() or tensor.is_neg():
+            return tensor.clone()
+        copied = None
+        file = self.file if isinstance(self.file, Scratch) else self.current_path(tensor.data_ptr())
+        if file is not None:
+            with contextlib.suppress(FileNotFoundError):  # another process has just saved over it
+                copied = self._copy_file(tensor, file) if self.shared else self._map_again(tensor, file)
+        if copied is None:
+            if tensor.nbytes < SMALL_BYTES:
+                return tensor.clone()
+            region = dataclasses.replace(scratch_regions([array_of(tensor)])[0], shared=False)
+            copied = region.map(tensor.dtype).view(tensor.shape)
+        return label(copied) if labelled else copied
+
+    def _map_again(self, tensor: Tensor, file: str | Scratch) -> Tensor | None:
+        changed = files.changed_spans(start := tensor.data_ptr(), _extent(tensor))
+        if changed is None and was_written(tensor):
+            return None
+        flat = dataclasses.replace(self, file=file).map(tensor.dtype)
+        copied = flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        for low, high in changed or ():
+            ctypes.memmove(copied.data_ptr() + low - start, low, high - low)
+        if changed:
+            torch.autograd.graph.increment_version(copied)  # so that it is not sent as a reference to the file
+        return copied
+
+    def _copy_file(self, tensor: Tensor, file: str | Scratch) -> Tensor | None:
+        if not tensor.is_contiguous():
+            return None
+        scratch, offset = Scratch(tempfile.TemporaryFile()), self.offset + tensor.storage_offset() * tensor.itemsize
+        with contextlib.nullcontext(file.file) if isinstance(file, Scratch) else open(file, "rb") as source:
+            files.copy_bytes(source.fileno(), offset, tensor.nbytes, scratch.file)
+        return Region(scratch, 0, tensor.nbytes, False).map(tensor.dtype).view(tensor.shape)
+
     def _map_open(self, fd: int, dtype: torch.dtype) -> Tensor:
         buffer, start = files.map_bytes(fd, self.offset, self.size, self.shared) if self.size else (b"", 0)
         return self.over(buffer, start, dtype)
@@ -125,6 +169,12 @@ class Region:
     def __reduce__(self) -> tuple[Any, ...]:
         """It arrives as its mapped bytes, once for all the views in a message."""
         return _receive_region, (type(self), *vars(self).values())
+
+
+def _extent(tensor: Tensor) -> int:
+    """How many bytes lie from a tensor's first element to the end of its last."""
+    last = sum([(size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)])
+    return (last + 1) * tensor.itemsize
 
 
 def _already_shared() -> None:
@@ -166,9 +216,10 @@ def _no_state() -> None:
     """A pickle of a tensor lies in no file."""
 
 
-def label(tensor: Tensor, region: Region) -> Any:
-    """Give a tensor its `filename`, which makes it a `MemoryMappedTensor`."""
-    tensor.__dict__ = _Attributes(filename=region.file if type(region.file) is str else None, __getstate__=_no_state)
+def label(tensor: Tensor) -> Any:
+    """Give a tensor in a region its `filename`, which makes it a `MemoryMappedTensor`."""
+    file = vars(tensor.untyped_storage())["tdfunc_region"].file
+    tensor.__dict__ = _Attributes(filename=file if type(file) is str else None, __getstate__=_no_state)
     return tensor
 
 
@@ -198,7 +249,7 @@ def _receive_region(cls: type[Region], *fields: Any) -> Tensor:
 
 def _receive_view(data: Tensor, dtype: torch.dtype, layout: Any, labelled: bool, like: tuple[type, bool]) -> Tensor:
     view = _dressed(data[: len(data) - len(data) % dtype.itemsize].view(dtype).as_strided(*layout).detach(), *like)
-    return label(view, vars(data.untyped_storage())["tdfunc_region"]) if labelled else view
+    return label(view) if labelled else view
 
 
 def _dressed(tensor: Tensor, cls: type, requires_grad: bool) -> Tensor:

@@ -134,7 +134,7 @@ def test_save_deletes_only_its_own_files(tmp_path):
     assert not (tmp_path / old / "0.npy").exists()
 
 
-@pytest.mark.parametrize("text", ['{"name": "my app"}', "notes", '{"format": "tdfunc", "version": 3}'])
+@pytest.mark.parametrize("text", ['{"name": "my app"}', "notes", '{"format": "tdfunc", "version": 99}'])
 def test_save_does_not_replace_a_manifest_that_it_does_not_know(text, tmp_path):
     (tmp_path / "manifest.json").write_text(text)
     with pytest.raises(FileExistsError, match="manifest.json"):
@@ -184,7 +184,7 @@ def deep(levels):
         (lambda text: text + " " * (32 << 20), "limit is 33554432"),
         (lambda text: text.replace('"1"', "[" + "[]," * (2 << 20) + "1]"), "cannot be read.*limit of 2097152"),
         (lambda text: json.dumps(json.loads(text) | {"tree": deep(101)}), "limit of 100 levels"),
-        (lambda text: text.replace('"version":2', '"version":3'), "version 3.* Upgrade"),
+        (lambda text: text.replace('"version":3', '"version":99'), "version 99.* Upgrade"),
         (lambda text: text.replace('"generation":"', '"generation":"../'), "outside"),
         (lambda text: text.replace('"0.npy"', '"../0.npy"'), "outside"),
         (lambda text: text.replace('"0.npy"', '"/0.npy"'), "outside"),

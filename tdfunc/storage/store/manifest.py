@@ -10,7 +10,7 @@ from tdfunc.storage.codec.decode import GENERATION
 from tdfunc.storage.codec.descriptions import Description, arrays_in
 from tdfunc.storage.files import open_file
 
-VERSION = 2
+VERSION = 3
 MANIFEST = "manifest.json"
 #: An empty file in a generation whose tensors were opened for writing in place, and so have no checksums.
 WRITTEN = "written"

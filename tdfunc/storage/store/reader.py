@@ -163,7 +163,7 @@ def _verify(manifest: Manifest, follow: bool) -> list[NestedKey]:
         except (StoreError, FileNotFoundError) as error:
             problems.append(f"at {show(path)}: {error}")
             continue
-        is_column = (entry_at(manifest.tree, path) or {}).get("kind") == "column"  # which cannot be written in place
+        is_column = (entry_at(manifest.tree, path) or {}).get("kind") in ("column", "typed")  # never written in place
         written = not is_column and os.path.exists(os.path.join(os.path.dirname(file), WRITTEN))
         if written or stored.file not in manifest.checksums:
             unchecked[path] = None

@@ -37,7 +37,7 @@ def _from_list(values: list[Any], stored: Description | None) -> Any:
         return values
     rows: Ragged | Tensor | None = None
     has_values = stored and (
-        stored["kind"] == "constant" or (stored["kind"] == "column" and stored["codes"]["shape"][0])
+        stored["kind"] in ("constant", "typed") or (stored["kind"] == "column" and stored["codes"]["shape"][0])
     )
     if values and not has_values:
         if (rows := from_numbers(values)) is None:
