@@ -8,8 +8,10 @@ from typing import Any, TypeVar, Unpack
 from torch import Tensor
 
 from tdfunc.core.contents import fields_of, holds_tensors
+from tdfunc.core.crossing import crossed
 from tdfunc.core.edit import Edit, find
 from tdfunc.core.node import Node
+from tdfunc.core.pairwise import kept_apart
 from tdfunc.core.traverse import walk
 from tdfunc.errors import MismatchError
 from tdfunc.keys import NestedKey, unravel_key
@@ -65,7 +67,7 @@ def make_tensordict(
     Returns:
         The tree.
     """
-    entries.update({} if input_dict is None else fields_of(input_dict).items())
+    entries.update({} if input_dict is None else fields_of(crossed(input_dict, TensorDict())).items())
     return TensorDict.from_dict(entries, batch_size=batch_size, device=device, auto_batch_size=auto_batch_size)
 
 
@@ -171,7 +173,7 @@ def merge_tensordicts(
         raise MismatchError(f"merge_tensordicts needs at least two trees, not {len(tensordicts)}.")
     with Edit(tensordicts[0]._copy()) as edit:
         for tree in tensordicts[1:]:
-            for path, entry in walk(tree._copy(), branches=True):
+            for path, entry in walk(crossed(tree, edit.tree)._copy(), branches=True):
                 if not any([_is_leaf(find(edit.tree, path[:i])) for i in range(1, len(path))]):
                     if find(edit.tree, path) is None:
                         edit.put(path, entry)
@@ -179,7 +181,7 @@ def merge_tensordicts(
             entries = [find(tree, path) for tree in tensordicts]
             fn = callback_exist.get(unravel_key(path)) if isinstance(callback_exist, Mapping) else callback_exist
             if fn is not None and all([isinstance(entry, Tensor) for entry in entries]):
-                edit.put(path, fn(*entries))
+                edit.put(path, kept_apart(fn(*entries), edit.tree, tensordicts, entries))
     return edit.tree
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from tdfunc.core.batch import as_batch, as_device, as_names, lead_shape, longest_batch, rebatch, relabel, relabel_
 from tdfunc.core.contents import data_in, fields_of, hides_tensors, holds_tensors
 from tdfunc.core.contents import is_record as is_record
+from tdfunc.core.crossing import crossed
 from tdfunc.core.dims import bind_batch, is_dim, is_dim_tensor
 from tdfunc.core.foreign import is_foreign, read_foreign
 from tdfunc.core.join import stack_nodes
@@ -18,7 +19,7 @@ from tdfunc.core.node import N, Node, names_or_none
 from tdfunc.core.numbers import from_numbers, mixes_numbers_and_tensors, starts_with
 from tdfunc.core.sequence import as_sequence, by_position, sequence_kind
 from tdfunc.core.traverse import tensors_in, walk
-from tdfunc.errors import KeyMismatchError, blame, misfit, warn
+from tdfunc.errors import KeyMismatchError, MismatchError, blame, misfit
 from tdfunc.keys import Path, as_path, check_depth
 from tdfunc.leaves.column import Column, as_rows, column
 from tdfunc.leaves.constant import Constant
@@ -43,8 +44,8 @@ class Branch:
         self.pairs += [(as_path(key), entry) for key, entry in fields_of(value).items()]
 
 
-def group(pairs: Iterable[tuple[Path, Any]]) -> dict[str, Any]:
-    """Sort values by the first part of their paths. Branches merge, and a leaf collides with anything."""
+def group(pairs: Iterable[tuple[Path, Any]], holder: Node) -> dict[str, Any]:
+    """Sort values for `holder` by the first part of their paths. Branches merge, and a leaf collides with anything."""
     data: dict[str, Any] = {}
     for path, value in pairs:
         head = path[0]
@@ -55,10 +56,10 @@ def group(pairs: Iterable[tuple[Path, Any]]) -> dict[str, Any]:
             if not isinstance(data.get(head), Branch):
                 branch = Branch()
                 if head in data:
-                    branch.absorb(data[head])
+                    branch.absorb(crossed(data[head], holder))
                 data[head] = branch
             if len(path) == 1:
-                data[head].absorb(value)
+                data[head].absorb(crossed(value, holder))
             else:
                 data[head].pairs.append((path[1:], value))
         except Exception as error:
@@ -107,7 +108,7 @@ def fill(node: N, source: Mapping[Any, Any], depth: int = 1) -> N:
     for key, value in source.items():
         if not isinstance(key, str):
             data.clear()
-            return fill(node, group([(as_path(key), value) for key, value in source.items()]), depth)
+            return fill(node, group([(as_path(key), value) for key, value in source.items()], node), depth)
         if type(value) is Tensor and not moves and not value.is_nested and value.shape[:n] == batch:
             data[key] = value
             continue
@@ -133,6 +134,7 @@ def construct(node: Node, source: Any, batch_size: Any, names: Any, device: Any)
             return
     if type(source) is not dict and not isinstance(source, Node) and is_foreign(source):
         source = _from_foreign(source, node._plain())
+    source = crossed(source, node)
     if isinstance(source, Node) and not source._frozen and (names is not None or device is not None):
         source = source._copy()  # or its children would take the new names and device too
     entries = {} if source is None else fields_of(source)
@@ -166,7 +168,7 @@ def admit(parent: Node, value: Any, depth: int) -> Any:
             return fill(child, value, depth + 1)
         if value.like is not None and value.like._batch[: len(batch)] == batch:
             child._batch, child._names = value.like._batch, value.like._names
-        return fill(child, group(value.pairs), depth + 1)
+        return fill(child, group(value.pairs, child), depth + 1)
     if isinstance(value, Constant):
         if value._listed:
             return value if (rows := as_rows(value.data, batch)) is None else rows
@@ -189,8 +191,7 @@ def _adopt(parent: Node, child: Node, depth: int) -> Node:
     check_depth(depth + max([len(path) + isinstance(entry, Node) for path, entry in found], default=1))
     if child is parent or any(entry is parent for _, entry in found):
         raise ValueError("a tree cannot contain itself. Insert a copy() of it instead.")
-    if child._frozen != parent._frozen:
-        child = child._recast(parent._plain())
+    child = crossed(child, parent)
     n, device = len(parent._batch), parent._device
     if child._batch[:n] != parent._batch:
         child = rebatch(child, parent._batch)
@@ -227,17 +228,19 @@ def _from_foreign(value: Any, plain: type[Node]) -> Any:
     return admit(plain._make({}, ()), found, 0)
 
 
-def _constant(value: object, failure: Exception | None = None) -> Constant:
-    """`value` as a constant, with a warning if it holds tensors. `failure` is what kept it from being a child."""
-    if failure is not None or hides_tensors(value):
-        reason, remedy = "a tree cannot take it apart", "Put them in dicts, tuples or tensorclasses"
-        if failure is not None:
-            reason, remedy = f"cannot be a child ({str(failure).partition('. ')[0]})", "Make it fit"
-        warn(
-            f"this {type(value).__name__} holds tensors, but {reason}. It becomes a constant, which indexing, to() and "
-            f"gradients pass over. {remedy}, or wrap it in tdfunc.NonTensorData to say that a constant is meant."
+def as_constant(value: object) -> Constant:
+    """A value that a user did not wrap in `NonTensorData`, as a constant. One that holds tensors is refused."""
+    if hides_tensors(value):
+        remedy = "Take nn.parameters(module)" if isinstance(value, torch.nn.Module) else "Put them in dicts or tuples"
+        raise TypeError(
+            f"this {type(value).__name__} holds tensors, which a tree cannot reach, so indexing, to() and gradients "
+            f"would pass over them. {remedy}, or wrap it in tdfunc.NonTensorData to say that a constant is meant."
         )
-    constant = Constant(value)
+    return Constant(value)
+
+
+def _constant(value: object) -> Constant:
+    constant = as_constant(value)
     constant._listed = isinstance(value, list)
     return constant
 
@@ -271,7 +274,7 @@ def _admit_container(parent: Node, value: Any, depth: int) -> Any:
     if data and isinstance(value, tuple):
         if starts_with(value, (Tensor, np.ndarray, Node)):
             return admit_sequence(parent, value, depth)
-        return _child_or_constant(value, lambda: admit_sequence(parent, value, depth))
+        return _as_child(value, lambda: admit_sequence(parent, value, depth))
     if data and starts_with(value, (Tensor, np.ndarray, Node)) and not mixes_numbers_and_tensors(value):
         return _rows_or_sequence(parent, value, depth)
     if (tensor := from_numbers(value, data=data)) is not None:
@@ -279,13 +282,13 @@ def _admit_container(parent: Node, value: Any, depth: int) -> Any:
     rows = as_rows(value, parent._batch) if isinstance(value, list) else None
     if rows is not None:
         if data and all([(lead_shape(x) or ())[: len(parent._batch)] == parent._batch for x in data]):
-            warn(
-                f"this list is as long as the batch, and its tensors fit the batch size {list(parent._batch)} too. It "
-                "becomes a column with one item for each row, which gradients pass over. Give a tuple for a sequence "
-                "of children, or tdfunc.column(...) for rows."
+            raise TypeError(
+                f"this list is as long as the batch, and its tensors fit the batch size {list(parent._batch)} too, so "
+                "it could be rows or a sequence. Give a tuple for a sequence of children, or tdfunc.column(...) for "
+                "one item in each row."
             )
         return rows
-    return _child_or_constant(value, lambda: admit_sequence(parent, value, depth)) if data else _constant(value)
+    return _as_child(value, lambda: admit_sequence(parent, value, depth)) if data else _constant(value)
 
 
 def _rows_or_sequence(parent: Node, values: list[Any], depth: int) -> Any:
@@ -306,12 +309,17 @@ def _rows_or_sequence(parent: Node, values: list[Any], depth: int) -> Any:
             raise error from None
 
 
-def _child_or_constant(value: Any, make_child: Callable[[], Node]) -> Any:
-    """Programs keep containers of tensors that do not fit the batch as constants, so that warns and does not raise."""
+def _as_child(value: Any, make_child: Callable[[], Node]) -> Any:
+    """A container of tensors as a child. If it cannot be one, the error says how to keep it as a constant."""
     try:
         return make_child()
-    except (RuntimeError, KeyError, TypeError, ValueError) as error:
-        return _constant(value, error)
+    except (RuntimeError, KeyError) as error:
+        if "NonTensorData" in str(error):  # a container inside this one has said so
+            raise
+        raise MismatchError(
+            f"this {type(value).__name__} holds tensors, but cannot be a child: {error} To keep it as a constant, "
+            "which indexing, to() and gradients pass over, wrap it in tdfunc.NonTensorData."
+        ) from None
 
 
 def _admit_record(parent: Node, record: Any, depth: int) -> Any:
@@ -320,7 +328,7 @@ def _admit_record(parent: Node, record: Any, depth: int) -> Any:
     if (parent._frozen and not parent._batch) or any([_may_have_rows(field, parent) for field in fields.values()]):
         return admit(parent, fields, depth)
     if holds_tensors(fields):
-        return _child_or_constant(record, lambda: admit(parent, fields, depth))
+        return _as_child(record, lambda: admit(parent, fields, depth))
     return _constant(record)
 
 

@@ -1,11 +1,13 @@
 """Edits to the keys of a tree, either persistent or in place. An edit that fails changes nothing."""
 
+import fnmatch
 from collections.abc import Mapping, Sequence
 from typing import Any, Generic
 
 from tdfunc.core.batch import relabel_
 from tdfunc.core.construct import admit, admit_sequence
 from tdfunc.core.contents import fields_of, holds_tensors
+from tdfunc.core.crossing import crossed
 from tdfunc.core.foreign import is_foreign
 from tdfunc.core.node import N, Node
 from tdfunc.core.sequence import sequence_kind
@@ -34,6 +36,19 @@ def lookup(node: Node, path: Path) -> Any:
             raise missing(path, list(entry._data))
         entry = entry._data[key]
     return entry
+
+
+def refuse_misspelled(node: Node, path: Path) -> None:
+    """Raise if `path`, which is missing and about to be passed over, is meant for entries that exist."""
+    dotted = ".".join(path)
+    if len(path) > 1 and dotted in node._data:
+        raise KeyError(f"key {show(path)} not found, but {dotted!r} is. Use that, or call unflatten_keys() first.")
+    if any(["." in key or "*" in key for key in path]):
+        for other, _ in walk(node, branches=True):
+            if fnmatch.fnmatchcase(".".join(other), dotted):
+                raise KeyError(
+                    f"key {show(path)} not found, but {show(other)} is. Use that, or tdfunc.matching({dotted!r})."
+                )
 
 
 class Edit(Generic[N]):
@@ -116,7 +131,7 @@ class Edit(Generic[N]):
         """Put each entry of `source`. Where both sides have a child, merge the two."""
         if not prefix and type(source) is not dict and not isinstance(source, Node) and is_foreign(source):
             source = admit(self.tree._plain()._make({}, ()), source, 0)
-        for key, value in list(fields_of(source).items()):
+        for key, value in list(fields_of(crossed(source, self.tree)).items()):
             path = prefix + as_path(key)
             if isinstance(value, (Node, Mapping)) and isinstance(find(self.tree, path), Node):
                 self.merge(value, path)

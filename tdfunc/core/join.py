@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tdfunc.core.batch import as_names, lead_shape
+from tdfunc.core.crossing import crossed
 from tdfunc.core.node import N, Node, unequal_keys
 from tdfunc.core.numbers import with_common_dtype
 from tdfunc.core.packed import is_packed, packed_alike, parts_of
@@ -18,8 +19,6 @@ from tdfunc.leaves.entry import Entry, Rename, inserted, is_python_value
 from tdfunc.leaves.flat_rows import with_lists_as_rows
 from tdfunc.leaves.ragged import Ragged, as_ragged, is_jagged
 from tdfunc.typing import Names, Shape
-
-# Joins: operations that make each leaf from the matching leaves of several trees.
 
 _REMEDY = "tdfunc.lazy_stack keeps rows that differ, and tdfunc.pad_sequence pads them"
 
@@ -223,6 +222,8 @@ def stack_nodes(trees: Sequence[N], dim: int = 0, lazy: bool = False, separate_r
     check_trees(trees, "stack")
     if separate_rows:  # the parts of a packed tree do not tell their keys
         trees = [tree._copy() if is_packed(tree) and _has_constants(tree) else tree for tree in trees]
+    if lazy:  # ragged rows are held by reference
+        trees = [crossed(tree, trees[0]) for tree in trees]
     batch, dim = trees[0]._batch, trees[0]._dim(dim, 1)
     for i, tree in enumerate(trees):
         if tree._batch != batch:
@@ -262,7 +263,7 @@ def merge_disjoint(nodes: Sequence[N]) -> N:
             raise MismatchError(
                 f"combine: the batch sizes {list(nodes[0]._batch)} and {list(node._batch)} differ. Expand one first."
             )
-        for key, value in node._data.items():
+        for key, value in crossed(node, nodes[0])._data.items():
             groups.setdefault(key, []).append(value)
     merged = nodes[0]._like({}, nodes[0]._batch, shared_names(nodes))
     if any([node._device != merged._device for node in nodes]):
@@ -271,8 +272,7 @@ def merge_disjoint(nodes: Sequence[N]) -> N:
         try:
             merged._accept(key, entries[0])
             if all([isinstance(entry, Node) for entry in entries]):
-                child = entries[0] if len(entries) == 1 and entries[0]._frozen else merge_disjoint(entries)
-                merged._data[key] = child if child._frozen == merged._frozen else child._recast(merged._plain())
+                merged._data[key] = entries[0] if len(entries) == 1 and entries[0]._frozen else merge_disjoint(entries)
             elif len(entries) == 1:
                 merged._data[key] = entries[0]
             else:

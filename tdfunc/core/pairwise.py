@@ -7,17 +7,20 @@ from typing import Any, Literal, TypeAlias
 import torch
 from torch import Tensor
 
+from tdfunc._torch import is_alias
 from tdfunc.core.batch import rebatch, surviving_device
 from tdfunc.core.construct import admit
+from tdfunc.core.crossing import Copier
+from tdfunc.core.edit import find
 from tdfunc.core.join import check_classes, shared_names
 from tdfunc.core.node import N, Node, unequal_keys
 from tdfunc.core.packed import packed_alike
 from tdfunc.core.rows import expand_to
 from tdfunc.core.traverse import walk, with_entries
-from tdfunc.errors import MismatchError, blame, warn
+from tdfunc.errors import MismatchError, blame
 from tdfunc.keys import Path
 from tdfunc.leaves.constant import UnbatchedTensor
-from tdfunc.leaves.entry import Entry, Placed, inserted, is_python_value, move, take, with_ndim
+from tdfunc.leaves.entry import Entry, Placed, inserted, is_passed_over, move, take, with_ndim
 from tdfunc.leaves.ragged import Ragged, is_jagged, jagged_to_ragged
 from tdfunc.typing import Shape
 
@@ -30,20 +33,17 @@ def _lead(operand: Any) -> Shape | None:
     return tuple(operand.shape) if isinstance(operand, Tensor) and operand.ndim else None
 
 
-def warn_of_outer_product(operands: Sequence[Any]) -> None:
+def _refuse_outer_product(operands: Sequence[Any]) -> None:
     """Trees whose leaves have equal shapes are meant to pair element by element, but batch sizes that differ do not."""
     nodes = [operand for operand in operands if isinstance(operand, Node)]
-    others = [node for node in nodes if len(node._batch) != len(nodes[0]._batch)]
-    if not others or torch.compiler.is_compiling():
-        return
-    a, b = nodes[0], others[0]
-    shapes = [{path: x.shape for path, x in walk(node) if isinstance(x, Tensor)} for node in (a, b)]
-    if shapes[0] and shapes[0] == shapes[1]:
-        warn(
-            f"these trees have leaves of equal shapes, but the batch sizes {list(a._batch)} and {list(b._batch)}. "
-            "Batch dims broadcast apart from feature dims, so each row meets every row of the other tree. To pair "
-            "element by element, give both one batch size, as in tdfunc.freeze(other, tree.batch_size)."
-        )
+    for a, b in [(a, b) for a in nodes for b in nodes if len(a._batch) > len(b._batch)]:
+        pairs = [(x, find(b, path)) for path, x in walk(a) if isinstance(x, Tensor)]
+        if pairs and all([isinstance(y, Tensor) and x.ndim == y.ndim and x.shape == y.shape for x, y in pairs]):
+            raise MismatchError(
+                f"these trees have leaves of equal shapes, but the batch sizes {list(a._batch)} and {list(b._batch)}, "
+                "so each row of one would meet all rows of the other. To pair element by element, give both one batch "
+                "size, as in tdfunc.freeze(other, tree.batch_size). For the outer product, expand the other first."
+            )
 
 
 def broadcast(operands: Sequence[Any]) -> list[Any]:
@@ -70,7 +70,7 @@ def _unsqueezed(node: Node, at: int, count: int) -> Node:
 
 def align_children(operands: Sequence[Any], batch: Shape) -> list[Any]:
     """Children of parents with this batch size, and tensors, with their further batch dims lined up."""
-    warn_of_outer_product(operands)
+    _refuse_outer_product(operands)
     n = len(batch)
     ndim = max([len(operand._batch) for operand in operands if isinstance(operand, Node)])
     aligned = []
@@ -164,7 +164,7 @@ def _passed(entries: Sequence[Any], fn: Callable[..., Any]) -> Any:
     if all([isinstance(entry, UnbatchedTensor) for entry in entries]):
         out = fn(*[entry.data for entry in entries])
         return entries[0] if out is None else UnbatchedTensor(out)
-    if not all([is_python_value(entry) and not isinstance(entry, UnbatchedTensor) for entry in entries]):
+    if not all([is_passed_over(entry) and not isinstance(entry, UnbatchedTensor) for entry in entries]):
         kinds = ", ".join(type(entry).__name__ for entry in entries)
         raise MismatchError(f"the trees hold different kinds of entry ({kinds}). Exclude this key, or make them alike.")
     return entries[0]._map(lambda x: x)
@@ -194,6 +194,16 @@ def by_block(fn: Callable[[list[Any]], Node], holder: Node, key: str, operands: 
         results.append(fn(parts)._data.get(key))
     regrouped = first._regrouped(groups, results)
     return regrouped._settle(regrouped._codes)
+
+
+def kept_apart(out: Any, holder: Node, nodes: Sequence[Any], entries: Sequence[Any]) -> Any:
+    """A user's result for `holder`. It is copied if it is the memory of an entry from a tree of the other kind."""
+    for node, entry in zip(nodes, entries, strict=True):
+        if isinstance(node, Node) and node._frozen != holder._frozen:
+            if isinstance(out, Tensor) and isinstance(entry, Tensor):
+                if torch.compiler.is_compiling() or is_alias(out, entry):
+                    return Copier()(out)
+    return out
 
 
 def map_nodes(fn: Callable[..., Any], nodes: Sequence[N], path: Path | None = None, prune: bool = False) -> N:
@@ -230,6 +240,7 @@ def map_nodes(fn: Callable[..., Any], nodes: Sequence[N], path: Path | None = No
                         data[key] = _passed(entries, fn if below is None else functools.partial(fn, below))
                     continue
                 out = fn(*entries) if below is None else fn(below, *entries)
+                out = kept_apart(out, first, nodes, entries)
             if out is value or (type(out) is Tensor and not out.is_nested and out.shape[:n] == batch):
                 data[key] = out
             elif out is not None or not prune:
@@ -313,7 +324,7 @@ def pointwise(
         elif isinstance(operand, Tensor) and operand.ndim:
             rowwise.append(i)
     if uneven:
-        warn_of_outer_product(operands)
+        _refuse_outer_product(operands)
     if rowwise or uneven:
         operands = broadcast(operands)
         nodes = [operands[i] for i in paired]

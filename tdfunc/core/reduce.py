@@ -1,6 +1,7 @@
 """The walks behind reductions: over each leaf, or over all leaves pooled."""
 
 import copy
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,12 +9,12 @@ import torch
 from torch import Tensor
 
 from tdfunc.core.node import N, Node, names_or_none
-from tdfunc.core.numbers import wide_enough
+from tdfunc.core.numbers import category, wide_enough
 from tdfunc.core.pairwise import by_block
-from tdfunc.core.traverse import walk
+from tdfunc.core.traverse import numeric_leaves
 from tdfunc.errors import MismatchError, blame
 from tdfunc.leaves.constant import Constant
-from tdfunc.leaves.entry import Entry, is_python_value
+from tdfunc.leaves.entry import Entry, is_passed_over
 from tdfunc.leaves.ragged import Ragged, is_dense, is_jagged, jagged_to_ragged
 
 Dims = int | str | Sequence[int | str] | None
@@ -24,7 +25,7 @@ Op = Callable[..., Tensor]
 def elements_of(entry: Any) -> list[Tensor]:
     """All numbers in an entry, as flat tensors."""
     if isinstance(entry, Node):
-        return [flat for _, leaf in walk(entry) for flat in elements_of(leaf)]
+        return [flat for leaf in numeric_leaves(entry).values() for flat in elements_of(leaf)]
     if isinstance(entry, Ragged):
         return [flat for group in entry._groups() for flat in elements_of(entry._group(group))]
     if is_jagged(entry):
@@ -44,7 +45,7 @@ def _per_leaf(op: Op, node: Node, dims: list[int] | str | None, keepdim: bool) -
         try:
             if isinstance(value, Node):
                 data[key] = _per_leaf(op, value, dims, keepdim)
-            elif is_python_value(value):
+            elif is_passed_over(value):
                 if dims == "feature" or isinstance(value, Constant):
                     data[key] = value._map(lambda x: x)
             elif isinstance(jagged_to_ragged(value, node._batch), Ragged):
@@ -77,7 +78,7 @@ def _ragged(op: Op, node: Node, key: str, dims: list[int] | str | None) -> Tenso
 
 def _across_leaves(op: Op, node: Node, dims: list[int] | str | None, keepdim: bool) -> Tensor:
     """One tensor, from all leaves laid end to end along the reduced dims."""
-    leaves = [leaf for _, leaf in walk(node) if not is_python_value(leaf)]
+    leaves = list(numeric_leaves(node).values())
     if not leaves:
         raise ValueError("reduce=True needs a tree with at least one tensor.")
     if dims is None:
@@ -102,6 +103,21 @@ def reduce_node(op: Op, node: Node, dim: Dims, keepdim: bool, reduce: bool) -> A
     return _across_leaves(op, node, dims, keepdim) if reduce else _per_leaf(op, node, dims, keepdim)
 
 
+#: Over up to this many elements, the error of a running sum in float32 stays in its last digits.
+_SHORT_SUM = 1024
+
+
+def vector_norm(
+    x: Tensor, ord: float = 2, *, dim: Sequence[int], keepdim: bool = False, dtype: torch.dtype | None = None
+) -> Tensor:
+    """`torch.linalg.vector_norm`. On the CPU that loses a percent over millions of terms, so those add in doubles."""
+    given = x.dtype if dtype is None else dtype
+    if category(given) < 2 or not x.is_cpu or math.isinf(ord) or math.prod([x.shape[d] for d in dim]) <= _SHORT_SUM:
+        return torch.linalg.vector_norm(x, ord, dim, keepdim, dtype=dtype)
+    wide = torch.linalg.vector_norm(x, ord, dim, keepdim, dtype=torch.promote_types(given, torch.float64))
+    return wide.to(x.new_empty(0, dtype=given).real.dtype)
+
+
 def over_many_dims(op: Op) -> Op:
     """Let a reduction that takes one dim, such as `torch.prod`, take a list of them."""
 
@@ -121,7 +137,7 @@ def along_dim(op: Callable[[Tensor, int], Tensor], node: N, dim: int | str) -> N
         try:
             if isinstance(value, Node):
                 data[key] = along_dim(op, value, at)
-            elif is_python_value(value):
+            elif is_passed_over(value):
                 data[key] = value.clone()
             elif is_dense(value):
                 data[key] = op(value, at)

@@ -13,12 +13,12 @@ from tdfunc.core.join import check_classes
 from tdfunc.core.node import Node
 from tdfunc.core.numbers import category, numbers_for
 from tdfunc.core.sequence import by_position, sequence_kind
-from tdfunc.core.traverse import to_python, walk
+from tdfunc.core.traverse import numeric_leaves, to_python
 from tdfunc.errors import MismatchError, blame, misfit, missing
 from tdfunc.keys import Path, as_path, check_depth
 from tdfunc.leaves.column import Column, as_rows
 from tdfunc.leaves.constant import Constant
-from tdfunc.leaves.entry import inserted, is_python_value, move, with_ndim
+from tdfunc.leaves.entry import Entry, inserted, is_python_value, move, with_ndim
 from tdfunc.leaves.ragged import Ragged, is_dense, is_jagged
 from tdfunc.typing import Shape
 
@@ -132,7 +132,7 @@ class Plan:
                 raise TypeError("rows are set from a tree, a mapping, a tensor or a number. Give this value a key.")
             if not broadcasts(tuple(value.shape), self.lead):
                 raise self._unfit("a tensor of shape", value.shape, self.lead)
-        for path, leaf in walk(tree):
+        for path, leaf in numeric_leaves(tree).items():
             if is_dense(leaf):
                 shape = self.lead + leaf.shape[len(self.old) :]
                 try:
@@ -142,7 +142,7 @@ class Plan:
                     raise
                 source = with_ndim(source.expand(self.lead), len(shape))
                 self.writes.append(Write(path, tree, leaf, source.expand(shape), self.lead))
-            elif not is_python_value(leaf):
+            else:
                 raise TypeError(f"the ragged rows at {path} are set from a tree or a mapping, not from one value.")
 
     def _for_leaf(self, given: Any, admitted: Any, leaf: Tensor) -> Tensor:
@@ -208,7 +208,7 @@ class Plan:
     def _allocate(self, holder: Node, path: Path, source: Any, lead: Shape) -> tuple[Any, Any]:
         holder._accept(path[-1], source)
         source = admit(
-            holder._plain()._make({}, lead), source._copy() if isinstance(source, Node) else source, len(path)
+            holder._plain()._make({}, lead), source.clone() if isinstance(source, Entry) else source, len(path)
         )
         options = {} if holder._device is None else {"device": holder._device}
         target = admit(holder, filler(source, lead, holder._batch, **options), len(path))

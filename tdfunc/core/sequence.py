@@ -1,7 +1,8 @@
 """Sequences: children that a user gave as a tuple or a list.
 
 A sequence is an ordinary node with the keys "0", "1" and so on, so every walk covers it. Its class records whether it
-was a tuple or a list, and reading it by key gives one again.
+was a tuple or a list, and reading it by key gives one again. A dict with integer keys, as a file with an optimizer's
+state holds it, is a third kind.
 """
 
 from collections.abc import Mapping
@@ -10,9 +11,9 @@ from typing import Any, ClassVar, TypeAlias
 from tdfunc.core.node import Node
 from tdfunc.leaves.entry import unwrap
 
-SequenceKind: TypeAlias = type[tuple[Any, ...]] | type[list[Any]]
+SequenceKind: TypeAlias = type[tuple[Any, ...]] | type[list[Any]] | type[dict[int, Any]]
 #: By the names under which they are stored.
-SEQUENCE_KINDS: dict[str, SequenceKind] = {"tuple": tuple, "list": list}
+SEQUENCE_KINDS: dict[str, SequenceKind] = {"tuple": tuple, "list": list, "dict": dict}
 
 
 class SequenceNode(Node):
@@ -33,6 +34,8 @@ class SequenceNode(Node):
 
     def _container(self, values: Mapping[str, Any]) -> Any:
         """Items that `exclude` or `partition` removed read as `None`, so that later ones keep their positions."""
+        if self._kind is dict:
+            return {int(key): value for key, value in values.items()}
         length = max([-1] + [int(key) for key in values]) + 1
         return self._kind([values.get(str(position)) for position in range(length)])
 
@@ -51,13 +54,13 @@ def add_sequence_types(plain: type[Node]) -> None:
 
 
 def sequence_kind(entry: object) -> SequenceKind | None:
-    """`tuple` or `list` if an entry is a sequence, or else `None`."""
+    """`tuple`, `list` or `dict` if an entry is a sequence, or else `None`."""
     return entry._kind if isinstance(entry, SequenceNode) else None
 
 
 def as_sequence(node: Node, kind: SequenceKind) -> Node:
     """A node whose keys are "0", "1" and so on, as a sequence with the same entries. Nothing is checked or copied."""
-    cls = node._plain()._sequence_types["tuple" if kind is tuple else "list"]
+    cls = node._plain()._sequence_types[kind.__name__]
     return cls._make(node._data, node._batch, node._names, node._device)
 
 

@@ -9,9 +9,10 @@ from typing import Any
 from torch import Tensor
 
 from tdfunc.core.node import N, Node
+from tdfunc.errors import blame
 from tdfunc.keys import Path
 from tdfunc.leaves.column import Column, to_nested_lists
-from tdfunc.leaves.entry import Entry, unwrap
+from tdfunc.leaves.entry import Entry, is_passed_over, unwrap
 from tdfunc.leaves.ragged import Ragged
 from tdfunc.typing import Shape
 
@@ -45,6 +46,19 @@ def walk(node: Node, prefix: Path = (), branches: bool = False) -> list[tuple[Pa
             found.append(((*prefix, key), value))
         if nested:
             found += walk(value, (*prefix, key), branches)
+    return found
+
+
+def numeric_leaves(node: Node) -> dict[Path, Any]:
+    """The leaves that hold numbers to compute with, by path: all but constants and columns."""
+    found = {}
+    for path, leaf in walk(node):
+        try:
+            if not is_passed_over(leaf):
+                found[path] = leaf
+        except TypeError as error:
+            blame(error, *path)
+            raise
     return found
 
 

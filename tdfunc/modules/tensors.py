@@ -8,6 +8,7 @@ from torch.nn import Module
 from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 
 from tdfunc._torch import BUFFERS, COMPILED_CHILD, MODULES, PARAMETERS
+from tdfunc.core.crossing import Copier
 from tdfunc.core.node import Node
 from tdfunc.core.sequence import by_position
 from tdfunc.core.traverse import entries_of, from_paths
@@ -56,8 +57,13 @@ def distinct(tensors: dict[Path, Tensor]) -> dict[Path, Tensor]:
     return {path: tensors[path] for path in first.values()}
 
 
-def parameters(module: Module, *, trainable: bool = False) -> FrozenTensorDict:
-    """A module's parameters as a nested frozen tree of detached tensors, which share the module's memory.
+def _as_tree(tensors: dict[Path, Tensor], copy: bool) -> FrozenTensorDict:
+    tree = from_paths(FrozenTensorDict, {path: x.detach() for path, x in tensors.items()})
+    return tree._map(Copier()) if copy else tree
+
+
+def parameters(module: Module, *, trainable: bool = False, copy: bool = True) -> FrozenTensorDict:
+    """A snapshot of a module's parameters, which later training does not change.
 
     >>> list(tdfunc.nn.parameters(torch.nn.Sequential(torch.nn.Linear(2, 3))).keys(True, True))
     [('0', 'weight'), ('0', 'bias')]
@@ -65,31 +71,29 @@ def parameters(module: Module, *, trainable: bool = False) -> FrozenTensorDict:
     Args:
         module: Any module. A tied weight appears once, under its first key.
         trainable: Leave out the parameters that have `requires_grad=False`.
+        copy: With `False`, share the module's memory, so that the tree changes when the module is trained.
 
     Returns:
-        A tree with no batch dims, nested as the module's children are.
+        A frozen tree of detached tensors with no batch dims, nested as the module's children are.
     """
     found = distinct(module_tensors(module, (PARAMETERS,)))
-    return from_paths(
-        FrozenTensorDict, {path: x.detach() for path, x in found.items() if x.requires_grad or not trainable}
-    )
+    return _as_tree({path: x for path, x in found.items() if x.requires_grad or not trainable}, copy)
 
 
-def buffers(module: Module) -> FrozenTensorDict:
-    """A module's buffers as a nested frozen tree of detached tensors, which share the module's memory.
+def buffers(module: Module, *, copy: bool = True) -> FrozenTensorDict:
+    """A snapshot of a module's buffers, which later forward passes do not change.
 
     >>> list(tdfunc.nn.buffers(torch.nn.BatchNorm1d(2)).keys())
     ['running_mean', 'running_var', 'num_batches_tracked']
 
     Args:
         module: Any module. Buffers that `state_dict` leaves out are included.
+        copy: With `False`, share the module's memory, so that the tree changes when the module runs.
 
     Returns:
-        A tree with no batch dims, nested as the module's children are.
+        A frozen tree of detached tensors with no batch dims, nested as the module's children are.
     """
-    return from_paths(
-        FrozenTensorDict, {path: x.detach() for path, x in distinct(module_tensors(module, (BUFFERS,))).items()}
-    )
+    return _as_tree(distinct(module_tensors(module, (BUFFERS,))), copy)
 
 
 def _unknown(module: Module, path: Path, value: Any) -> Exception:

@@ -10,7 +10,7 @@ from tdfunc.core.batch import as_batch, surviving_device
 from tdfunc.core.construct import admit
 from tdfunc.core.edit import Edit, find
 from tdfunc.core.node import N, Node
-from tdfunc.core.pairwise import map_nodes
+from tdfunc.core.pairwise import kept_apart, map_nodes
 from tdfunc.core.traverse import walk
 from tdfunc.errors import blame
 from tdfunc.keys import Path
@@ -72,7 +72,8 @@ class _ByEntry:
             return UnbatchedTensor(value) if isinstance(value, Tensor) else value
         if self._takes(entry):
             given = [self.default if found is None else node._expose(found) for found in paired]
-            return self.fn(path, entry if isinstance(entry, Node) else node._expose(entry), *given)
+            value = self.fn(path, entry if isinstance(entry, Node) else node._expose(entry), *given)
+            return kept_apart(value, node, others, paired)
         if isinstance(entry, Node):
             return self.tree(entry, paired, result._batch + entry._batch[len(node._batch) :], path)
         return entry._map(lambda x: x) if isinstance(entry, Entry) else entry

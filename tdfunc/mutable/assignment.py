@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias, cast
 from torch import Tensor
 
 from tdfunc.core.batch import rebatch
+from tdfunc.core.crossing import crossed
 from tdfunc.core.edit import Edit, find, lookup
 from tdfunc.core.node import N, Node
 from tdfunc.core.rows import as_precise_as
@@ -176,7 +177,7 @@ class RowMutation(Writable):
             return super().update(source)
         present = [path for path, _ in walk(source) if find(self, path) is not None]
         with Edit(self, in_place=True) as edit:
-            for path, entry in walk(source.exclude(*present), branches=True):
+            for path, entry in walk(crossed(source.exclude(*present), self), branches=True):
                 if find(self, path) is None or not isinstance(entry, Node):
                     edit.put(path, entry)
             return self.update_(source.select(*present))

@@ -41,11 +41,11 @@ class Mutable(
 ):
     """What `TensorDict` and tensorclasses share."""
 
-    def freeze(self, copy: bool = False) -> FrozenTensorDict:
-        """A frozen tree with a copy of the nesting.
+    def freeze(self, copy: bool = True) -> FrozenTensorDict:
+        """A snapshot, which later writes into this tree do not change. Gradients flow back through it.
 
         Args:
-            copy: Clone the tensors. Otherwise they are shared, and the result sees writes into them.
+            copy: With `False`, share the tensors. The result then sees writes into them.
 
         Returns:
             The frozen tree.
@@ -61,7 +61,7 @@ class Mutable(
         Returns:
             A plain `TensorDict`.
         """
-        tree = self.thaw(copy=True)
+        tree = self.thaw()
         return tree.exclude(*[key for key in tree.keys() if tree[key] is None]) if retain_none is False else tree
 
     def share_memory_(self) -> Self:

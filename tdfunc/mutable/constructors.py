@@ -8,12 +8,13 @@ import torch
 
 from tdfunc.core.batch import as_batch
 from tdfunc.core.contents import fields_of, is_record
+from tdfunc.core.crossing import crossed
 from tdfunc.core.node import Node
 from tdfunc.core.sequence import by_position
 from tdfunc.keys import NestedKey
 from tdfunc.mutable.batch import auto_sized
 from tdfunc.mutable.writable import Writable
-from tdfunc.tree.frozen import FrozenTensorDict
+from tdfunc.tree.frozen import freeze
 from tdfunc.typing import BatchSize, BatchSizeOrAuto, Device, DimNames, FilePath
 
 
@@ -70,9 +71,10 @@ class Constructors(Writable):
         Returns:
             The tree.
         """
+        input_dict = crossed(input_dict, cls._make({}, ()))
         if batch_size is not None or not (auto_batch_size or batch_dims is not None):
             return cls._from_entries(input_dict, batch_size=batch_size, device=device, names=names)
-        loose = FrozenTensorDict(input_dict, "auto")
+        loose = freeze(input_dict, "auto", copy=False)
         tree = cls._from_entries(input_dict, batch_size=loose.batch_size[:batch_dims], device=device)
         tree = auto_sized(tree._copy(), batch_dims)
         return tree if names is None else tree.rename(*names)
@@ -90,7 +92,7 @@ class Constructors(Writable):
         """
         entries = _as_entries(obj)
         if isinstance(entries, list):
-            return FrozenTensorDict({"rows": entries}, [len(entries)]).thaw()["rows"]
+            return cls._thawed_type()({"rows": entries}, [len(entries)])["rows"]  # type: ignore[call-arg,index]
         return cls.from_dict(entries, **options) if isinstance(entries, dict) else obj
 
     @classmethod

@@ -9,6 +9,7 @@ from torch.nn import Module, Parameter
 
 from tdfunc._torch import BUFFERS, MODULES, PARAMETERS
 from tdfunc.core.construct import admit
+from tdfunc.core.crossing import crossed
 from tdfunc.core.edit import find
 from tdfunc.core.node import Node
 from tdfunc.core.sequence import SequenceNode, as_sequence, sequence_kind
@@ -70,8 +71,8 @@ class TensorDictParams(TensorDict, Module):  # type: ignore[misc]
     `apply_` write outside autograd, as `load_state_dict` does.
 
     Args:
-        parameters: A tree or mapping of tensors, whose memory is shared. Floating-point ones become parameters, and
-            the others buffers.
+        parameters: A tree or mapping of tensors, whose memory is shared unless the tree is frozen. Floating-point ones
+            become parameters, and the others buffers.
         no_convert: Make a buffer of every tensor that is not a `Parameter` already.
         lock: Lock the keys.
         fields: More arguments of `TensorDict`, such as `batch_size` and `device`.
@@ -111,8 +112,8 @@ class TensorDictParams(TensorDict, Module):  # type: ignore[misc]
     def _registered(self, entry: Any, made: dict[int, Tensor]) -> Any:
         """An entry in the form in which a module holds it. `made` keeps ties."""
         if isinstance(entry, Node):
-            child = _CHILD_TYPES[sequence_kind(entry)](no_convert=self._no_convert)
-            child._fill(entry, made)
+            child = _CHILD_TYPES.get(sequence_kind(entry), TensorDictParams)(no_convert=self._no_convert)
+            child._fill(crossed(entry, self), made)
             return child
         if not isinstance(entry, Tensor):
             raise TypeError(f"TensorDictParams holds only tensors, not a {type(entry).__name__}. Exclude this key.")
@@ -219,4 +220,4 @@ class ParamsList(_ParamsSequence):
     _kind = list
 
 
-_CHILD_TYPES: dict[type | None, type[TensorDictParams]] = {None: TensorDictParams, tuple: ParamsTuple, list: ParamsList}
+_CHILD_TYPES: dict[type | None, type[TensorDictParams]] = {tuple: ParamsTuple, list: ParamsList}

@@ -84,7 +84,7 @@ class State(Writable):
         Returns:
             `destination`, or a new `OrderedDict`, which also keeps the batch sizes.
         """
-        tree = self.thaw() if keep_vars else self.thaw().detach()
+        tree = self.thaw(copy=False) if keep_vars else self.thaw(copy=False).detach()
         entries = (tree.flatten_keys() if flatten else tree).to_dict()
         state: Any = destination
         if state is None:

@@ -187,5 +187,5 @@ class KeyMutation(Writable):
         """
         if not inplace:
             return super().exclude(*keys)
-        Edit(self, in_place=True).remove([as_path(key) for key in keys])
+        Edit(self, in_place=True).remove(self._paths(keys, strict=False))
         return self

@@ -6,10 +6,11 @@ from typing import Any, Self
 from torch.nn import Module
 
 from tdfunc.core.construct import construct, fields_of
+from tdfunc.core.crossing import Copier, crossed, loose_leaves, shared
 from tdfunc.core.index import index_node, indexed_batch, normalize
 from tdfunc.core.node import Node
 from tdfunc.core.sequence import as_sequence, sequence_kind
-from tdfunc.core.traverse import from_paths
+from tdfunc.core.traverse import from_paths, replace_leaves
 from tdfunc.keys import NestedKey
 from tdfunc.leaves.entry import unwrap
 from tdfunc.mutable import swapping
@@ -37,6 +38,8 @@ class TensorDict(Mutable, TensorDictBase):
         names: A name or `None` for each batch dim.
         non_blocking: Has no effect. Copies always block.
         lock: Lock the new tree.
+        copy: By default the tensors of frozen trees are copied, and all others are shared. `True` copies all, and
+            `False` none.
         entries: More entries.
     """
 
@@ -48,12 +51,20 @@ class TensorDict(Mutable, TensorDictBase):
         names: DimNames | None = None,
         non_blocking: bool | None = None,
         lock: bool = False,
+        *,
+        copy: bool | None = None,
         **entries: Any,
     ) -> None:
+        if copy is not None:
+            if not isinstance(copy, bool):
+                raise TypeError('copy is True or False. For an entry of that name, pass a dict: {"copy": value}.')
+            source, entries = shared(source, TensorDict), shared(entries, TensorDict)
         if entries:
             batch_size = source._batch if batch_size is None and isinstance(source, Node) else batch_size
-            source = entries if source is None else {**dict(fields_of(source).items()), **entries}
+            source = entries if source is None else {**dict(fields_of(crossed(source, self)).items()), **entries}
         construct(self, source, batch_size, names, device)
+        if copy:
+            self._data = self._map(Copier())._data
         if lock:
             self.lock_()
 
@@ -166,7 +177,9 @@ class TensorDict(Mutable, TensorDictBase):
         Returns:
             The tensors that the module had under these keys.
         """
-        tensors, undo = swapping.swap(self, module, bool(inplace), use_state_dict, preserve_module_state)
+        tensors, undo = swapping.swap(
+            replace_leaves(self, dict(loose_leaves(self))), module, bool(inplace), use_state_dict, preserve_module_state
+        )
         old = from_paths(TensorDict, tensors)
         old = old if swap_dest is None else swap_dest.update(old)
         old._on_exit = undo

@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from tdfunc._torch import untraced
+from tdfunc.core.construct import as_constant
 from tdfunc.core.contents import holds_tensors
 from tdfunc.core.node import Node
 from tdfunc.errors import MismatchError
@@ -27,33 +28,6 @@ from tdfunc.leaves.column import Column
 from tdfunc.leaves.constant import Constant
 from tdfunc.leaves.entry import Entry, unwrap
 from tdfunc.typing import Shape
-
-# The names that a tensorclass's field cannot have. The list never grows, so that a new method cannot break a class
-# that has a field of its name. There the field wins.
-
-RESERVED_NAMES = frozenset(
-    """
-    abs abs_ acos add add_ addcdiv addcdiv_ addcmul addcmul_ all amax amin any apply apply_ asin atan atan2
-    auto_batch_size_ batch_dims batch_size bfloat16 bitwise_and bitwise_not bitwise_or bitwise_xor bool ceil ceil_
-    chunk clamp clamp_ clamp_max clamp_max_ clamp_min clamp_min_ clear clear_device_ clip clone consolidate
-    contiguous copy copy_ cos cos_ cosh cpu create_nested cuda del_ detach device dim div div_ double dtype empty
-    entry_class eq erf erfc exclude exp exp_ expand expm1 expm1_ fill_ flatten flatten_keys flip float floor floor_
-    floor_divide fmod frac freeze from_dict from_rows from_tensordict gather ge get get_at get_item_shape
-    get_non_tensor grad gt half int is_empty is_locked is_memmap is_shared isclose isfinite isinf isnan items keys
-    le lerp lerp_ lgamma load_memmap load_state_dict lock_ log log10 log1p log1p_ log2 log_ logical_and logical_not
-    logical_or logical_xor long lt masked_fill masked_fill_ masked_select masked_select_ maximum mean memmap memmap_
-    memmap_like minimum movedim mro mul mul_ named_apply names nan_to_num nan_to_num_ narrow ndim ndimension ne neg
-    neg_ new_zeros norm normal_ numel numpy permute pin_memory pop pow pow_ reciprocal reciprocal_ relu remainder
-    rename rename_key rename_key_ repeat repeat_interleave requires_grad requires_grad_ reshape roll round round_
-    rsqrt rsqrt_ select set set_ set_at_ set_default set_non_tensor setdefault shape share_memory_ sigmoid sigmoid_
-    sign sign_ sin sin_ sinh size sorted_keys split sqrt sqrt_ square squeeze state_dict std sub sub_ sum tan tanh
-    tanh_ thaw to to_dict to_padded_tensor to_tensordict transpose trunc trunc_ unbind unflatten unflatten_keys
-    uniform_ unlock_ unsqueeze update update_ update_at_ values var view where zero_
-    """.split()
-)
-
-
-# The fields of a tensorclass: how they are declared, and what their annotations say about their values.
 
 T = TypeVar("T")
 #: How a class treats values that are not what a field's annotation says. See `TensorClass`.
@@ -277,8 +251,8 @@ class FieldRule:
             if not isinstance(value, Entry) and not (isinstance(value, list) and self.kind is str):
                 value = self._cast(value)
         if self.casting == "nocast" and isinstance(value, (int, float, complex, np.ndarray, np.generic, dict)):
-            return value if isinstance(value, dict) and holds_tensors(value) else Constant(value)
-        return value if self.expects_tensors or _has_rows(value, batch) else Constant(value)
+            return value if isinstance(value, dict) and holds_tensors(value) else as_constant(value)
+        return value if self.expects_tensors or _has_rows(value, batch) else as_constant(value)
 
     def _cast(self, value: Any) -> Any:
         if issubclass(self.kind, Tensor):
@@ -292,8 +266,10 @@ class FieldRule:
 
 CASTINGS = ("autocast", "nocast", "tensor_only")
 _HOOKS = ("__init_subclass__", "__new__")
-#: The names that no field can have even with `shadow`: the constructor's arguments, and what assignment calls.
+#: A field hides the method of its name. But a record cannot be built or assigned to without these,
 _NEEDED_NAMES = frozenset(["batch_size", "device", "names", "set"])
+#: and other operations are written with these, so only a class with `shadow` can hide them.
+_BASIC_NAMES = frozenset("clone copy detach exclude lock_ select shape to unlock_ update update_".split())
 _INSTANCE_NAMES = frozenset(["_data", "_batch", "_names", "_device", "_init_vars", "_arguments", "_fields"])
 
 # `dataclasses.replace` passes these back to the constructor, while `dataclasses.fields` does not list them.
@@ -338,9 +314,9 @@ def check_name(cls: type, name: str, shadow: bool) -> None:
     """Refuse a field that would hide something that trees need."""
     bases = [base for base in cls.__mro__ if base.__module__.partition(".")[0] == "tdfunc"]
     private = name.startswith("_") and (name in _INSTANCE_NAMES or any([name in vars(base) for base in bases]))
-    if private or name in (_NEEDED_NAMES if shadow else RESERVED_NAMES):
+    if private or name in _NEEDED_NAMES or (name in _BASIC_NAMES and not shadow):
         raise AttributeError(
-            f"{cls.__name__} cannot have a field named {name!r}: trees have such an attribute. Rename the field."
+            f"{cls.__name__} cannot have a field named {name!r}, since a tree needs that attribute. Rename the field."
         )
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, dataclass_transf
 from torch import Tensor
 
 from tdfunc.core.construct import construct, fields_of
+from tdfunc.core.crossing import crossed
 from tdfunc.core.join import stack_nodes
 from tdfunc.core.node import Node
 from tdfunc.core.traverse import with_entries
@@ -84,7 +85,7 @@ class TensorClass(Mutable, metaclass=_Meta):
     - `autocast`: a value is converted to the annotated class.
     - `nocast`: numbers and NumPy arrays stay constants, and do not become tensors.
     - `tensor_only`: every field must be annotated as a tensor or a tree.
-    - `shadow`: a field may have the name of a tree's method, which it then hides.
+    - `shadow`: a field may hide even a method that other operations use, such as `clone` or `update`.
     """
 
     if TYPE_CHECKING:
@@ -144,6 +145,8 @@ class TensorClass(Mutable, metaclass=_Meta):
         given = self._arguments(*args, **kwargs)
         values: dict[str, Any] = {name: getattr(given, name, None) for name in self._fields}
         if _original is not None:
+            if _original._frozen != self._frozen:  # it lies in a frozen tree, whose tensors the result shares
+                self._frozen = _original._frozen
             for name, value in values.items():
                 entry = _original._data.get(name)
                 if name not in kwargs or (isinstance(entry, Constant) and entry.data is value):
@@ -157,7 +160,8 @@ class TensorClass(Mutable, metaclass=_Meta):
             construct(self, entries, batch_size, names, device)
             self.__post_init__(*given._init_vars)
             if frozen:
-                self._data, self._frozen = self._recast(FrozenTensorDict)._data, True
+                self._frozen = True
+                self._data = {key: crossed(entry, self) for key, entry in self._data.items()}
         if lock:
             self.lock_()
 
@@ -245,7 +249,7 @@ class TensorClass(Mutable, metaclass=_Meta):
             non_tensordict: More fields, as constants.
 
         Returns:
-            A record with the tree's batch size, which shares its tensors.
+            A record with the tree's batch size. It shares the tensors, unless just one of the two is frozen.
         """
         if unknown := [key for key in fields_of(tensordict) if as_path(key)[0] not in cls._fields]:
             raise KeyMismatchError(f"{cls.__name__} has no fields {unknown}, only {list(cls._fields)}. Exclude them.")
@@ -278,7 +282,7 @@ class TensorClass(Mutable, metaclass=_Meta):
         sizing = {
             name: options.pop(name) for name in Sizing.__annotations__ if name in options and name not in cls._fields
         }
-        return super().from_dict({**input_dict, **options}, **sizing)
+        return super().from_dict({**fields_of(crossed(input_dict, cls._make({}, ()))), **options}, **sizing)
 
 
 def is_tensorclass(value: object) -> bool:
@@ -377,7 +381,7 @@ def tensorclass(
         autocast: Convert each value to its field's annotated class.
         nocast: Keep numbers and NumPy arrays as constants.
         tensor_only: Refuse fields that are not annotated as tensors or trees.
-        shadow: Allow fields with the names of a tree's methods.
+        shadow: Let a field hide even a method that other operations use, such as `clone` or `update`.
 
     Returns:
         The tensorclass, or without `cls` a decorator that makes one.

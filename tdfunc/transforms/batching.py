@@ -25,9 +25,12 @@ T = TypeVar("T", bound=Tree)
 V = TypeVar("V")
 
 
-def _as_trees(items: Iterable[Any]) -> list[Any]:
+def _as_trees(items: Iterable[Any], copy: bool | None = None) -> list[Any]:
     """Mappings, dataclasses and named tuples count as frozen trees with no batch dims."""
-    return [freeze(x) if not isinstance(x, Node) and (isinstance(x, Mapping) or is_record(x)) else x for x in items]
+    return [
+        freeze(x, copy=copy) if not isinstance(x, Node) and (isinstance(x, Mapping) or is_record(x)) else x
+        for x in items
+    ]
 
 
 def _into(out: Any, result: Any) -> Any:
@@ -67,7 +70,7 @@ def stack(trees: Iterable[Any], dim: int = 0, *, out: Tree | None = None) -> Any
     """
     if isinstance(trees, Tree):
         return _into(out, trees.movedim(0, dim))
-    items = _as_trees(trees)
+    items = _as_trees(trees, copy=False)
     return _into(out, stack_outputs(items, dim) if _are_other_pytrees(items) else stack_nodes(items, dim))
 
 
@@ -130,7 +133,7 @@ def split(tree: T, split_size: int | Sequence[int], dim: Dim = 0) -> tuple[T, ..
     Returns:
         Views of the tree.
     """
-    return tree.split(split_size, dim)
+    return Tree.split(tree, split_size, dim)
 
 
 def unbind(tree: V, dim: Dim = 0) -> tuple[V, ...]:
@@ -147,7 +150,7 @@ def unbind(tree: V, dim: Dim = 0) -> tuple[V, ...]:
         A view of each row, with the structure of `tree`.
     """
     if isinstance(tree, Tree):
-        return tree.unbind(dim)
+        return Tree.unbind(tree, dim)  # type: ignore[return-value]
     map_structure(refuse_hidden_tensors, tree)
     size = mapped_size(map_structure(lambda leaf: leaf if has_rows(leaf) else None, tree), dim)
     rows = map_structure(lambda leaf: iter(_rows_of(leaf, dim, size)), tree)

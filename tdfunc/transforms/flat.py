@@ -12,7 +12,7 @@ from tdfunc._torch import is_vmapped
 from tdfunc.core.construct import require_tree
 from tdfunc.core.packed import is_packed, pack_node
 from tdfunc.core.pairwise import map_nodes
-from tdfunc.core.traverse import batch_of, replace_leaves, walk
+from tdfunc.core.traverse import batch_of, numeric_leaves, replace_leaves, walk
 from tdfunc.errors import MismatchError, show
 from tdfunc.keys import Path
 from tdfunc.leaves.coded import Coded
@@ -51,7 +51,7 @@ def ravel(tree: V) -> tuple[Tensor, Callable[[Tensor], V]]:
     batch, template = batch_of(node), node._copy()
     n = len(batch)
     found = dict(walk(template))
-    for path, leaf in found.items():
+    for path, leaf in numeric_leaves(template).items():
         if isinstance(leaf, Ragged) or is_jagged(leaf):
             raise MismatchError(f"ravel: the rows at {show(path)} are ragged. Call to_padded_tensor() first.")
     leaves = {path: found[path] for path in sorted(found) if is_dense(found[path])}

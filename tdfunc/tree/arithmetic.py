@@ -18,11 +18,11 @@ from tdfunc.core.packed import is_packed, may_be_differentiated, parts_of
 from tdfunc.core.pairwise import Special, pointwise, with_same_keys
 from tdfunc.core.rows import broadcasts
 from tdfunc.core.sequence import by_position, sequence_kind
-from tdfunc.errors import MismatchError, warn
+from tdfunc.errors import MismatchError
 from tdfunc.keys import as_path
 from tdfunc.leaves.column import Column, as_column
 from tdfunc.leaves.constant import Constant, UnbatchedTensor, equal_value
-from tdfunc.leaves.entry import Leaf, is_python_value, on_device_of, with_ndim
+from tdfunc.leaves.entry import Leaf, is_passed_over, is_python_value, on_device_of, with_ndim
 from tdfunc.leaves.ragged import is_jagged
 from tdfunc.typing import Shape
 
@@ -64,12 +64,10 @@ def by_leading_dims(mask: Any, trees: Sequence[Any]) -> Any:
         return mask
     if broadcasts(tuple(mask.shape), batch[: mask.ndim]):
         return with_ndim(mask, len(batch))
-    if broadcasts(tuple(mask.shape), batch) and not torch.compiler.is_compiling():
-        warn(
-            f"masks line up with the leading batch dims, but one of shape {list(mask.shape)} fits the batch size "
-            f"{list(batch)} only from the right, and is used so. Give it a dim for each batch dim, as in mask[None]."
-        )
-    return mask
+    raise MismatchError(
+        f"masks line up with the leading batch dims, and one of shape {list(mask.shape)} does not fit the batch size "
+        f"{list(batch)} there. For later dims, give it a dim for each batch dim, as in mask[None]."
+    )
 
 
 def safe_for_gradients(op: Any, operand: Any) -> Any:
@@ -118,7 +116,7 @@ def unequal_values(args: Sequence[Any], batch: Shape) -> Any:
 
 def keep_python_values(args: Sequence[Any], batch: Shape) -> Any:
     """An operation on some rows leaves every constant as it is, even an `UnbatchedTensor`."""
-    return args[0].clone() if is_python_value(args[0]) else NotImplemented
+    return args[0].clone() if is_passed_over(args[0]) else NotImplemented
 
 
 def choose_rows(args: Sequence[Any], batch: Shape) -> Any:

@@ -8,9 +8,8 @@ import torch
 
 from tdfunc._torch import default_collate_fn_map
 from tdfunc.core.construct import construct
+from tdfunc.core.crossing import as_plain as as_plain
 from tdfunc.core.edit import Edit
-from tdfunc.core.node import Node
-from tdfunc.core.packed import is_packed, unpack_for_writing
 from tdfunc.core.sequence import add_sequence_types
 from tdfunc.keys import as_path
 from tdfunc.tree import dispatch, display, pickling, registration
@@ -58,27 +57,26 @@ class Tree(PythonRows, Editing, Indexing, Shaping, Splitting, Arithmetic, Reduct
     def __treescope_repr__(self, path: str | None, subtree_renderer: Any) -> Any:
         return display.to_treescope(self, path, subtree_renderer)
 
-    def thaw(self, copy: bool = False) -> "TensorDict":
-        """Make a mutable tree.
+    def thaw(self, copy: bool = True) -> "TensorDict":
+        """Make a mutable tree with tensors of its own.
 
-        >>> td = tdfunc.freeze({"x": [1, 2]}, [2]).thaw(copy=True)
+        >>> frozen = tdfunc.freeze({"x": [1, 2]}, [2])
+        >>> td = frozen.thaw()
         >>> td["x"] += 1
+        >>> frozen["x"], td["x"]
+        (tensor([1, 2]), tensor([2, 3]))
+
+        Gradients flow back through the copies, tied tensors stay tied, and a mapped leaf is not read into memory.
 
         Args:
-            copy: Clone the tensors too. Otherwise they are shared, and a write in place changes this tree as well.
+            copy: With `False`, share the tensors. A write in place then changes this tree as well.
 
         Returns:
-            A `TensorDict` with a copy of the nesting.
+            A `TensorDict`.
         """
         from tdfunc.mutable.tensordict import TensorDict
 
         return as_plain(self, TensorDict, copy)
-
-
-def as_plain(tree: Tree, plain: type[Node], copy: bool = False) -> Any:
-    """A copy of the nesting whose root, even if it was a record, has the type `plain`."""
-    tree = tree.clone() if copy else tree
-    return Node._recast(unpack_for_writing(tree) if is_packed(tree) and not plain._frozen else tree, plain)
 
 
 _ARGUMENTS: Any = dataclasses.make_dataclass(

@@ -1,5 +1,6 @@
 """How torch's functions, its operators that take a function, and its `DataLoader` reach trees."""
 
+import functools
 from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
@@ -70,6 +71,13 @@ _OPERATORS = frozenset(
 )
 
 
+def _method(tree: Node, name: str) -> Any:
+    """A tree's method, even if a field of its class hides it."""
+    if name not in (tree._declared_keys() or ()):
+        return getattr(tree, name)
+    return functools.partial(getattr(tree._plain(), name), tree)
+
+
 def _stack(tensors: Any, dim: int = 0) -> Any:
     # As a `collate_fn`, `torch.stack` is handed the batch that `__getitems__` has already gathered.
     return tensors.movedim(0, dim) if isinstance(tensors, Node) else stack_nodes(tensors, dim)  # type: ignore[attr-defined]
@@ -80,7 +88,7 @@ def _cat(tensors: Any, dim: int = 0) -> Any:
 
 
 def _split(tensor: Any, split_size_or_sections: Any, dim: int = 0) -> Any:
-    return tensor.split(split_size_or_sections, dim)
+    return _method(tensor, "split")(split_size_or_sections, dim)
 
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -124,8 +132,8 @@ def torch_function(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> An
         tree = args[0]._map(lambda x: func(x, *args[1:], **kwargs))
         return tree if kwargs.get("device") is None else relabel(tree, None, as_device(kwargs["device"]))
     if name in ("permute", "flip", "reshape", "tile", "broadcast_to"):
-        return getattr(args[0], name)(*args[1:], *kwargs.values())
-    return getattr(args[0], name)(*args[1:], **kwargs) if name in _METHODS else NotImplemented
+        return _method(args[0], name)(*args[1:], *kwargs.values())
+    return _method(args[0], name)(*args[1:], **kwargs) if name in _METHODS else NotImplemented
 
 
 def collate(batch: Any, *, collate_fn_map: Any = None) -> Any:

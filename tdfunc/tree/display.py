@@ -105,7 +105,7 @@ def show_leaf(leaf: Any, holder: Node) -> str:
 
 def _brackets(node: Node, parent: Node | None) -> tuple[str, str]:
     if parent is not None and (kind := sequence_kind(node)) is not None:
-        return ("(", ")") if kind is tuple else ("[", "]")
+        return ("(", ")") if kind is tuple else ("[", "]") if kind is list else ("{", "}")
     if parent is not None and type(node) is node._plain() and node._batch == parent._batch:
         return "{", "}"
     return f"{type(node).__name__}({settings(node, device=parent is None)}, fields={{", "})"

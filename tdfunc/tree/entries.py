@@ -7,9 +7,10 @@ from torch import Tensor
 
 from tdfunc.core.batch import as_batch, as_device, as_names, relabel
 from tdfunc.core.construct import fill, group
-from tdfunc.core.edit import Edit, find, lookup, pick
+from tdfunc.core.crossing import loose_leaves
+from tdfunc.core.edit import Edit, find, lookup, pick, refuse_misspelled
 from tdfunc.core.node import Node
-from tdfunc.core.traverse import divide, walk
+from tdfunc.core.traverse import divide
 from tdfunc.errors import KeyMismatchError, show
 from tdfunc.keys import NestedKey, Path, as_path
 from tdfunc.leaves.constant import Constant, UnbatchedTensor
@@ -108,9 +109,19 @@ class Editing(Node):
             top[key] = data[key]
         else:
             return self._like(top, self._batch, self._names)
-        paths = [as_path(key) for key in keys]
-        found = [path for path in paths if (lookup if strict else find)(self, path) is not None]
-        return pick(self, found)
+        return pick(self, self._paths(keys, strict))
+
+    def _paths(self, keys: Iterable[NestedKey], strict: bool) -> list[Path]:
+        """The paths of those `keys` that exist. If `strict`, all must."""
+        found = []
+        for path in [as_path(key) for key in keys]:
+            if find(self, path) is not None:
+                found.append(path)
+                continue
+            refuse_misspelled(self, path)
+            if strict:
+                lookup(self, path)
+        return found
 
     def exclude(self, *keys: NestedKey) -> Self:
         """Drop some keys.
@@ -122,7 +133,7 @@ class Editing(Node):
             A tree with the other keys. It shares the leaves.
         """
         with Edit(self) as edit:
-            edit.remove([as_path(key) for key in keys])
+            edit.remove(self._paths(keys, strict=False))
         return edit.tree
 
     def split_keys(self, *key_sets: Iterable[NestedKey], strict: bool = True) -> tuple[Self, ...]:
@@ -183,7 +194,7 @@ class Editing(Node):
         """
         flat = self._rekeyed()
         paths: dict[str, Path] = {}
-        for path, leaf in walk(self):
+        for path, leaf in loose_leaves(self):
             key = separator.join(path)
             if key in paths:
                 raise KeyMismatchError(
@@ -202,7 +213,7 @@ class Editing(Node):
             A nested tree that shares the leaves. Branches merge, and leaves that collide raise.
         """
         pairs = [(tuple(key.split(separator)), value) for key, value in self._data.items()]
-        return fill(self._rekeyed(), group(pairs))
+        return fill(self._rekeyed(), group(pairs, self))
 
     def empty(
         self,

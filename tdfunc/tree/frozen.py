@@ -3,6 +3,7 @@
 from typing import Any, NoReturn
 
 from tdfunc.core.construct import construct
+from tdfunc.core.crossing import Copier, shared
 from tdfunc.core.node import Node
 from tdfunc.tree.base import TensorDictBase
 from tdfunc.typing import BatchSizeOrAuto, Device, DimNames
@@ -36,7 +37,7 @@ def freeze(
     *,
     names: DimNames | None = None,
     device: Device | None = None,
-    copy: bool = False,
+    copy: bool | None = None,
 ) -> FrozenTensorDict:
     """Make an immutable tree.
 
@@ -58,7 +59,8 @@ def freeze(
             own, and anything else has none.
         names: A name or `None` for each batch dim.
         device: Where to move the tensors, now and when more are set.
-        copy: Clone the tensors, so that nobody else can write into them.
+        copy: By default the tensors of mutable trees are copied, and bare tensors are shared, as `torch.as_tensor`
+            shares them. `True` copies all, and `False` none.
 
     Returns:
         A `FrozenTensorDict`, which is `source` itself if that is one and nothing else is given.
@@ -66,5 +68,5 @@ def freeze(
     tree: Any = source
     if type(source) is not FrozenTensorDict or batch_size is not None or names is not None or device is not None:
         tree = object.__new__(FrozenTensorDict)
-        construct(tree, source, batch_size, names, device)
-    return tree.clone() if copy else tree
+        construct(tree, source if copy is None else shared(source, FrozenTensorDict), batch_size, names, device)
+    return tree._map(Copier()) if copy else tree

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tdfunc.core.join import stack_nodes
 from tdfunc.core.node import Node
-from tdfunc.core.reduce import Dims, Op, along_dim, elements_of, over_many_dims, reduce_node
+from tdfunc.core.reduce import Dims, Op, along_dim, elements_of, over_many_dims, reduce_node, vector_norm
 from tdfunc.typing import Dim
 
 T = TypeVar("T")
@@ -154,7 +154,7 @@ class Reductions(Node):
         Returns:
             A tree of norms, or with `reduce=True` one tensor.
         """
-        return reduce_node(functools.partial(torch.linalg.vector_norm, ord=p, dtype=dtype), self, dim, keepdim, reduce)
+        return reduce_node(functools.partial(vector_norm, ord=p, dtype=dtype), self, dim, keepdim, reduce)
 
     def quantile(
         self,

@@ -32,7 +32,7 @@ from tdfunc.core.rows import Plan, Write
 from tdfunc.errors import MismatchError, blame
 from tdfunc.keys import NestedKey, as_path, is_key
 from tdfunc.leaves.constant import Constant
-from tdfunc.leaves.entry import Entry, Placed, is_python_value, removed, unwrap, with_ndim
+from tdfunc.leaves.entry import Entry, Placed, is_passed_over, removed, unwrap, with_ndim
 from tdfunc.leaves.ragged import is_dense
 from tdfunc.typing import Dim, Index
 
@@ -133,7 +133,7 @@ class RowUpdates(Generic[N]):
                         leaf = kernel((write.target, write.source))
                     elif put is _set:
                         leaf = self._written(write)
-                    elif is_python_value(write.target):
+                    elif is_passed_over(write.target):
                         continue
                     else:
                         raise TypeError("ragged rows can be set, but not added to or multiplied. Compute, then set.")

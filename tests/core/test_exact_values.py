@@ -245,10 +245,28 @@ def test_repr_says_what_ragged_rows_hold():
     assert "r: float32[2, *]" in shown([1.0], [1.0, 2.0])
 
 
-def test_an_outer_product_of_equal_leaves_warns(recwarn):
+def test_an_outer_product_of_equal_leaves_is_refused_unless_it_is_spelled_out():
     tree = freeze({"n": {"x": torch.ones(3, 2)}}, [3])
-    assert (tree - tree[0]).shape == (3,) and not recwarn
-    with pytest.warns(UserWarning, match=r"batch sizes \[3\] and \[\]"):
+    assert (tree - tree[0]).shape == (3,)
+    with pytest.raises(ValueError, match=r"batch sizes \[3\] and \[\].*expand"):
         tree - TensorDict(tree.to_dict())
-    with pytest.warns(UserWarning, match="equal shapes"):
+    with pytest.raises(ValueError, match="equal shapes"):
         freeze({"n": tree}) - freeze({"n": tree.to_dict()})
+    assert (tree - freeze(tree.to_dict()).expand(3))["n", "x"].shape == (3, 3, 2)
+
+
+@pytest.mark.parametrize("prepare", [lambda tree: tree, tdfunc.pack])
+def test_the_norm_of_millions_of_elements(prepare):
+    tree = prepare(freeze({"a": torch.full((1, 3_000_000), 0.01), "b": torch.full((1, 1_000_000), 0.01)}, [1]))
+    for norm in (tree.norm(reduce=True), tree.norm(dim="feature", reduce=True), tree.norm()["b"] * 2):
+        assert norm.dtype == torch.float32 and norm.item() == pytest.approx(20, rel=1e-6)
+
+
+def test_a_key_in_another_spelling_is_not_passed_over():
+    nested = freeze({"0": {"weight": 1.0}})
+    for tree, key in [(nested, "0.weight"), (nested, "*.weight"), (nested.flatten_keys(), ("0", "weight"))]:
+        with pytest.raises(KeyError, match="not found, but"):
+            tree.exclude(key)
+        with pytest.raises(KeyError, match="not found, but"):
+            tree.thaw().select(key, strict=False)
+    assert ("0", "weight") in nested.exclude("0.bias")

@@ -80,7 +80,7 @@ def test_edits_share_what_they_do_not_touch(tree):
 
 def test_a_key_can_move_up_or_down_its_own_path(tree):
     assert tree.rename_key("act", ("act", "old"))["act", "old", "a"] is tree["act", "a"]
-    assert tree.thaw().rename_key_(("act", "a"), "act")["act"] is tree["act", "a"]
+    assert tree.thaw(copy=False).rename_key_(("act", "a"), "act")["act"] is tree["act", "a"]
 
 
 def test_a_mutable_tree_or_record_inside_a_frozen_one_cannot_change_it():

@@ -72,10 +72,9 @@ def test_a_list_of_rows_stays_one_whenever_the_batch_size_comes():
     assert late[0]["meta"][0]["box"].shape == (1,)
 
 
-def test_a_list_that_could_be_rows_or_children_warns():
-    with pytest.warns(UserWarning, match="tuple.*column") as caught:
-        assert isinstance(freeze({"layers": layers(2)}, [2])["layers"], tdfunc.NonTensorStack)
-    assert caught[0].filename == __file__
+def test_a_list_that_could_be_rows_or_children_is_refused():
+    with pytest.raises(TypeError, match="'layers'.*tuple.*column"):
+        freeze({"layers": layers(2)}, [2])
 
 
 def test_pytrees_list_items_in_order_with_paths_that_lead_to_them():
@@ -149,9 +148,9 @@ torch_pytree.register_pytree_node(InTorch, lambda box: ([box.x], None), lambda i
     ],
     ids=lambda value: type(value).__name__,
 )
-def test_a_constant_that_holds_tensors_warns_unless_it_was_asked_for(value):
-    with pytest.warns(UserWarning, match="holds tensors.*NonTensorData"):
-        assert freeze({"v": value}, [4])["v"] is value
+def test_a_constant_that_holds_tensors_is_refused_unless_it_was_asked_for(value):
+    with pytest.raises((TypeError, ValueError), match="'v'.*holds tensors.*NonTensorData"):
+        freeze({"v": value}, [4])
     assert freeze({"v": NonTensorData(value)}, [4])["v"] is value
 
 

@@ -1,5 +1,7 @@
 """The facade beside a model of plain dicts and tensors, with held children and frozen snapshots."""
 
+import copy
+
 import pytest
 import torch
 from hypothesis import settings
@@ -86,11 +88,13 @@ class Facade(RuleBasedStateMachine):
 
     @rule(handle=handles)
     def snapshot(self, handle):
-        self.watch(handle[0].freeze(), nesting(handle[1]))
+        self.watch(handle[0].freeze(), copy.deepcopy(nesting(handle[1])))
 
     @rule(target=handles, handle=handles, thaw=st.booleans())
     def copy(self, handle, thaw):
-        return self.watch(handle[0].freeze().thaw() if thaw else handle[0].copy(), nesting(handle[1]))
+        if thaw:
+            return self.watch(handle[0].freeze().thaw(), copy.deepcopy(nesting(handle[1])))
+        return self.watch(handle[0].copy(), nesting(handle[1]))
 
     @rule(handle=handles, path=PATHS)
     def pop(self, handle, path):

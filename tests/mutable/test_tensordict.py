@@ -162,7 +162,7 @@ def test_a_sub_tensordict_writes_through(td, index):
 @given(tree=trees(cls=TensorDict, dtypes=[torch.float64], kinds=("tensor", "column")))
 def test_in_place_methods_equal_their_pure_forms(name, tree):
     args = {"lerp": (tree * 3, 0.25), "addcmul": (tree + 1, tree), "pow": (2,)}.get(name, (tree.abs() + 1,))
-    want, snapshot = getattr(tree, name)(*args), tree.freeze()
+    want, snapshot = getattr(tree, name)(*args), tree.freeze(copy=False)
     assert getattr(tree, f"{name}_")(*args) is tree
     same(snapshot, want)
 

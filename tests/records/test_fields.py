@@ -1,5 +1,6 @@
 """What a tensorclass makes of its fields' annotations and of its options."""
 
+import copy
 import dataclasses
 import pickle
 import sys
@@ -12,7 +13,6 @@ import torch
 
 import tdfunc
 from tdfunc import TensorClass, tensorclass
-from tdfunc.records.fields import RESERVED_NAMES
 
 PRELUDE = """
 from typing import *
@@ -139,15 +139,21 @@ def test_tensors_in_containers_never_hide_in_a_constant():
     assert (row.layers[2]["w"].tolist(), row.state, row.options["k"]) == ([2, 2, 2], (2, 1), (2,))
 
 
-@pytest.mark.parametrize("name", sorted({name for name in dir(TensorClass) if name[0] != "_"} - RESERVED_NAMES))
-def test_a_field_wins_over_a_method_that_is_not_reserved(name):
-    cls = type("Row", (TensorClass,), {"__annotations__": {name: torch.Tensor}})
-    record = cls(torch.arange(4.0), batch_size=4)
-    record[0] = record[3]
-    with record.reshape(2, 2) as inside:
-        setattr(inside, name, getattr(inside, name) + 1)
-    out = torch.cat(tdfunc.pad(record.apply(torch.neg).to("cpu").add_(1), [0, 1]).split(2))
-    assert getattr(out, name).tolist() == [-3, -1, -2, -3, 0] and name in repr(out)
+NEEDED = "batch_size clone copy detach device exclude lock_ names select set shape to unlock_ update update_".split()
+
+
+def test_a_field_wins_over_every_method_but_the_few_that_trees_need():
+    for name in [name for name in dir(TensorClass) if name[0] != "_" and name not in NEEDED]:
+        cls = type("Row", (TensorClass,), {"__annotations__": {name: torch.Tensor}})
+        record = cls(torch.arange(4.0), batch_size=4)
+        record[0] = record[3]
+        record += 1
+        with TensorClass.reshape(record, 2, 2) as inside:
+            setattr(inside, name, getattr(inside, name) + 1)
+        mapped = tdfunc.vmap(lambda row: tdfunc.map(torch.neg, row))(record.to("cpu"))
+        out = torch.cat(tdfunc.split(tdfunc.pad(tdfunc.stack(tdfunc.unbind(mapped)), [0, 1]), 2))
+        out = copy.deepcopy(torch.flip(torch.reshape(out, [5]), [0]))
+        assert getattr(out, name).tolist() == [0, -5, -4, -3, -5] and name in repr(out), name
 
 
 def test_assigning_to_a_method_is_refused():

@@ -100,7 +100,7 @@ def test_fields_are_checked_and_can_be_set(scene):
         Scene()
 
 
-@pytest.mark.parametrize("name", ["shape", "batch_size", "mean", "_data"])
+@pytest.mark.parametrize("name", ["shape", "batch_size", "update", "_data"])
 def test_a_field_may_not_hide_the_tree_api(name):
     with pytest.raises(AttributeError, match=f"{name}.*Rename"):
         tensorclass(type("Bad", (), {"__annotations__": {name: torch.Tensor}}))

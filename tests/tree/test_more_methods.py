@@ -123,15 +123,20 @@ def test_masks_line_up_with_the_leading_dims():
     tree, mask = freeze({"x": torch.ones(2, 2)}, [2, 2]), torch.tensor([True, False])
     for result in (tree.masked_fill(mask, 0), tree.where(~mask, 0), torch.where(mask, 0, tree)):
         assert result["x"].tolist() == [[0, 0], [1, 1]]
-    with pytest.warns(UserWarning, match="from the right"):
-        assert tree[[0, 0, 0]].masked_fill(mask, 0)["x"].tolist() == [[0, 1]] * 3
+    with pytest.raises(ValueError, match=r"leading.*mask\[None\]"):
+        tree[[0, 0, 0]].masked_fill(mask, 0)
+    assert tree[[0, 0, 0]].masked_fill(mask[None], 0)["x"].tolist() == [[0, 1]] * 3
 
 
 def test_an_unbatched_tensor_follows_values_but_not_rows():
     table = torch.arange(5.0)
     tree, file = freeze({"x": torch.ones(3), "u": UnbatchedTensor(table)}, [3]), io.BytesIO()
     torch.save(tree, file)
-    for moved in (torch.stack([tree, tree])[1, 2], tree.thaw().unbind()[0], torch_pytree.tree_map(torch.neg, tree)):
+    for moved in (
+        torch.stack([tree, tree])[1, 2],
+        tree.thaw(copy=False).unbind()[0],
+        torch_pytree.tree_map(torch.neg, tree),
+    ):
         assert moved["u"] is table and moved.double()["u"].dtype == torch.float64
     loaded = torch.load(io.BytesIO(file.getvalue()))
     same([(loaded + tree)["u"], tdfunc.map(torch.sum, tree, batch_size=[])["u"]], [table * 2, table.sum()])
