@@ -45,7 +45,7 @@ class _WriteBack:
             return
         restored = self.inverse(result, source, *self.args, **self.kwargs)
         same = [path for path, leaf in walk(restored) if _is_same(leaf, find(source, path))]
-        source.update(restored.exclude(*same), inplace=source.is_locked)
+        source.update(restored.exclude(*same), inplace=bool(source._locked))
 
 
 def _allow_block(
