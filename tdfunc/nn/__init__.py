@@ -1,10 +1,14 @@
 """Functional modules, ensembles and key-routed modules."""
 
+# ruff: noqa: F401  (the private names are the paths under which pickles find these objects)
+
 from tdfunc._public import publish as _publish
 from tdfunc.modules.call import call, call_with_state
 from tdfunc.modules.ensemble import Ensemble
 from tdfunc.modules.initialize import init
 from tdfunc.modules.tensors import buffers, parameters
+from tdfunc.mutable.params import ParamsList as _ParamsList
+from tdfunc.mutable.params import ParamsTuple as _ParamsTuple
 from tdfunc.mutable.params import TensorDictParams
 from tdfunc.nn.composite import CompositeDistribution
 from tdfunc.nn.distributions import (
@@ -21,9 +25,10 @@ from tdfunc.nn.routed import (
     TensorDictModuleBase,
     TensorDictModuleWrapper,
     WrapModule,
+    _drop_unselected,
     dispatch,
 )
-from tdfunc.nn.sequential import TensorDictSequential
+from tdfunc.nn.sequential import TensorDictSequential, _Function
 from tdfunc.nn.settings import InteractionType, interaction_type, set_interaction_type, set_skip_existing, skip_existing
 
 __all__ = [
@@ -57,3 +62,4 @@ __all__ = [
 ]
 
 _publish(globals(), __all__)
+_publish(globals(), ["_Function", "_ParamsList", "_ParamsTuple", "_drop_unselected"])

@@ -3,6 +3,7 @@
 `python tests/released/stored_objects.py COMMIT` writes the fixtures of a release, with that release checked out.
 """
 
+import importlib
 import pickle
 import sys
 from pathlib import Path
@@ -115,8 +116,20 @@ def train(optimizer, params, state, steps):
     return params, state
 
 
+def public_names():
+    """Every public function and class, by its module and name. A module or a partial that holds one pickles it."""
+    found = {}
+    for module in ("tdfunc", "tdfunc.nn", "tdfunc.optim", "tdfunc.distributed"):
+        for name in importlib.import_module(module).__all__:
+            value = getattr(sys.modules[module], name)
+            if getattr(value, "__name__", None) == name and callable(value):
+                found[module, name] = pickle.dumps(value)
+    return found
+
+
 def write(folder):
     folder.mkdir()
+    (folder / "names.pkl").write_bytes(pickle.dumps(public_names()))
     runs = {}
     for name, optimizer in optimizers().items():
         params = tdfunc.freeze({"w": X[:2], "b": X[:2, 0]}, [2])
