@@ -89,6 +89,8 @@ class FlatTable(Table):
     Row `i` starts at `offsets[i]`. It ends where the next one starts, unless there are `lengths`.
     """
 
+    reads_text = False
+
     def __init__(self, values: Tensor, offsets: Tensor, dim: int = 0, lengths: Tensor | None = None) -> None:
         super().__init__()
         self.values, self.bounds, self.dim, self.lengths = values, offsets, dim, lengths

@@ -17,8 +17,6 @@ from tdfunc.leaves.entry import Leaf, LeafFn, Rename, SplitFn, to_list
 from tdfunc.leaves.segments import gather_segments, offsets_of
 from tdfunc.typing import Shape
 
-# The tables in which columns and ragged rows look up their codes.
-
 _lock = threading.RLock()
 
 
@@ -36,6 +34,8 @@ def ids_held() -> contextlib.AbstractContextManager[object]:
     return contextlib.nullcontext() if torch.compiler.is_compiling() else _lock
 
 
+#: The text of `None` among strings. It is not UTF-8, so no string has it.
+GAP_TEXT = b"\xff"
 _NO_TEXT = np.zeros(0, np.uint8), np.zeros(1, np.int64)
 #: From this many values in each table on, copying their bytes beats decoding them.
 _MANY = 128
@@ -44,8 +44,12 @@ _MANY = 128
 class Table:
     """Values by id. Every leaf derived from another shares its table, so an id in use never changes meaning.
 
-    The first ids are strings, in UTF-8 `text` cut at `offsets`, which forked workers share. The rest are `objects`.
+    The first ids are strings or `None`, in UTF-8 `text` cut at `offsets`, which forked workers share. The rest are
+    `objects`.
     """
+
+    #: Whether the first ids are those strings. A subclass may give them another meaning.
+    reads_text: ClassVar[bool] = True
 
     def __init__(self, objects: Sequence[Any] = (), strings: tuple[np.ndarray, np.ndarray] = _NO_TEXT) -> None:
         self.text, self.offsets = strings
@@ -64,9 +68,9 @@ class Table:
     @staticmethod
     def of(values: Sequence[Any]) -> "Table":
         """A table in which `values[i]` has the id `i`."""
-        if not values or not all(type(value) is str for value in values):
+        if not all(type(value) is str or value is None for value in values) or not any(map(_is_string, values)):
             return Table(values)
-        encoded = [value.encode("utf-8", "surrogatepass") for value in values]
+        encoded = encoded_strings(values)
         offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int64)
         return Table((), (np.frombuffer(bytearray().join(encoded), np.uint8), offsets))
 
@@ -85,7 +89,20 @@ class Table:
 
     def _read(self, ids: Sequence[int]) -> list[Any]:
         text, at = self.text.data, self.offsets.data
-        return [str(text[at[i] : at[i + 1]], "utf-8", "surrogatepass") for i in ids]
+        try:
+            return [str(text[at[i] : at[i + 1]], "utf-8", "surrogatepass") for i in ids]
+        except UnicodeDecodeError:
+            pieces = (text[at[i] : at[i + 1]] for i in ids)
+            return [None if piece == GAP_TEXT else str(piece, "utf-8", "surrogatepass") for piece in pieces]
+
+    def text_bounds(self, ids: np.ndarray) -> tuple[Tensor, Tensor]:
+        """Where the values with these ids start and end in `text`."""
+        return torch.from_numpy(self.offsets[ids]), torch.from_numpy(self.offsets[ids + 1])
+
+    @property
+    def is_text(self) -> bool:
+        """Whether all values are the strings and gaps in `text`, which can be told without reading them."""
+        return self.reads_text and not self.objects
 
     def add(self, values: Sequence[Any]) -> list[int]:
         """Store `values` for a write in place, and return their ids. Call this inside `ids_held`."""
@@ -125,18 +142,16 @@ class Table:
     def strings(self, ids: Tensor) -> tuple[Tensor, Tensor] | None:
         """The UTF-8 bytes of these sorted ids end to end, and their lengths. `None` unless all are strings."""
         cut = int(torch.searchsorted(ids, self.fixed))
-        if cut and type(self)._read is not Table._read:
+        if cut and not self.reads_text:
             return None
         rest = Table.of(self.get(ids[cut:].tolist()))
         if rest.objects:
             return None
-        offsets, text = _as_tensor(self.offsets), _as_tensor(self.text)
+        starts, ends = self.text_bounds(ids[:cut].numpy())
+        text, lengths = _as_tensor(self.text), ends - starts
         if cut and int(ids[cut - 1] - ids[0]) == cut - 1:
-            offsets = offsets[int(ids[0]) : int(ids[0]) + cut + 1]
-            text, lengths = text[int(offsets[0]) : int(offsets[-1])], offsets.diff()
+            text = text[int(starts[0]) : int(ends[-1])]
         else:
-            starts = offsets[ids[:cut]]
-            lengths = offsets[ids[:cut] + 1] - starts
             text = gather_segments(text, starts, lengths)
         if not rest.fixed:
             return text, lengths
@@ -154,16 +169,24 @@ class Table:
         return Table.of(list(itertools.chain.from_iterable(values)))
 
 
+def _is_string(value: object) -> bool:
+    return type(value) is str
+
+
+def encoded_strings(values: Sequence[str | None]) -> list[bytes]:
+    """Strings and gaps as a table's text holds them."""
+    return [GAP_TEXT if value is None else value.encode("utf-8", "surrogatepass") for value in values]
+
+
 def _as_tensor(array: np.ndarray) -> Tensor:
     return torch.from_numpy(array if array.flags.writeable else array.copy())
 
 
-# Leaves that are an integer tensor of row codes plus a table. Batch operations act on the codes as on any tensor. Only
-# joins and writes look at tables.
-
-
 class Coded(Leaf):
-    """The common part of columns and ragged rows. The codes stay on the CPU."""
+    """The common part of columns and ragged rows: codes on the CPU, and a table.
+
+    Batch operations act on the codes as on any tensor. Only joins and writes look at tables.
+    """
 
     #: A code is `id << _shift`, plus low bits that the subclass may use.
     _shift: ClassVar[int] = 0

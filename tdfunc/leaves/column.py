@@ -1,6 +1,7 @@
 """Columns: one Python value for each row."""
 
 import itertools
+import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
@@ -12,6 +13,16 @@ from torch import Tensor
 from tdfunc._torch import is_vmapped
 from tdfunc.errors import MismatchError
 from tdfunc.leaves.coded import Coded, Table, ids_held
+from tdfunc.leaves.column_types import (
+    GAP,
+    Categories,
+    ColumnType,
+    Integers,
+    Times,
+    in_usual_unit,
+    is_gap,
+    type_described,
+)
 from tdfunc.leaves.constant import Constant, equal_value
 from tdfunc.leaves.entry import LeafFn, Rename, Viewing, kept_for_spawn, to_list
 from tdfunc.leaves.entry import unwrap as unwrap
@@ -26,7 +37,12 @@ class Column(Coded):
     """One Python value for each row. It is exported under tensordict's name, `NonTensorStack`.
 
     `tdfunc.column` builds one. It indexes and iterates like a list of its plain values, and compares with a list or
-    another column as a whole. Compared with a single value, it gives a mask of the rows.
+    another column as a whole. Compared with a single value, it gives a mask of the rows, and so do `<` and its kin.
+
+    >>> import numpy
+    >>> days = tdfunc.column(numpy.array(["2026-01-01", "NaT", "2026-03-01"], "datetime64[D]"))
+    >>> days > "2026-02-01", days.isna(), days[0]
+    (tensor([False, False,  True]), tensor([False,  True, False]), datetime.date(2026, 1, 1))
 
     Args:
         values: The value of each row.
@@ -35,10 +51,18 @@ class Column(Coded):
     _is_python_value = True
     #: Whether rows come out wrapped in `NonTensorData`, as they do from tensordict's `get`.
     _wraps = False
+    #: What a printed tree calls this column.
+    _kind_name = "column"
 
     def __init__(self, *values: object) -> None:
         built = self.from_list(values, nested=False)
         self._bind(built._codes, built._table)
+
+    @classmethod
+    def _of(cls, codes: Tensor, table: Table) -> Any:
+        leaf = object.__new__(TypedColumn if isinstance(table, ColumnType) else cls)
+        leaf._bind(codes, table)
+        return leaf
 
     @classmethod
     def from_list(cls, values: Sequence[Any], *, nested: bool = True) -> Self:
@@ -67,6 +91,14 @@ class Column(Coded):
     def _filled(cls, value: Any, shape: Shape) -> Self:
         return cls._of(torch.zeros(shape, dtype=torch.int64, device="cpu"), Table.of([value]))
 
+    def _blank(self, shape: Shape) -> "Column":
+        """A column of this type that holds only gaps."""
+        return Column._filled(None, shape)
+
+    def _fitted(self, source: "Column") -> "Column":
+        """`source`, ready to be written into this column. It raises if this column cannot hold the values."""
+        return source
+
     @property
     def shape(self) -> torch.Size:
         """The same as `batch_size`."""
@@ -82,6 +114,9 @@ class Column(Coded):
 
     def _join(self, parts: Sequence[Coded], fn: Callable[[Sequence[Tensor]], Tensor]) -> Self:
         """Neither a few new rows nor a long `cat` decodes the strings that are there."""
+        if any([isinstance(part, TypedColumn) for part in parts]):
+            typed = in_one_type(parts)
+            return typed[0]._with(fn([part._codes for part in typed]))  # type: ignore[return-value]
         sizes = [part._codes.numel() for part in parts]
         largest = parts[sizes.index(max(sizes))]._table
         others = sum([size for part, size in zip(parts, sizes, strict=True) if part._table is not largest])
@@ -148,6 +183,54 @@ class Column(Coded):
         equal = self == other
         return ~equal if isinstance(equal, Tensor) else not equal
 
+    def _ordered(self, compare: Callable[[Any, Any], Any], other: object) -> Tensor:
+        """The mask for `<` or one of its kin. It is false in a gap."""
+        others = other._flat() if isinstance(other, Column) else [unwrap(other)] * self._codes.numel()
+        pairs = zip(self._flat(), others, strict=True)
+        return self._mask([not is_gap(a) and not is_gap(b) and bool(compare(a, b)) for a, b in pairs])
+
+    def __lt__(self, other: object) -> Tensor:
+        return self._ordered(operator.lt, other)
+
+    def __le__(self, other: object) -> Tensor:
+        return self._ordered(operator.le, other)
+
+    def __gt__(self, other: object) -> Tensor:
+        return self._ordered(operator.gt, other)
+
+    def __ge__(self, other: object) -> Tensor:
+        return self._ordered(operator.ge, other)
+
+    def isna(self) -> Tensor:
+        """Find the gaps.
+
+        Returns:
+            A mask of the rows that hold `None` or NaN.
+        """
+        return self._mask(map(is_gap, self._flat()))
+
+    def to_tensor(self, gap: float | None = None) -> Tensor:
+        """The numbers that a column of integers, booleans, times or categories is made of.
+
+        >>> import numpy
+        >>> counts = tdfunc.freeze({"n": numpy.ma.array([4, 5], mask=[False, True])}, [2])["n"]
+        >>> counts.tolist(), counts.to_tensor(gap=-1)
+        ([4, None], tensor([ 4, -1]))
+
+        Args:
+            gap: What to put in the gaps. A float gives float64. By default a gap raises.
+
+        Returns:
+            A tensor on the CPU. Integers and booleans keep their dtype. A category gives its position in `categories`,
+            and a time the count of its unit, from 1970 in UTC.
+        """
+        raise TypeError("this column holds Python values, and not numbers, times or categories. Use tolist().")
+
+    @property
+    def categories(self) -> list[Any] | None:
+        """The values that a column of categories may hold, in order, or `None` for any other column."""
+        return list(self._table.places) if isinstance(self._table, Categories) else None
+
     def __bool__(self) -> bool:
         return bool(len(self) if self.shape else self.tolist())
 
@@ -195,8 +278,189 @@ def _extend_table(
     return fn(codes), table.extended(added)
 
 
-def restore_column(values: list[Any], codes: Tensor) -> Column:
-    """Pickles name this function, so its place and arguments are fixed."""
+class TypedColumn(Column):
+    """A column whose codes are its values, and whose table is a `ColumnType`. Nothing here loops over rows."""
+
+    @classmethod
+    def _from_codes(cls, codes: Tensor, gaps: Tensor, kind: ColumnType) -> "TypedColumn":
+        """A column with a copy of `codes`, whatever they hold where there are `gaps`."""
+        return cls._of(codes.masked_fill(gaps, kind.gap), kind)
+
+    @classmethod
+    def _from_numbers(cls, values: Tensor, gaps: Tensor | None = None) -> "TypedColumn":
+        """Integers or booleans that may have gaps."""
+        kind = Integers(str(values.dtype).removeprefix("torch."))
+        codes = (values.view(torch.int64) if values.dtype == torch.uint64 else values.long()).cpu()
+        gaps = torch.zeros_like(codes, dtype=torch.bool) if gaps is None else gaps
+        return cls._from_codes(codes, gaps, kind.avoiding(codes.masked_fill(gaps, 0)))
+
+    @classmethod
+    def _from_parts(cls, codes: Tensor, described: Any, categories: Column | None) -> "TypedColumn":
+        return cls._of(codes.cpu(), type_described(described, categories))
+
+    def _parts(self) -> tuple[Tensor, dict[str, Any], Column | None]:
+        """The codes, the type as JSON, and any categories, from which `_from_parts` rebuilds this column."""
+        return self._codes, self._type.described(), self._type.labels if self._is(Categories) else None
+
+    @property
+    def _type(self) -> Any:
+        return self._table
+
+    def _is(self, family: type[ColumnType]) -> bool:
+        return isinstance(self._table, family)
+
+    @property
+    def _has_numbers(self) -> bool:  # type: ignore[override]
+        return self._is(Integers) and not self._type.index
+
+    @property
+    def _kind_name(self) -> str:  # type: ignore[override]
+        return str(self._type)
+
+    def _blank(self, shape: Shape) -> Column:
+        return self._with(torch.full(shape, self._type.gap, dtype=torch.int64, device="cpu"))
+
+    def _fitted(self, source: Column) -> "TypedColumn":
+        return as_type(source, self._type)
+
+    def _import(self, source: Any) -> Tensor:
+        return self._fitted(source)._codes.clone()
+
+    def _map(self, fn: LeafFn) -> Any:
+        """Numbers go through `fn` as a tensor would, and keep their gaps. Among floats, a gap is NaN."""
+        if not self._has_numbers or isinstance(fn, Viewing) or fn is torch.clone:
+            return super()._map(fn)
+        gaps = self.isna()
+        out = fn(values := self._type.values(self._codes.masked_fill(gaps, 0)))
+        if out.is_floating_point() or out.is_complex():
+            return out.masked_fill(gaps.to(out.device), math.nan)
+        if out is values or out.is_meta:
+            return super()._map(torch.clone)
+        self._readable()
+        mapped = self._from_numbers(out, gaps)
+        return mapped._with(mapped._codes, mapped._type.but(arrow=self._type.arrow))
+
+    def isna(self) -> Tensor:
+        return self._codes == self._type.gap
+
+    def to_tensor(self, gap: float | None = None) -> Tensor:
+        gaps = self.isna()
+        if gap is None and gaps.any():
+            raise ValueError("this column has gaps. Say what to put in them, as in to_tensor(gap=0).")
+        if isinstance(gap, float):
+            values = self._type.values(self._codes) if self._is(Integers) else self._codes
+            return values.double().masked_fill(gaps, gap)
+        if not self._is(Integers):
+            return self._codes.masked_fill(gaps, gap or 0)
+        unreserved = self._type.but(gap=None)
+        return self._type.values(self._codes.masked_fill(gaps, unreserved.code(gap or 0)))
+
+    def _position(self, value: Any) -> Any:
+        value = value.item() if isinstance(value, Tensor) else value
+        return self._type.position(self._type.parsed(value) if isinstance(value, str) and self._is(Times) else value)
+
+    def _below(self, bound: int) -> Tensor:
+        """`codes < bound`, in the order of the values, for an integer of any size."""
+        codes = self._type.ordered_codes(self._codes)
+        return codes <= min(bound - 1, -GAP - 1) if bound > GAP else torch.zeros_like(codes, dtype=torch.bool)
+
+    def _ordered(self, compare: Callable[[Any, Any], Any], other: object) -> Tensor:
+        if self._is(Categories) and not self._type.ordered:
+            raise TypeError("these categories have no order, so they are compared only with == and !=.")
+        other = unwrap(other)
+        if isinstance(other, Tensor) and other.ndim:
+            other = self._from_numbers(other)
+        if isinstance(other, Column):
+            a, b = in_one_type([self, other])
+            return compare(a._type.ordered_codes(a._codes), b._type.ordered_codes(b._codes)) & ~a.isna() & ~b.isna()
+        return self._compared(compare, other)
+
+    def _compared(self, compare: Callable[[Any, Any], Any], value: object) -> Tensor:
+        """Compare each row with one value, exactly. A row is below it, at it or above it."""
+        if is_gap(value):
+            return torch.zeros_like(self._codes, dtype=torch.bool)
+        position = min(max(self._position(value), 2 * GAP), -2 * GAP)
+        below, not_above = self._below(math.ceil(position)), self._below(math.floor(position) + 1)
+        return compare(1 - below.to(torch.int8) - not_above.to(torch.int8), 0) & ~self.isna()
+
+    def __eq__(self, other: object) -> Any:
+        if isinstance(other, Column) and other.shape == self.shape:
+            return bool(self._matches(other).all())
+        if isinstance(other, (list, Column)) or not (self.shape or is_vmapped(self._codes)):
+            return super().__eq__(other)
+        if isinstance(other := unwrap(other), Tensor) and other.ndim:
+            return self._ordered(operator.eq, other)
+        try:
+            return self.isna() if other is None else self._compared(operator.eq, other)
+        except TypeError:  # a value of another kind is in no row
+            return torch.zeros_like(self._codes, dtype=torch.bool)
+
+    def _matches(self, other: Column) -> Tensor:
+        try:
+            a, b = in_one_type([self, other])
+        except MismatchError:
+            return super()._matches(other)
+        return a._codes == b._codes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        codes, described, categories = self._parts()
+        codes = codes if codes.nbytes == codes.untyped_storage().nbytes() else codes.clone()
+        return restore_column, kept_for_spawn((categories, codes, described))
+
+    def __repr__(self) -> str:
+        return f"NonTensorStack({self._type}, batch_size={list(self.shape)})"
+
+
+def _with_a_type(plain: Any, kind: ColumnType) -> TypedColumn:
+    """A column of Python values in the type `kind`. If that is one of categories, they are the column's own."""
+    values, positions = plain._used()
+    try:
+        if isinstance(kind, Categories):
+            labels = [value for value in dict.fromkeys(values) if not is_gap(value)]
+            kind = Categories(Column._from_flat(labels, (len(labels),)))
+        codes = [kind.code(value) for value in values]
+    except TypeError as error:
+        raise MismatchError(f"{str(error).rstrip('.')}. Convert the values, or the column.") from None
+    return Column._of(torch.tensor(codes, dtype=torch.int64, device="cpu")[positions], kind)
+
+
+def as_type(source: Column, kind: ColumnType) -> TypedColumn:
+    """A column with the same values in this type. It raises `MismatchError` if any would change."""
+    typed = source if isinstance(source, TypedColumn) else _with_a_type(source, kind)
+    if typed._type is kind or typed._type == kind:
+        return typed._with(typed._codes, kind)
+    if not typed._is(type(kind)):
+        raise kind.refusal(typed._type)
+    return TypedColumn._from_codes(kind.recoded(typed), typed.isna(), kind)
+
+
+def in_one_type(columns: Sequence[Any]) -> list[TypedColumn]:
+    """Columns, of which some have a type, in one type that holds them all."""
+    first = next(each._type for each in columns if isinstance(each, TypedColumn))
+    typed = [each if isinstance(each, TypedColumn) else _with_a_type(each, first) for each in columns]
+    others = [each for each in typed if each._type is not first and each._type != first]
+    if not others:
+        return [each._with(each._codes, first) for each in typed]
+    error = first.refusal(others[0]._type)
+    for kind in first.candidates([each for each in typed if each._is(type(first))]):
+        try:
+            return [as_type(each, kind) for each in typed]
+        except MismatchError as refused:
+            error = refused
+    raise error
+
+
+def with_gaps(values: Tensor, gaps: Tensor) -> "Tensor | TypedColumn":
+    """Numbers of which some may be missing: floats with NaN there, and integers or booleans as a column."""
+    if values.is_floating_point() or values.is_complex():
+        return values.masked_fill(gaps, math.nan)
+    return TypedColumn._from_numbers(values, gaps)
+
+
+def restore_column(values: Any, codes: Tensor, described: Any = None) -> Column:
+    """Pickles name this function, so its place and arguments are fixed. With a type, `values` are its categories."""
+    if described is not None:
+        return TypedColumn._from_parts(codes, described, values)
     return Column._of(codes.cpu(), Table.of(values))
 
 
@@ -218,14 +482,11 @@ def from_nested_lists(values: Any, shape: Shape) -> list[Any] | None:
     return flat
 
 
-def _times(array: np.ndarray) -> np.ndarray:
-    """Times as objects. `tolist` makes integers of nanoseconds, so those stay NumPy's unless microseconds hold them."""
-    if np.datetime_data(array.dtype)[0] not in ("ns", "ps", "fs", "as"):
-        return array
-    micro = array.astype(f"{array.dtype.kind}8[us]")
-    if np.array_equal(micro, array, equal_nan=True):
-        return micro
-    return np.fromiter(array.flat, object).reshape(array.shape)
+def _times(array: np.ndarray) -> TypedColumn:
+    times = in_usual_unit(np.ma.filled(array, array.dtype.type("NaT")))
+    unit = np.datetime_data(times.dtype)[0]
+    kind = "duration" if times.dtype.kind == "m" else "date" if unit == "D" else "timestamp"
+    return Column._of(torch.from_numpy(times.view(np.int64)).contiguous(), Times(kind, unit))
 
 
 def column(values: Iterable[Any], batch_size: Sequence[int] | None = None) -> Column:
@@ -236,7 +497,7 @@ def column(values: Iterable[Any], batch_size: Sequence[int] | None = None) -> Co
     ('b', ['c', 'b', 'a'])
 
     Args:
-        values: The rows' values. A NumPy array gives its own shape.
+        values: The rows' values. A NumPy array gives its own shape, and its times stay an array.
         batch_size: For several batch dims, the shape of the nested lists in `values`.
 
     Returns:
@@ -246,6 +507,10 @@ def column(values: Iterable[Any], batch_size: Sequence[int] | None = None) -> Co
         raise TypeError("column takes one value for each row. To give all rows one string, store the string itself.")
     if isinstance(values, np.ndarray) and values.dtype.kind in "mM":
         values = _times(values)
+    if isinstance(values, TypedColumn):
+        if batch_size is not None and tuple(batch_size) != values.shape:
+            raise MismatchError(f"column: the values have the shape {list(values.shape)}, not {list(batch_size)}.")
+        return values.clone()
     if isinstance(values, np.ndarray) and batch_size is None:
         return Column._from_flat(values.ravel().tolist(), values.shape)
     rows = values.tolist() if isinstance(values, np.ndarray) else list(values)
@@ -254,6 +519,24 @@ def column(values: Iterable[Any], batch_size: Sequence[int] | None = None) -> Co
     if flat is None:
         raise MismatchError(f"column: the values are not lists nested in the shape {list(shape)}.")
     return Column._from_flat(flat, shape)
+
+
+def listed_numbers(rows: Column, dtype: torch.dtype | None = None) -> Tensor | TypedColumn | None:
+    """Python numbers among which is `None`, as `with_gaps` holds them, or `None` for any other column.
+
+    By default the numbers choose the dtype, so there must be some.
+    """
+    if isinstance(rows, TypedColumn) or (rows._table.is_text and not rows.isna().all()):
+        return None
+    values, positions = rows._used()
+    kinds = set(map(type, values))
+    if type(None) not in kinds or not kinds <= {type(None), bool, int, float} or (dtype is None and len(kinds) == 1):
+        return None
+    if dtype is None:
+        dtype = torch.get_default_dtype() if float in kinds else torch.int64 if int in kinds else torch.bool
+    if dtype.is_floating_point or dtype.is_complex:
+        return torch.tensor([math.nan if x is None else x for x in values], dtype=dtype, device="cpu")[positions]
+    return as_type(rows, Integers(str(dtype).removeprefix("torch.")))
 
 
 def as_rows(values: list[Any], batch: Shape) -> Column | None:

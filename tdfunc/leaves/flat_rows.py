@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from tdfunc.errors import MismatchError
-from tdfunc.leaves.blocks import FlatTable
-from tdfunc.leaves.coded import Table
-from tdfunc.leaves.column import Column
+from tdfunc.leaves.blocks import ROW_BITS, Block, FlatTable
+from tdfunc.leaves.coded import GAP_TEXT
+from tdfunc.leaves.column import Column, TypedColumn, listed_numbers
+from tdfunc.leaves.column_types import Integers
 from tdfunc.leaves.constant import Constant
 from tdfunc.leaves.ragged import Ragged, is_dense, jagged_to_ragged
 from tdfunc.leaves.segments import join_bytes, offsets_of
@@ -21,23 +22,14 @@ from tdfunc.typing import Shape
 # Columns and ragged rows as one buffer and offsets, which is how files and other libraries hold them.
 
 
-def is_text(column: Column) -> bool:
-    """Whether all values of a column are strings in its table's UTF-8, which can be told without reading them."""
-    return type(column._table)._read is Table._read and not column._table.objects
-
-
-def text_bounds(table: Table, codes: Tensor) -> tuple[Tensor, Tensor]:
-    """Where the values with these flat codes start and end in a table's text."""
-    ids = codes.numpy()
-    return torch.from_numpy(table.offsets[ids]), torch.from_numpy(table.offsets[ids + 1])
-
-
-def text_of(column: Column) -> tuple[bytearray, np.ndarray] | None:
-    """The UTF-8 of a column's strings and their offsets, if it `is_text`."""
-    if not is_text(column):
+def text_of(column: Column) -> tuple[bytearray, np.ndarray, np.ndarray] | None:
+    """The UTF-8 of a column's strings, their offsets and a mask of the gaps, if its table `is_text`."""
+    if not (table := column._table).is_text:
         return None
-    starts, ends = text_bounds(column._table, column._readable().flatten())
-    return join_bytes(column._table.text.data, starts, ends), offsets_of(ends - starts).numpy()
+    starts, ends = table.text_bounds(column._readable().flatten().numpy())
+    gaps = (ends - starts == 1).numpy()
+    gaps[gaps] = table.text[starts.numpy()[gaps]] == GAP_TEXT[0]
+    return join_bytes(table.text.data, starts, ends), offsets_of(ends - starts).numpy(), gaps
 
 
 def flat_kind(leaf: Ragged, exact: bool) -> tuple[torch.dtype, Shape] | None:
@@ -64,15 +56,36 @@ def end_to_end(leaf: Ragged) -> FlatTable:
     return FlatTable.from_rows(leaf._rows()) if flat is None else flat
 
 
-def flat_rows(entry: Any) -> tuple[FlatTable, Shape]:
-    """Ragged rows or a jagged tensor in one buffer, and their batch size, for a format that holds no other rows."""
+def flat_rows(entry: Any) -> tuple[FlatTable, Shape, Tensor | None]:
+    """Ragged rows or a jagged tensor, for a format that holds no other rows than those with a `flat_kind`.
+
+    Returns:
+        The rows in one buffer, their batch size, and a flat mask of the absent ones if there are any.
+    """
     leaf = entry if isinstance(entry, Ragged) else jagged_to_ragged(entry, entry.shape[:1])
-    if flat_kind(leaf, exact=False) is None:
+    present, gaps = leaf, None
+    if leaf._flat_table() is None and any([sample is None for sample, _ in leaf._samples()]):
+        gaps = torch.tensor([row is None for row in leaf._rows()], device="cpu")
+        present = leaf._with(leaf._codes.flatten()[~gaps])
+    if flat_kind(present, exact=False) is None:
         raise TypeError(
             "this format holds ragged rows only if all are tensors of one dtype that differ in their first dim alone. "
             "Call to_padded_tensor(), or exclude this key."
         )
-    return end_to_end(leaf), tuple(leaf.batch_size)
+    flat = end_to_end(present)
+    if gaps is not None:
+        lengths = torch.zeros_like(gaps, dtype=torch.int64).masked_scatter(~gaps, flat.bounds.diff())
+        flat = FlatTable(flat.values, offsets_of(lengths))
+    return flat, tuple(leaf.batch_size), gaps
+
+
+def rows_from_flat(table: FlatTable, shape: Shape, gaps: Tensor | None = None) -> Ragged:
+    """The inverse of `flat_rows`."""
+    leaf = Ragged._from_flat(table, shape)
+    if gaps is None or not gaps.any():
+        return leaf
+    codes = leaf._codes.masked_fill(gaps.view(shape), len(table) << ROW_BITS)
+    return Ragged._of(codes, table.extended([Block(None, ())]))
 
 
 # Ragged rows from lists and arrays, such as a tokenizer gives.
@@ -129,6 +142,8 @@ def ragged(rows: Iterable[Sequence[Any] | np.ndarray[Any, Any] | Tensor], dtype:
         A leaf with one batch dim, to put into a tree.
     """
     listed = list(rows)
+    if np.ma.MaskedArray in set(map(type, listed)):
+        raise TypeError("ragged rows have no mask. Fill each row with filled(), or drop its gaps with compressed().")
     try:
         lengths = np.fromiter(map(len, listed), np.int64, len(listed))
         values = _end_to_end(list(itertools.compress(listed, lengths.tolist())) or listed[:1], dtype)
@@ -162,7 +177,7 @@ def listed_rows(entry: object, dtype: torch.dtype | None = None, fill_gaps: bool
     shape: Shape
     if isinstance(entry, Constant) and entry._listed:
         values, shape = entry.data, (len(entry.data),)
-    elif isinstance(entry, Column) and not is_text(entry):
+    elif type(entry) is Column and not entry._table.is_text:
         values, shape = entry._flat(), tuple(entry.shape)
     else:
         return None
@@ -177,13 +192,31 @@ def listed_rows(entry: object, dtype: torch.dtype | None = None, fill_gaps: bool
     return rows._with(rows._codes.view(shape))
 
 
+def _with_gaps_as_numbers(entries: Sequence[Any]) -> Sequence[Any]:
+    """Arrow's integers are a tensor in a part of a table that has no gap, and a column in a part that has one."""
+    tensor = next((entry for entry in entries if is_dense(entry)), None)
+    if not isinstance(tensor, Tensor):
+        return entries
+    listed = [listed_numbers(entry, tensor.dtype) if isinstance(entry, Column) else None for entry in entries]
+    entries = [entry if numbers is None else numbers for entry, numbers in zip(entries, listed, strict=True)]
+    if not any([isinstance(entry, TypedColumn) and entry._is(Integers) for entry in entries]):
+        return entries
+    return [TypedColumn._from_numbers(entry) if is_whole_numbers(entry) else entry for entry in entries]
+
+
+def is_whole_numbers(entry: Any) -> bool:
+    """Whether an entry is a dense tensor of integers or booleans."""
+    return isinstance(entry, Tensor) and is_dense(entry) and not (entry.is_floating_point() or entry.is_complex())
+
+
 def with_lists_as_rows(entries: Sequence[Any], leads: Sequence[Shape]) -> Sequence[Any]:
-    """The entries under one key, fit to be joined if lists became a tensor in one tree and a column in another.
+    """The entries under one key, fit to be joined if numbers became a tensor in one tree and a column in another.
 
     Args:
         entries: Tensors, columns and ragged rows. Anything else is returned as it is.
         leads: The batch size of each entry's tree.
     """
+    entries = _with_gaps_as_numbers(entries)
     numbers = [entry for entry in entries if isinstance(entry, (Tensor, Ragged))]
     if not numbers or not all([isinstance(entry, (Tensor, Ragged, Column)) for entry in entries]):
         return entries

@@ -68,6 +68,16 @@ def check_row_is_current(tensor: Tensor) -> None:
             raise RuntimeError(_REPLACED)
 
 
+def check_reaches_source(tensor: Tensor) -> None:
+    """Refuse a write into rows that indexing had to copy, where it gives views of the tensors beside them."""
+    base = None if torch.compiler.is_compiling() else view_base(tensor)
+    if getattr(tensor, "stands_for_a_view", False) or getattr(base, "stands_for_a_view", False):
+        raise RuntimeError(
+            "this slice of ragged rows is a copy, so the write would not reach its source. Write through the source, "
+            "as in td[index] = value, or clone() the slice."
+        )
+
+
 def _was_replaced(row: Tensor) -> bool:
     if (found := _LENT.get(row)) is None or (table := found[1]()) is None:
         return False
@@ -295,7 +305,7 @@ class Ragged(Coded):
             An int64 tensor on the CPU, shaped like the batch size.
         """
         if (table := self._flat_table()) is not None:
-            if self._in_order and not table.objects and is_untracked(table.bounds):
+            if self._in_order and not table.objects and is_untracked(table.bounds) and table.is_tight():
                 bounds = table.bounds.numpy()  # NumPy subtracts integers three times as fast
                 return torch.from_numpy((bounds[1:] - bounds[:-1]).reshape(self._codes.shape))
             return table.segments(self._readable().flatten() >> ROW_BITS)[1].view(self._codes.shape)

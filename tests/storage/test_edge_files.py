@@ -45,6 +45,6 @@ def test_values_that_arrow_would_change_are_refused_or_go_as_json(values, tmp_pa
 
 def test_a_safetensors_file_that_another_tool_resized_opens_flat(tmp_path):
     library = pytest.importorskip("safetensors.torch")
-    tdfunc.save(freeze({"a": torch.ones(2)}, [2]), path := tmp_path / "m.safetensors")
+    tdfunc.export(freeze({"a": torch.ones(2)}, [2]), path := tmp_path / "m.safetensors")
     library.save_file({"a": torch.ones(3)}, tmp_path / "n.safetensors", library.safe_open(path, "pt").metadata())
     assert_close(tdfunc.load(tmp_path / "n.safetensors"), freeze({"a": torch.ones(3)}))

@@ -170,8 +170,11 @@ def test_pickles_need_permission(entry, expected, lay_out, tmp_path):
 
 
 def test_a_key_that_tensordict_lost_is_reported(tmp_path):
-    with pytest.warns(UserWarning, match="did not record the key 'shape'"):
-        assert_close(tdfunc.load(as_folder(node([2], {"shape": X, "x": X}), tmp_path)), freeze({"x": X}, [2]))
+    folder = as_folder(node([2], {"shape": X, "x": X}), tmp_path)
+    with pytest.raises(tdfunc.StoreError, match="the key 'shape'.*To open the rest, move .*shape.memmap"):
+        tdfunc.load(folder)
+    (folder / "shape.memmap").unlink()
+    assert_close(tdfunc.load(folder), freeze({"x": X}, [2]))
 
 
 def without(files, name):
@@ -225,7 +228,7 @@ def test_safetensors_from_the_library_are_mapped(tmp_path):
 @given(tree=trees(kinds=("tensor", "constant"), names=True))
 def test_an_export_is_flat_for_the_library_and_whole_for_us(tree):
     with tempfile.TemporaryDirectory() as folder:
-        tdfunc.save(tree, path := f"{folder}/t.safetensors")
+        tdfunc.export(tree, path := f"{folder}/t.safetensors")
         flat = {key: leaf for key, leaf in tree.flatten_keys().items() if isinstance(leaf, torch.Tensor)}
         assert_close(safetensors.torch.load_file(path), flat)
         assert_close(tdfunc.load(path), tree)
@@ -233,17 +236,17 @@ def test_an_export_is_flat_for_the_library_and_whole_for_us(tree):
 
 def test_an_export_takes_views_and_refuses_what_it_cannot_hold(tmp_path):
     path, tree = tmp_path / "t.safetensors", freeze({"a": X, "tied": X, "row": X[1], "turned": X.T})
-    tdfunc.save(tree, path)
-    tdfunc.save(tdfunc.load(path), path)
+    tdfunc.export(tree, path)
+    tdfunc.export(tdfunc.load(path), path)
     for bad in ({"s": tdfunc.column(["p"])}, {"s": X.cdouble()}, {"n.s": X, "n": {"s": X}}):
         with pytest.raises((TypeError, ValueError), match="at .*'s'"):
-            tdfunc.save(bad, path)
+            tdfunc.export(bad, path)
     assert_close(tdfunc.load(path), tree)
     assert list(tmp_path.iterdir()) == [path]
 
 
 def test_an_export_that_another_tool_extended_shows_every_tensor(tmp_path):
-    tdfunc.save({"n": {"x": X}}, path := tmp_path / "t.safetensors")
+    tdfunc.export({"n": {"x": X}}, path := tmp_path / "t.safetensors")
     with safetensors.safe_open(path, "pt") as file:
         kept = file.metadata()
     safetensors.torch.save_file({"n.x": X, "new": -X}, path, kept)
@@ -263,7 +266,7 @@ def test_any_damage_gives_a_valid_tree_or_names_a_file(tmp_path_factory, data):
     root, (files, _) = tmp_path_factory.mktemp("damaged"), CASES[data.draw(st.sampled_from(list(CASES)))]
     lay_out = data.draw(st.sampled_from([as_folder, as_archive, as_compressed, None]))
     if lay_out is None:
-        tdfunc.save(freeze({"x": X, "n": {"y": -X, "c": "p"}}, [2]), path := root / "t.safetensors")
+        tdfunc.export(freeze({"x": X, "n": {"y": -X, "c": "p"}}, [2]), path := root / "t.safetensors")
     else:
         path = lay_out(files, root)
     victim = path / data.draw(st.sampled_from(sorted(files))) if path.is_dir() else path

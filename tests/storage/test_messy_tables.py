@@ -40,7 +40,7 @@ def test_the_objects_in_a_frame_are_not_made_alike(cells):
 def test_the_lists_that_pandas_reads_from_parquet_can_be_stored(tmp_path):
     cells = {"words": [["a"], ["b", "c"]], "ids": [[1], None], "spans": [[{"at": [1]}], []]}
     tdfunc.save(freeze(pa.table(cells).to_pandas()), tmp_path)
-    assert {key: leaf.tolist() for key, leaf in tdfunc.load(tmp_path).items()} == cells
+    assert tdfunc.load(tmp_path).to_arrow().to_pydict() == cells
 
 
 def test_arrays_of_integers_beside_arrays_of_floats_are_not_rounded():
@@ -82,8 +82,9 @@ def test_ragged_rows_keep_large_integers_or_raise():
 
 @pytest.mark.parametrize("order", [1, -1])
 def test_a_writer_does_not_turn_a_gap_into_an_empty_row(order, tmp_path):
-    with pytest.raises(tdfunc.MismatchError, match="at 'a'.*fill the gaps"):
-        written(tmp_path, *[pa.table({"a": [[1], [2, 3]]}), pa.table({"a": [None, [3]]})][::order])
+    parts = [[[1], []], [None, [3]]][::order]
+    tree = written(tmp_path, *[pa.table({"a": part}) for part in parts])
+    assert tree.to_arrow()["a"].to_pylist() == parts[0] + parts[1]
 
 
 def test_each_list_or_tuple_in_a_batch_has_an_item_for_each_row(tmp_path):
@@ -120,4 +121,4 @@ def test_padding_leaves_a_list_that_all_rows_share():
 
 def test_an_array_of_times_does_not_become_integers(tmp_path):
     assert written(tmp_path, {"t": np.array([NOON, "NaT"], "M8[ns]")})["t"].tolist() == [NOON, None]
-    assert type(tdfunc.column(np.array([1], "M8[ns]"))[0]) is np.datetime64
+    assert tdfunc.column(np.array([1], "M8[ns]"))[0] == pd.Timestamp(1)

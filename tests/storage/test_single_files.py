@@ -1,6 +1,7 @@
 """Exports, other programs' files, and the faults that all single files are open to."""
 
 import codecs
+import datetime
 import fractions
 import json
 import os
@@ -108,8 +109,8 @@ def test_changes_by_other_tools_are_kept(tmp_path):
     tdfunc.export(documents(range(3)), path := tmp_path / "t.h5")
     with h5py.File(path, "a") as file:
         file["short"] = [1]
-    with pytest.warns(UserWarning, match="has changed"):
-        assert tdfunc.load(path)["short"].tolist() == [1]
+    with pytest.raises(tdfunc.StoreError, match="has changed.*at 'short'.*remove the entry"):
+        tdfunc.load(path)
 
 
 def test_arrow_files_streams_and_folders_of_parquet(tmp_path):
@@ -122,8 +123,64 @@ def test_arrow_files_streams_and_folders_of_parquet(tmp_path):
         parquet.write_table(table.slice(i, 3), tmp_path / "parts.parquet" / f"{i}.parquet")
     for name in ("file.arrow", "stream.ARROW", "parts.parquet"):
         assert tdfunc.load(tmp_path / name).to_arrow().equals(table)
-    pd.DataFrame({"x": [1, 2, 3]}).iloc[[2, 0, 1]].to_parquet(tmp_path / "pandas.parquet")
-    assert_close(tdfunc.load(tmp_path / "pandas.parquet"), freeze({"x": [3, 1, 2]}, [3]))
+
+
+def test_a_folder_as_spark_writes_it(tmp_path):
+    parts = {
+        "year=2025/part-0.snappy.parquet": {"x": pa.array([0.5], "float32"), "n": pa.array([1], "int32")},
+        "year=2026/part-0.snappy.parquet": {"n": [2**60 + 1], "x": [0.1], "new": [True]},
+        "year=__HIVE_DEFAULT_PARTITION__/part-0.snappy.parquet": {"x": [2.0], "n": [None]},
+    }
+    for name, columns in parts.items():
+        (tmp_path / name).parent.mkdir()
+        parquet.write_table(pa.table(columns), tmp_path / name)
+        (tmp_path / name).with_name(".part-0.snappy.parquet.crc").write_bytes(b"crc")
+    (tmp_path / "_SUCCESS").touch()
+    expected = {"x": [0.5, 0.1, 2], "n": [1, 2**60 + 1, None], "new": [None, True, None], "year": [2025, 2026, None]}
+    assert tdfunc.load(tmp_path).to_arrow().to_pydict() == expected
+    for misfit in ({"n": [0.5]}, {"n": ["text"]}):
+        parquet.write_table(pa.table(misfit), tmp_path / "year=2025/part-1.parquet")
+        with pytest.raises(tdfunc.StoreError, match="do not fit one table"):
+            tdfunc.load(tmp_path)
+
+
+def test_int96_times_are_exact_or_refused(tmp_path):
+    def loaded(columns):
+        parquet.write_table(pa.table(columns), tmp_path / "t.parquet", flavor="spark", store_schema=False)
+        return tdfunc.load(tmp_path / "t.parquet").to_arrow().to_pydict()
+
+    never, fine = datetime.datetime(9999, 12, 31, 1, 2, 3, 4), pd.Timestamp(-1001)
+    columns = {"never": [never, None], "inner": [{"at": never}, {"at": datetime.datetime(1, 1, 2)}]}
+    assert loaded(columns | {"fine": pd.Series([fine, fine])}) == columns | {"fine": [fine, fine]}
+
+
+@pytest.mark.parametrize("name, recipe", [("t.csv", "read_csv"), ("t.csv.gz", "read_csv"), ("t.jsonl", "lines=True")])
+def test_a_table_in_text_gets_its_recipe(name, recipe, tmp_path):
+    (tmp_path / name).touch()
+    with pytest.raises(ValueError, match=f"tdfunc.freeze.*{recipe}"):
+        tdfunc.load(tmp_path / name)
+
+
+@pytest.mark.parametrize("name", ["last.ckpt", "pytorch_model.bin"])
+def test_training_resumes_from_a_checkpoint_of_torchs(name, tmp_path):
+    def start():
+        model = torch.nn.Linear(2, 1)
+        optimizer = torch.optim.Adam([torch.zeros(1, requires_grad=True), *model.parameters()], lr=0.1)
+        return model, optimizer, torch.optim.lr_scheduler.MultiStepLR(optimizer, [3])
+
+    def train(model, optimizer, schedule):
+        for _ in range(2):
+            optimizer.zero_grad()
+            model(X.T).square().sum().backward()
+            optimizer.step()
+            schedule.step()
+        return model.state_dict()
+
+    train(*(first := start()))
+    torch.save({"parts": [part.state_dict() for part in first]}, tmp_path / name)
+    for part, state in zip(second := start(), tdfunc.load(tmp_path / name).to_dict()["parts"], strict=True):
+        part.load_state_dict(state)
+    torch.testing.assert_close(train(*second), train(*first), rtol=0, atol=0)
 
 
 def test_a_training_checkpoint_of_torchs(tmp_path):
@@ -163,14 +220,11 @@ def test_a_file_that_was_cut_short_is_named(suffix, kept, tmp_path):
         tdfunc.load(path)
 
 
-def test_save_to_another_formats_name_makes_a_store_and_warns(tmp_path):
-    with pytest.warns(UserWarning, match="tdfunc.export"):
-        tdfunc.save(documents([0]), tmp_path / "t.parquet")
-    assert_close(tdfunc.load(tmp_path / "t.parquet"), documents([0]))
-    with pytest.raises(IsADirectoryError):
-        tdfunc.export(documents([0]), tmp_path / "t.parquet")
-    with pytest.raises(ValueError, match=".safetensors, .parquet"):
-        tdfunc.export(documents([0]), tmp_path / "t.csv")
+@pytest.mark.parametrize("name", ["t.parquet", "t.safetensors", "t.PT"])
+def test_save_to_another_formats_name_is_refused(name, tmp_path):
+    with pytest.raises(ValueError, match="tdfunc.export"):
+        tdfunc.save(documents([0]), tmp_path / name)
+    assert not list(tmp_path.iterdir())
 
 
 def write(name, path, value, size=2):
@@ -244,7 +298,7 @@ def test_a_file_that_is_replaced_while_it_loads_gives_one_version(suffix, tmp_pa
         tensors = {"a": X * n, "b": X * n}
         if suffix == ".tdz":
             return as_archive(node([], tensors), tmp_path).rename(tmp_path / "t.tdz")
-        tdfunc.save(tensors, tmp_path / "t.safetensors")
+        tdfunc.export(tensors, tmp_path / "t.safetensors")
 
     tensor = OpenFile.tensor
     version(1)
@@ -255,7 +309,7 @@ def test_a_file_that_is_replaced_while_it_loads_gives_one_version(suffix, tmp_pa
 def test_sound_safetensors_are_not_called_damaged(tmp_path, monkeypatch):
     path, bits = tmp_path / "t.safetensors", torch.arange(6, dtype=torch.uint8).view(2, 3)
     safetensors.torch.save_file({"w": bits.view(torch.float4_e2m1fn_x2)}, path, {"card": "x" * (33 << 20)})
-    tdfunc.save(tdfunc.load(path), path)
+    tdfunc.export(tdfunc.load(path), path)
     assert safetensors.torch.load_file(path)["w"].view(torch.uint8).equal(bits)
     header = json.dumps({"w": {"dtype": "F6_E2M3", "shape": [4], "data_offsets": [0, 3]}}).encode()
     path.write_bytes(len(header).to_bytes(8, "little") + header + b"abc")

@@ -38,7 +38,9 @@ ARRAYS = {
     "list of text": (pa.array([["a"], [], ["b", "c"]]), NonTensorStack),
     "fixed": (pa.array([[1, 2], [3, 4], [5, 6]], pa.list_(pa.int32(), 2)), torch.Tensor),
     "struct": (pa.array([{"x": i, "y": {"s": str(i)}} for i in range(3)]), tdfunc.FrozenTensorDict),
-    "struct with gaps": (pa.array([{"x": 1}, None, {"x": 3}]), NonTensorStack),
+    "missing list": (pa.array([[1], None, []]), Ragged),
+    "text with gaps": (pa.array([None, "ÿ", None]), NonTensorStack),
+    "time of day": (pa.array([MOMENT.time(), None, datetime.time()]), NonTensorStack),
 }
 
 
@@ -62,15 +64,19 @@ def test_freeze_undoes_to_arrow_and_to_pandas(tree):
         assert_close(freeze(table, tree.batch_size).flatten_keys(), tree.flatten_keys(), rtol=0, atol=0)
 
 
-def test_numbers_are_shared_unless_their_memory_is_read_only(tmp_path):
-    values = np.arange(4)
-    table, frame = pa.table({"x": values}), pd.DataFrame({"x": values}, copy=False)
-    for source in (table, frame, freeze({"x": values}, [4]).to_arrow()):
-        assert freeze(source)["x"].data_ptr() == values.ctypes.data
-    with pa.ipc.new_file(tmp_path / "t.arrow", table.schema) as file:
-        file.write(table)
-    mapped = pa.ipc.open_file(pa.memory_map(str(tmp_path / "t.arrow"))).read_all()
-    assert TensorDict(mapped).add_(1)["x"].tolist() == [1, 2, 3, 4] and mapped.equals(table)
+def test_a_write_into_a_tree_reaches_neither_its_table_nor_another_column():
+    values = np.arange(2)
+    for source in (pa.table({"x": values, "y": values}), pd.DataFrame({"x": values, "y": values}, copy=False)):
+        tree = TensorDict(source)
+        tree["x"].add_(1)
+        assert tree["y"].tolist() == values.tolist() == [0, 1]
+
+
+def test_a_missing_struct_or_list_of_fixed_size_has_gaps_in_all_its_parts():
+    fixed = pa.array([None, [1, 2], None], pa.list_(pa.int8(), 2))
+    tree = freeze(pa.table({"s": [None, {"n": 1, "x": 0.5}, None], "fixed": fixed}).slice(1))
+    assert tree["s", "n"].tolist() == [1, None] and tree["s", "x"].isnan().tolist() == [False, True]
+    assert tree["fixed"].tolist() == [[1, 2], [None, None]]
 
 
 def test_arrows_own_tensors_keep_their_shape():

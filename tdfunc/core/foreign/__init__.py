@@ -1,4 +1,4 @@
-"""The tables and columns of other libraries: pandas, Arrow, Hugging Face datasets and h5py.
+"""The tables and columns of other libraries: pandas, Arrow, Hugging Face datasets, h5py and masked arrays.
 
 None of them is imported here before a user hands over one of its objects.
 """
@@ -6,10 +6,14 @@ None of them is imported here before a user hands over one of its objects.
 import sys
 from typing import Any
 
+import numpy as np
+import torch
+
 from tdfunc._extras import require
-from tdfunc.core.foreign.from_arrow import from_arrow
+from tdfunc.core.foreign.from_arrow import from_arrow, from_table
 from tdfunc.core.foreign.from_hdf5 import from_hdf5
 from tdfunc.core.foreign.from_pandas import from_frame, from_series
+from tdfunc.leaves.column import column, with_gaps
 from tdfunc.typing import Shape
 
 _LIBRARIES = frozenset({"pandas", "pyarrow", "datasets", "h5py", "polars"})
@@ -23,6 +27,8 @@ def _is(value: object, module: str, *classes: str) -> bool:
 
 def is_foreign(value: object) -> bool:
     """Whether `value` is a table or a column that `read_foreign` takes."""
+    if isinstance(value, np.ndarray):
+        return _is(value, "numpy.ma", "MaskedArray")
     if not any([cls.__module__.partition(".")[0] in _LIBRARIES for cls in type(value).__mro__]):
         return False
     return (
@@ -46,15 +52,28 @@ def _dataset_table(dataset: Any, columns: list[str] | None = None) -> Any:
     return dataset.with_format("arrow", columns or (None if shown["output_all_columns"] else shown["columns"]))[:]
 
 
-def _dataset_column(column: Any) -> Any:
+def _dataset_column(shown: Any) -> Any:
     """A Hugging Face column as an Arrow one. Its source is a dataset, or a column of structs."""
-    if _is(column.source, "datasets.arrow_dataset", "Column"):
-        return _dataset_column(column.source).combine_chunks().field(column.column_name)
-    return _dataset_table(column.source, [column.column_name]).column(column.column_name)
+    if _is(shown.source, "datasets.arrow_dataset", "Column"):
+        structs = _dataset_column(shown.source)
+        return structs.flatten()[structs.type.get_field_index(shown.column_name)]  # `field` would ignore the gaps
+    return _dataset_table(shown.source, [shown.column_name]).column(shown.column_name)
+
+
+def _from_masked(array: Any) -> Any:
+    """What is masked becomes a gap."""
+    if array.dtype.names:
+        return {name: _from_masked(array[name]) for name in array.dtype.names}
+    if array.dtype.kind not in "biufc":
+        return column(array)
+    values = np.array(array.data, array.dtype.newbyteorder("="), order="C")
+    return with_gaps(torch.from_numpy(values), torch.from_numpy(np.ma.getmaskarray(array).copy()))
 
 
 def read_foreign(value: Any) -> tuple[Any, Shape]:
     """A table as a dict, or a column as an array or a leaf, and the batch size that a table has of itself."""
+    if isinstance(value, np.ndarray):
+        return _from_masked(value), ()
     if _is(value, "h5py", "Group", "Dataset"):
         return from_hdf5(value), ()
     if _is(value, "pandas", "DataFrame"):
@@ -67,4 +86,4 @@ def read_foreign(value: Any) -> tuple[Any, Shape]:
         value = value.to_arrow()
     elif not _is(value, "pyarrow", "Table", "RecordBatch", "Array", "ChunkedArray"):
         return from_series(require("pandas", "pandas").Series(value, copy=False)), (len(value),)
-    return from_arrow(value), (len(value),)
+    return (from_table if _is(value, "pyarrow", "Table", "RecordBatch") else from_arrow)(value), (len(value),)

@@ -1,6 +1,7 @@
 """Arrow tables and arrays as the entries of a tree."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,18 @@ from torch import Tensor
 from tdfunc._extras import require
 from tdfunc.errors import KeyMismatchError, blame
 from tdfunc.leaves.blocks import FlatTable
-from tdfunc.leaves.coded import Table
-from tdfunc.leaves.column import Column
+from tdfunc.leaves.coded import GAP_TEXT, Table
+from tdfunc.leaves.column import Column, TypedColumn, with_gaps
+from tdfunc.leaves.column_types import Categories, Times
 from tdfunc.leaves.entry import move
-from tdfunc.leaves.ragged import Ragged
+from tdfunc.leaves.flat_rows import is_whole_numbers, rows_from_flat
+from tdfunc.leaves.segments import offsets_of
 from tdfunc.typing import Shape
+
+#: The name that Arrow gives to a level of a pandas index that has none. A tree has it under the same key.
+UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
+#: The dtypes of pandas' integers and booleans that may have gaps.
+_NULLABLE = re.compile(r"U?Int\d+|boolean|(u?int\d+|bool)\[pyarrow\]")
 
 
 def check_distinct(names: Iterable[object]) -> None:
@@ -26,34 +34,61 @@ def check_distinct(names: Iterable[object]) -> None:
         seen.add(name)
 
 
-def _fields(names: list[str], arrays: Iterable[Any]) -> dict[str, Any]:
+def _fields(names: list[str], arrays: Iterable[Any], nullable: Collection[str] = ()) -> dict[str, Any]:
     check_distinct(names)
     entries = {}
     for name, array in zip(names, arrays, strict=True):
         try:
-            entries[name] = from_arrow(array)
+            entries[name] = from_arrow(array, name in nullable)
         except Exception as error:
             blame(error, name)
             raise
     return entries
 
 
-def _numbers(array: Any) -> Tensor:
-    """The same memory if it may be written, which a mapped file may not."""
-    values, buffer = array.to_numpy(zero_copy_only=False), array.buffers()[1]
-    if len(values) and values.dtype != bool and buffer.is_mutable:
-        return torch.from_numpy(np.frombuffer(buffer, values.dtype, len(values), array.offset * values.itemsize))
-    return torch.from_numpy(values.copy())
+def _gaps(array: Any) -> Tensor:
+    return torch.from_numpy(array.is_null().to_numpy(zero_copy_only=False))
+
+
+def _filled(array: Any, pa: Any) -> Tensor:
+    """A copy of numbers, with NaN or zeros in the gaps. Arrow's memory may be that of other columns too."""
+    if array.null_count and not pa.types.is_floating(array.type):
+        array = array.fill_null(pa.scalar(0).cast(array.type))
+    return torch.from_numpy(array.to_numpy(zero_copy_only=False, writable=True))
 
 
 def _strings(array: Any, pa: Any) -> Column:
     if not len(array):
         return Column._from_flat([], (0,))
-    array = array.cast(pa.large_string())
-    _, ends, text = array.buffers()
-    offsets = np.frombuffer(ends, np.int64, len(array) + 1, 8 * array.offset)
+    _, ends, text = array.cast(pa.large_binary()).fill_null(GAP_TEXT).buffers() if array.null_count else array.buffers()
+    offsets = np.frombuffer(ends, np.int64, len(array) + 1, 0 if array.null_count else 8 * array.offset)
     utf8 = np.frombuffer(text or b"", np.uint8)[offsets[0] : offsets[-1]].copy()
     return Column._of(torch.arange(len(array), device="cpu"), Table((), (utf8, offsets - offsets[0])))
+
+
+def _times(array: Any, pa: Any) -> TypedColumn:
+    kind, types = array.type, pa.types
+    if types.is_date(kind):
+        array, times = array.cast(pa.date32()), Times("date", "D")
+    elif types.is_timestamp(kind):
+        times = Times("timestamp", kind.unit, kind.tz or "")
+    else:
+        times = Times("time" if types.is_time(kind) else "duration", kind.unit)
+    counts = _filled(array.view(pa.int32() if array.type.bit_width == 32 else pa.int64()), pa).long()
+    return TypedColumn._from_codes(counts, _gaps(array), times)
+
+
+def _categories(array: Any, pa: Any) -> TypedColumn:
+    """Unlike categories, the values in Arrow's dictionary may repeat or be missing."""
+    values = array.dictionary
+    if values.null_count or (not isinstance(values.type, pa.BaseExtensionType) and len(values.unique()) < len(values)):
+        distinct = values.dictionary_encode()
+        indices, values = distinct.indices.take(array.indices), distinct.dictionary
+    else:
+        indices = array.indices
+    labels = from_arrow(values, nullable=True)
+    labels = labels if isinstance(labels, Column) else Column._from_flat(values.to_pylist(), (len(values),))
+    return TypedColumn._from_codes(_filled(indices, pa).long(), _gaps(indices), Categories(labels, array.type.ordered))
 
 
 def _unflattened(entry: Any, shape: Shape) -> Any:
@@ -63,24 +98,50 @@ def _unflattened(entry: Any, shape: Shape) -> Any:
     return move(entry, lambda x: x.reshape(shape + x.shape[1:]), (len(entry),), shape)
 
 
-def _shaped(array: Any, pa: Any) -> Any:
-    """An extension type that declares one shape for all rows: Arrow's own tensors, or Hugging Face's `Array2D`."""
-    shape, values = tuple(array.type.shape), array.storage
-    order = getattr(array.type, "permutation", None)
-    while pa.types.is_nested(values.type):
-        values = values.flatten()
-    entry = _unflattened(from_arrow(values), (len(array), *shape))
-    return entry.permute(0, *[dim + 1 for dim in order]) if order and isinstance(entry, Tensor) else entry
+def _items(array: Any, size: int, pa: Any) -> Any:
+    """The items of lists that all have this size. Those of a missing list are missing."""
+    if not array.null_count:
+        return array.flatten()
+    gaps = _gaps(array).numpy().repeat(size)
+    return array.flatten().take(pa.array((~gaps).cumsum() - 1, mask=gaps))
+
+
+def _extension(array: Any, pa: Any) -> Any:
+    """Tensors of one shape, as Arrow and Hugging Face declare them, and pandas' periods. The rest are Python values."""
+    kind, rows = array.type, (len(array),)
+    if None not in getattr(kind, "shape", [None]):
+        values, order = array.storage, getattr(kind, "permutation", None)
+        for size in [kind.storage_type.list_size] if pa.types.is_fixed_size_list(values.type) else kind.shape:
+            values = _items(values, size, pa)
+        entry = _unflattened(from_arrow(values), (*rows, *kind.shape))
+        return move(entry, lambda x: x.permute(0, *[dim + 1 for dim in order]), rows, rows) if order else entry
+    if kind.extension_name == "pandas.period":
+        return TypedColumn._from_codes(_filled(array.storage, pa), _gaps(array), Times("period", kind.freq))
+    if kind.extension_name.startswith("pandas."):  # Arrow would give an interval as a dict
+        series = array.to_pandas()
+        return Column._from_flat(list(series.astype(object).where(series.notna(), None)), rows)
+    return Column._from_flat(array.to_pylist(), rows)
+
+
+def _lists(array: Any, pa: Any) -> Any:
+    inner = array.type.value_type
+    while pa.types.is_fixed_size_list(inner):
+        inner = inner.value_type
+    if not _is_numeric(inner, pa.types) or not isinstance(values := from_arrow(array.flatten()), Tensor):
+        return Column._from_flat(array.to_pylist(), (len(array),))
+    offsets = offsets_of(_filled(array.value_lengths(), pa).long())
+    return rows_from_flat(FlatTable(values, offsets), (len(array),), _gaps(array))
 
 
 def _whole(chunks: Any, pa: Any) -> Any:
-    """One array. Strings and lists get 64-bit offsets, since all chunks together may be too long for 32 bits."""
+    """One array. Offsets and indices get 64 bits, since all chunks together may be too many for fewer."""
+    kind = chunks.type
     if chunks.num_chunks == 1:
         return chunks.chunk(0)
-    if pa.types.is_string(chunks.type):
+    if pa.types.is_string(kind):
         chunks = chunks.cast(pa.large_string())
-    elif pa.types.is_list(chunks.type):
-        chunks = chunks.cast(pa.large_list(chunks.type.value_type))
+    elif pa.types.is_list(kind):
+        chunks = chunks.cast(pa.large_list(kind.value_type))
     return chunks.combine_chunks()
 
 
@@ -88,40 +149,66 @@ def _is_numeric(kind: Any, types: Any) -> bool:
     return bool(types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind))
 
 
-def from_arrow(array: Any) -> Any:
-    """A table or struct as a dict, numbers as a tensor, lists of numbers as ragged rows, and the rest as a column."""
+def from_arrow(array: Any, nullable: bool = False) -> Any:
+    """An array as an entry, or a struct as a dict of them. docs/datasets.md has the rules in a table.
+
+    Arrow's types do not say whether integers may have gaps. They are a tensor unless they have one or are `nullable`.
+    """
     pa = require("pyarrow", "arrow")
-    types = pa.types
-    if isinstance(array, (pa.Table, pa.RecordBatch)):
-        return _fields(array.schema.names, array.columns)
+    kind, types = array.type, pa.types
     if isinstance(array, pa.ChunkedArray):
+        if types.is_dictionary(kind) and array.num_chunks > 1:  # each chunk has categories of its own
+            parts = [_categories(chunk, pa) for chunk in array.chunks]
+            return parts[0]._join(parts, lambda codes: torch.cat(list(codes)))
         array = _whole(array, pa)
-    if types.is_dictionary(array.type):
-        array = array.dictionary_decode()
-    if array.type == pa.time64("ns"):
-        array = array.cast(pa.time64("us"))  # raises, where Python's `time` would silently drop the nanoseconds
-    kind = array.type
-    if getattr(kind, "extension_name", "").startswith("pandas."):  # Arrow would give a period as its serial number
-        series = array.to_pandas()
-        return Column._from_flat(list(series.astype(object).where(series.notna(), None)), (len(array),))
-    if array.null_count:
-        pass  # a gap is no number, and NaN in its place would round large integers
-    elif isinstance(kind, pa.BaseExtensionType):
-        if None not in getattr(kind, "shape", [None]):
-            return _shaped(array, pa)
-    elif _is_numeric(kind, types):
-        return _numbers(array)
-    elif types.is_string(kind) or types.is_large_string(kind):
-        return _strings(array, pa)
-    elif types.is_struct(kind):
+    if isinstance(kind, pa.BaseExtensionType):
+        return _extension(array, pa)
+    if types.is_dictionary(kind):
+        return _categories(array, pa)
+    if types.is_run_end_encoded(kind):
+        return from_arrow(require("pyarrow.compute", "arrow").run_end_decode(array), nullable)
+    if _is_numeric(kind, types):
+        return with_gaps(_filled(array, pa), _gaps(array)) if nullable or array.null_count else _filled(array, pa)
+    if types.is_string(kind) or types.is_large_string(kind) or types.is_string_view(kind):
+        return _strings(array.cast(pa.large_string()), pa)
+    if types.is_temporal(kind) and not types.is_interval(kind):
+        return _times(array, pa)
+    if types.is_struct(kind):
         return _fields([field.name for field in kind], array.flatten())
-    elif types.is_fixed_size_list(kind):
-        return _unflattened(from_arrow(array.flatten()), (len(array), kind.list_size))
-    elif types.is_list(kind) or types.is_large_list(kind):
-        inner = kind.value_type
-        while types.is_fixed_size_list(inner):
-            inner = inner.value_type
-        if _is_numeric(inner, types) and isinstance(values := from_arrow(array.flatten()), Tensor):
-            offsets = array.offsets.to_numpy().astype(np.int64) if len(array) else np.zeros(1, np.int64)
-            return Ragged._from_flat(FlatTable(values, torch.from_numpy(offsets - offsets[0])), (len(array),))
+    if types.is_fixed_size_list(kind):
+        return _unflattened(from_arrow(_items(array, kind.list_size, pa)), (len(array), kind.list_size))
+    if types.is_list(kind) or types.is_large_list(kind) or types.is_list_view(kind) or types.is_large_list_view(kind):
+        return _lists(array, pa)
     return Column._from_flat(array.to_pylist(), (len(array),))
+
+
+def as_index(entry: Any) -> Any:
+    """An index without a name, as a column. It tells which row is which, so arithmetic and `ravel` pass over it."""
+    if is_whole_numbers(entry):
+        entry = TypedColumn._from_numbers(entry)
+    if isinstance(entry, Tensor):
+        return Column._from_flat(entry.tolist(), (len(entry),))
+    return entry._with(entry._codes, entry._type.but(index=True)) if getattr(entry, "_has_numbers", False) else entry
+
+
+def with_range_index(table: Any) -> Any:
+    """A table with a column for a pandas index that is a named range, of which Arrow keeps only the bounds."""
+    for index in (table.schema.pandas_metadata or {}).get("index_columns", ()):
+        if isinstance(index, dict) and index["name"] is not None and str(index["name"]) not in table.column_names:
+            if len(range(index["start"], index["stop"], index["step"])) != table.num_rows:
+                raise ValueError(
+                    f"the index {index['name']!r} is known only as a range, and the table no longer has those rows. "
+                    "Make it a column with reset_index() in pandas, or drop it with table.replace_schema_metadata()."
+                )
+            numbers = require("pyarrow", "arrow").array(np.arange(index["start"], index["stop"], index["step"]))
+            table = table.add_column(0, str(index["name"]), numbers)
+    return table
+
+
+def from_table(table: Any) -> dict[str, Any]:
+    """The columns of a table. If pandas made it, its metadata tells which are nullable, and which are the index."""
+    table, by_pandas = with_range_index(table), table.schema.pandas_metadata or {}
+    dtypes = {each.get("field_name"): str(each["numpy_type"]) for each in by_pandas.get("columns", ())}
+    nullable = [name for name, dtype in dtypes.items() if _NULLABLE.fullmatch(dtype)]
+    entries = _fields(table.schema.names, table.columns, nullable)
+    return {key: as_index(e) if by_pandas and UNNAMED_INDEX.fullmatch(key) else e for key, e in entries.items()}

@@ -1,17 +1,19 @@
-"""pandas' frames and series as the entries of a tree. Rows are taken by position, whatever the index says."""
+"""pandas' frames and series as the entries of a tree."""
 
 import contextlib
+import datetime
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from tdfunc._extras import require
-from tdfunc.core.foreign.from_arrow import check_distinct, from_arrow
+from tdfunc.core.foreign.from_arrow import as_index, check_distinct, from_arrow
 from tdfunc.errors import blame
 from tdfunc.keys import unravel_key
-from tdfunc.leaves.column import Column
-from tdfunc.leaves.flat_rows import ragged
+from tdfunc.leaves.column import Column, TypedColumn
+from tdfunc.leaves.flat_rows import end_to_end, ragged, rows_from_flat
 from tdfunc.leaves.ragged import Ragged
 
 
@@ -31,31 +33,37 @@ def _objects(values: list[Any], pa: Any) -> Any:
 
     Arrow's own guess is not trusted beyond numbers: in a list it turns a time into a date, or text into bytes.
     """
-    kinds = set(map(type, values))
-    kind = kinds.pop() if len(kinds) == 1 else object
+    present = [value for value in values if value is not None]
+    kinds = set(map(type, present))
+    kind = kinds.pop() if len(kinds) == 1 else float if kinds == {int, float} else object
     with contextlib.suppress(pa.ArrowException, OverflowError, TypeError, ValueError):
-        if issubclass(kind, (Tensor, np.ndarray)) and len({row.dtype for row in values if len(row)}) <= 1:
-            return ragged(values)
-        if issubclass(kind, (int, float, str, np.generic)):
+        if issubclass(kind, (Tensor, np.ndarray)) and len({row.dtype for row in present if len(row)}) <= 1:
+            rows = ragged([present[0][:0] if row is None else row for row in values])
+            gaps = torch.tensor([row is None for row in values], device="cpu")
+            return rows_from_flat(end_to_end(rows), (len(values),), gaps)
+        if issubclass(kind, (int, float, str, np.generic)) or kind is datetime.date:
             return from_arrow(pa.array(values))
         if kind is list and isinstance(rows := from_arrow(pa.array(values)), Ragged):
             return rows
-    if kind is dict and all([row.keys() == values[0].keys() for row in values]) and set(map(type, values[0])) == {str}:
-        return {key: _objects([row[key] for row in values], pa) for key in values[0]}
+    if kind is dict and all([row.keys() == present[0].keys() for row in present]):
+        if set(map(type, present[0])) == {str}:
+            return {key: _objects([row and row[key] for row in values], pa) for key in present[0]}
     return Column._from_flat([_without_arrays(value, pa) for value in values], (len(values),))
 
 
 def from_series(series: Any) -> Any:
-    """A series as an array or a leaf. NumPy's floats keep their NaNs, while other gaps make a column with `None`."""
+    """A copy of the values of a series, in their order, as an array or a leaf."""
     if isinstance(series.dtype, np.dtype) and series.dtype.kind in "biufc":
-        values = series.to_numpy().view()
-        with contextlib.suppress(ValueError):  # pandas hands out a read-only view even of memory that is writable
-            values.flags.writeable = True
-        return values
-    pa = require("pyarrow", "pandas")
+        return series.to_numpy(copy=True)  # its memory may be that of other columns and frames too
+    pa, pandas = require("pyarrow", "pandas"), require("pandas", "pandas")
+    if isinstance(series.dtype, pandas.SparseDtype):
+        return from_series(series.sparse.to_dense())
     if series.dtype != object:
         with contextlib.suppress(pa.ArrowException, TypeError):
-            return from_arrow(pa.array(series))
+            entry = from_arrow(pa.array(series), nullable=True)
+            if isinstance(entry, TypedColumn) and isinstance(series.dtype, pandas.ArrowDtype):
+                return entry._with(entry._codes, entry._type.but(arrow=True))
+            return entry
     return _objects(
         [None if gap else value for gap, value in zip(series.isna(), series.astype(object), strict=True)], pa
     )
@@ -67,20 +75,37 @@ def _key(label: object) -> tuple[str, ...]:
     return tuple([str(part) for part in parts if part != ""]) or ("",)
 
 
+def _index_columns(frame: Any) -> dict[str, Any]:
+    """The levels of a frame's index, unless they only count the rows or repeat a column."""
+    index, pandas = frame.index, require("pandas", "pandas")
+    if index.names == [None] and (isinstance(index, pandas.RangeIndex) or _counts_rows(index)):
+        return {}
+    levels = [index.get_level_values(i) for i in range(index.nlevels)]
+    return {
+        f"__index_level_{i}__" if level.name is None else level.name: level.to_series()
+        for i, level in enumerate(levels)
+        if level.name not in frame.columns or not level.to_series(index).equals(frame[level.name])
+    }
+
+
+def _counts_rows(index: Any) -> bool:
+    return bool(index.dtype == np.int64 and np.array_equal(index, np.arange(len(index))))
+
+
 def from_frame(frame: Any) -> dict[tuple[str, ...], Any]:
-    """The columns of a frame, after the levels of its index that have a name and do not just repeat a column."""
-    levels = [frame.index.get_level_values(i) for i, name in enumerate(frame.index.names) if name is not None]
-    columns = [
-        (level.name, level.to_series())
-        for level in levels
-        if level.name not in frame.columns or not level.to_series(frame.index).equals(frame[level.name])
-    ] + list(frame.items())
+    """The columns of a frame, after the levels of its index."""
+    check_distinct([name for name in frame.index.names if name is not None])
+    index = _index_columns(frame)
+    columns = [*index.items(), *frame.items()]
     check_distinct([unravel_key(_key(label)) for label, _ in columns])
     entries = {}
     for label, series in columns:
         try:
-            entries[_key(label)] = from_series(series)
+            entry = from_series(series)
         except Exception as error:
             blame(error, *_key(label))
             raise
+        if label in index and series.name is None:
+            entry = as_index(torch.from_numpy(entry) if isinstance(entry, np.ndarray) else entry)
+        entries[_key(label)] = entry
     return entries

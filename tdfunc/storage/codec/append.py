@@ -1,15 +1,20 @@
 """Fitting a batch to the rows that a store has, so that the store holds what `cat` of the two would."""
 
+import math
 from collections.abc import Callable, Collection
 from typing import Any
 
+from torch import Tensor
+
 from tdfunc.core.batch import lead_shape
+from tdfunc.core.foreign.from_arrow import UNNAMED_INDEX
 from tdfunc.core.node import Node
 from tdfunc.core.traverse import batch_of, entries_of
 from tdfunc.errors import KeyMismatchError, MismatchError, blame
-from tdfunc.leaves.column import Column
+from tdfunc.leaves.column import Column, TypedColumn, as_type, in_one_type, listed_numbers
+from tdfunc.leaves.column_types import Categories
 from tdfunc.leaves.constant import Constant, UnbatchedTensor, same_value
-from tdfunc.leaves.flat_rows import cast_exactly, even_rows, flat_kind, listed_rows
+from tdfunc.leaves.flat_rows import cast_exactly, even_rows, flat_kind, is_whole_numbers, listed_rows
 from tdfunc.leaves.ragged import Ragged, as_ragged, is_dense, is_jagged, jagged_to_ragged
 from tdfunc.storage.codec.arrays import array_of, dtype_name, dtype_named
 from tdfunc.storage.codec.columns import RaggedSegments, TextSegments
@@ -17,7 +22,13 @@ from tdfunc.storage.codec.descriptions import Description, arrays_in, describe_n
 from tdfunc.storage.codec.encode import Encoder
 from tdfunc.typing import Shape
 
-_STORED_KINDS = {"tree": "a tree", "tensor": "a tensor", "constant": "a Python value", "column": "Python values"}
+_STORED_KINDS = {
+    "tree": "a tree",
+    "tensor": "a tensor",
+    "constant": "a Python value",
+    "column": "Python values",
+    "typed": "a column of numbers, times or categories",
+}
 
 
 def _unfit(given: str, stored: str, remedy: str = "Convert it") -> MismatchError:
@@ -27,10 +38,10 @@ def _unfit(given: str, stored: str, remedy: str = "Convert it") -> MismatchError
 def _other_kind(entry: Any, old: Description) -> MismatchError:
     kinds = [(Node, "a tree"), (Ragged, "ragged rows"), ((Column, Constant), "Python values")]
     given = next((name for cls, name in kinds if isinstance(entry, cls)), "a tensor")  # type: ignore[arg-type]
+    given = f"a column of {entry._type}" if isinstance(entry, TypedColumn) else given
     stored = _STORED_KINDS.get(old["kind"], "ragged rows")
     if "Python values" in (given, stored):
-        remedy = "Numbers or lists with gaps are Python values: fill the gaps, or use tdfunc.column in every batch"
-        return _unfit(given, stored, remedy)
+        return _unfit(given, stored, "Convert it, or give this key as tdfunc.column in every batch")
     return _unfit(given, stored)
 
 
@@ -70,6 +81,11 @@ class Appender(Encoder):
         if batch_of(node)[1:] != stored[1:]:
             raise _unfit(f"the batch size {list(batch_of(node))}", str(list(stored)), "Only the first dim may differ")
         if entries.keys() != old["entries"].keys():
+            if all(map(UNNAMED_INDEX.fullmatch, entries.keys() ^ old["entries"].keys())):
+                raise KeyMismatchError(
+                    "of the batch and the store, only one has a pandas index that is more than a range. Call "
+                    "reset_index(drop=True) on every frame, or give every index a name."
+                )
             sides = [("lacks", old["entries"], entries), ("also has", entries, old["entries"])]
             told = [f"{verb} {keys[:10]}" for verb, a, b in sides if (keys := [key for key in a if key not in b])]
             raise KeyMismatchError(
@@ -102,6 +118,15 @@ class Appender(Encoder):
             return self._values_onto(entry, old, lead, stored)
         if old["kind"] == "column" and not stored[0]:  # an empty list tells nothing of what is to come
             return self.entry(entry, None, depth)
+        if old["kind"] == "tensor" and isinstance(entry, Column):
+            numbers = listed_numbers(entry, dtype_named(old["dtype"]))
+            entry = entry if numbers is None else numbers
+        if old["kind"] == "typed":
+            return self._typed_onto(entry, self.decode(old), lead, None if self._is_fixed(old) else old)
+        if (before := self._with_room_for_gaps(entry, old)) is not None:
+            if isinstance(before, TypedColumn):
+                return self._typed_onto(entry, before, lead, None)
+            old = self.entry(before)
         if old["kind"] == "column" and isinstance(entry, (Constant, Column)):
             return self._values_onto(entry, old, lead, tuple(old["codes"]["shape"]))
         if old["kind"] == "tensor" and is_dense(entry):
@@ -113,6 +138,8 @@ class Appender(Encoder):
             old = self._as_rows(entry, old, stored)
         elif self._is_fixed(old) or (old["kind"] == "ragged" and "order" not in old) or self._has_gap(old):
             old = self.entry(self.decode(old), None, depth)
+        if old["kind"] == "rows" and isinstance(entry, Ragged) and any([row is None for row, _ in entry._samples()]):
+            old = self._blocks(self.decode(old), depth)  # one buffer has no place for an absent row
         if old["kind"] == "ragged":
             return self._blocks_onto(entry, old, lead, depth)
         return self._rows_onto(entry, old, lead)
@@ -123,6 +150,42 @@ class Appender(Encoder):
     def _has_gap(self, old: Description) -> bool:
         """Whether the values of a jagged tensor go on after its last row, as version 1 allows."""
         return old["kind"] == "jagged" and int(self.decode(old).offsets()[-1]) != old["values"]["shape"][old["dim"] - 1]
+
+    def _with_room_for_gaps(self, entry: Any, old: Description) -> Tensor | Column | None:
+        """The stored rows in another kind, if only gaps set them apart from the batch."""
+        if old["kind"] == "tensor" and isinstance(entry, TypedColumn) and entry._has_numbers:
+            before = self.decode(old)
+            return TypedColumn._from_numbers(before) if is_whole_numbers(before) else None
+        if old["kind"] == "column" and is_dense(entry):
+            return listed_numbers(self.decode(old), entry.dtype)
+        if old["kind"] == "column" and isinstance(entry, TypedColumn):
+            shape = tuple(old["codes"]["shape"])
+            may_be_gaps = old["text"]["shape"][0] == math.prod(shape)  # each takes one byte
+            return entry._blank(shape) if may_be_gaps and self.decode(old).isna().all() else None
+        return None
+
+    def _typed_onto(self, entry: Any, before: TypedColumn, lead: Shape, old: Description | None) -> Description:
+        """Continue the rows `before`, which are written anew if they have no `old` files, or their codes change."""
+        if isinstance(entry, Constant):
+            entry = _spread(entry, lead + before.shape[len(lead) :])
+        elif is_whole_numbers(entry):
+            entry = TypedColumn._from_numbers(entry)
+        if not isinstance(entry, Column):
+            raise _other_kind(entry, {"kind": "typed"})
+        if entry.shape[1:] != before.shape[1:]:
+            raise _unfit(f"a column of shape {list(entry.shape)}", str(list(before.shape)), "Reshape it")
+        try:
+            batch = as_type(entry, before._type)
+        except MismatchError:
+            batch = in_one_type([before[:0] if before._is(Categories) else before, entry])[1]
+        if old is None or batch._type != before._type:
+            if old is not None and batch._is(Categories) and not batch._type.ordered:  # the new ones come last
+                known = len(before._type.labels)
+                added = batch._type.labels[known:]
+                old = old | {"categories": self._leaf(added, old["categories"], (len(added),), (known,), 1)}
+            else:
+                old = self.entry(as_type(before, batch._type))
+        return old | {"codes": self._array(array_of(batch._readable()), old, "codes")}
 
     def _values_onto(self, entry: Any, old: Description, lead: Shape, stored: Shape) -> Description:
         """A stored constant first becomes a column, and stored strings become JSON when other values arrive."""

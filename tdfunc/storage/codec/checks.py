@@ -1,9 +1,10 @@
 """Reading descriptions that may be damaged: the limits, typed fields, and errors that name the file."""
 
+import contextlib
 import gc
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from tdfunc.core.batch import as_names, lead_shape
@@ -30,6 +31,22 @@ def damaged(file: str, problem: str) -> StoreError:
     return StoreError(f"{file} is damaged: {problem.rstrip('.')}. Restore it from a copy, or save the tree again.")
 
 
+def unreadable(file: str, problem: str) -> StoreError:
+    """The error for another program's file, whose library does not tell damage from a form that it does not know."""
+    return StoreError(f"{file} cannot be read: {problem[:500].rstrip('.')}.")
+
+
+@contextlib.contextmanager
+def converting(file: str) -> Iterator[None]:
+    """A block that turns what was read from a sound file into a tree, which may have no place for some of it."""
+    try:
+        yield
+    except StoreError:
+        raise
+    except _MISREADINGS as error:
+        raise unreadable(file, str(error)) from error
+
+
 class reading:
     """A block that blames `file` for whatever goes wrong while its contents are interpreted."""
 
@@ -43,7 +60,7 @@ class reading:
         if isinstance(error, RecursionError):
             raise damaged(self.file, "it nests too deeply") from None
         if isinstance(error, UnsupportedError):
-            raise StoreError(f"{self.file} cannot be read: {str(error).rstrip('.')}.") from None
+            raise unreadable(self.file, str(error)) from None
         if isinstance(error, _MISREADINGS) and not isinstance(error, StoreError):
             raise damaged(self.file, str(error)[:500]) from error
 

@@ -9,49 +9,109 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tdfunc._torch import transform_level
 from tdfunc.leaves.blocks import ROW_BITS, Block, FlatTable
-from tdfunc.leaves.coded import Coded, Table
+from tdfunc.leaves.coded import Coded, Table, encoded_strings
 from tdfunc.leaves.column import Column
-from tdfunc.leaves.flat_rows import end_to_end, is_text, text_bounds
+from tdfunc.leaves.entry import to_list
+from tdfunc.leaves.flat_rows import end_to_end
 from tdfunc.leaves.ragged import Ragged
 from tdfunc.leaves.segments import join_bytes
 from tdfunc.storage.codec import arrays
 from tdfunc.storage.codec.arrays import Array, array_of, cut, selected
+from tdfunc.storage.codec.checks import damaged, reading
 from tdfunc.storage.codec.descriptions import dumps, from_json, to_json
 from tdfunc.typing import Shape
 
 # The tables of columns and ragged rows whose values lie in files, and are read when they are asked for.
 
 READ_ONLY = "strings and ragged rows in a store change only with tdfunc.update_store or tdfunc.save"
+_OFFSETS_AT_ONCE = 1 << 20
 
 
 class StoredTable(Table):
-    """A table that another process can rebuild from its `arguments`, whose tensors are mapped."""
+    """A table that another process can rebuild from its `arguments`, whose tensors are mapped.
+
+    Opening a large one reads nothing, so its codes and offsets are checked as they are used. `source` is the file or
+    folder to blame.
+    """
 
     arguments: tuple[Any, ...]
+    source: str
+
+    def check_ids(self, ids: np.ndarray) -> None:
+        if ids.size and not 0 <= ids.min() <= ids.max() < self.fixed:
+            raise damaged(self.source, "it names a row that it lacks")
+
+    def bounds_of(self, ids: np.ndarray, offsets: np.ndarray) -> tuple[Tensor, Tensor]:
+        """Where the rows with these ids start and end."""
+        self.check_ids(ids)
+        starts, ends = offsets[ids], offsets[ids + 1]
+        if ids.size and (starts.min() < 0 or ends.max() > offsets[-1] or (ends < starts).any()):
+            raise damaged(self.source, "the offsets of its rows do not rise")
+        return torch.from_numpy(starts), torch.from_numpy(ends)
+
+    def get(self, ids: Sequence[int]) -> list[Any]:
+        if len(ids) and not 0 <= min(ids) <= max(ids) < len(self):
+            raise damaged(self.source, "it names a row that it lacks")
+        return super().get(ids)
 
 
 class TextTable(StoredTable):
     """Strings in mapped UTF-8."""
 
-    def __init__(self, text: Tensor, offsets: Tensor) -> None:
+    def __init__(self, text: Tensor, offsets: Tensor, source: str) -> None:
         super().__init__((), (text.numpy(), offsets.numpy()))
-        self.arguments = text, offsets
+        self.arguments, self.source = (text, offsets, source), source
+
+    def text_bounds(self, ids: np.ndarray) -> tuple[Tensor, Tensor]:
+        return self.bounds_of(ids, self.offsets)
+
+    def _read(self, ids: Sequence[int]) -> list[Any]:
+        at, size = self.offsets.data, len(self.text)
+        with reading(self.source):
+            if not all([0 <= at[i] <= at[i + 1] <= size for i in ids]):
+                raise ValueError("the offsets of its rows do not rise")
+            return super()._read(ids)
 
 
 class JsonTable(TextTable):
     """Any values, as JSON in mapped UTF-8."""
 
+    reads_text = False
+
     def _read(self, ids: Sequence[int]) -> list[Any]:
-        return [from_json(json.loads(text)) for text in super()._read(ids)]
+        with reading(self.source):
+            return [from_json(json.loads(text)) for text in super()._read(ids)]
 
 
 class RowTable(FlatTable, StoredTable):
     """Mapped rows that differ in their first dim only."""
 
-    def __init__(self, values: Tensor, offsets: Tensor) -> None:
+    def __init__(self, values: Tensor, offsets: Tensor, source: str) -> None:
         super().__init__(values, offsets)
-        self.arguments = values, offsets
+        self.arguments, self.source, self._offsets = (values, offsets, source), source, offsets.numpy()
+        self._is_checked = False
+
+    def segments(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        numbers = ids.numpy() if transform_level() is None else np.array(to_list(ids), np.int64)
+        starts, ends = self.bounds_of(numbers, self._offsets)
+        return starts, ends - starts
+
+    def is_tight(self) -> bool:
+        """Whoever asks goes on to use all the offsets."""
+        if not self._is_checked:
+            check_offsets(self._offsets, self.source)
+            self._is_checked = True
+        return super().is_tight()
+
+
+def check_offsets(offsets: np.ndarray, source: str) -> None:
+    """Refuse offsets that do not rise from zero."""
+    for start in range(0, len(offsets), _OFFSETS_AT_ONCE):
+        piece = offsets[start : start + _OFFSETS_AT_ONCE + 1]
+        if piece[0] < 0 or (piece[1:] < piece[:-1]).any():
+            raise damaged(source, "the offsets of its rows do not rise")
 
 
 class Pack(NamedTuple):
@@ -70,19 +130,22 @@ class Pack(NamedTuple):
 class BlockTable(StoredTable):
     """The blocks of some packs, and `others`: in the given `order`, or else each pack in turn and then the others."""
 
-    def __init__(self, packs: Sequence[Pack], others: Sequence[Block], order: Tensor | None = None) -> None:
+    reads_text = False
+
+    def __init__(self, packs: Sequence[Pack], others: Sequence[Block], order: Tensor | None, source: str) -> None:
         super().__init__()
-        self.arguments = packs, others, order
+        self.arguments, self.source = (packs, others, order, source), source
         self.fixed = sum([len(pack.starts) for pack in packs]) + len(others) if order is None else len(order)
 
     def _read(self, ids: Sequence[int]) -> list[Any]:
-        return [self._block(i) for i in ids]
+        with reading(self.source):
+            return [self._block(i) for i in ids]
 
     def _block(self, i: int) -> Block:
-        packs, others, order = self.arguments
+        packs, others, order, _ = self.arguments
         if order is not None:
-            source, i = divmod(int(order[i]), 1 << ROW_BITS)
-            return packs[source - 1].block(i) if source else others[i]
+            pack, i = divmod(int(order[i]), 1 << ROW_BITS)
+            return packs[pack - 1].block(i) if pack else others[i]
         for pack in packs:
             if i < len(pack.starts):
                 return pack.block(i)
@@ -170,23 +233,23 @@ class TextSegments(Segments):
     def __init__(self, column: Column, rows: Tensor | None, is_json: bool = False) -> None:
         super().__init__(column, rows, torch.uint8)
         self.table, stored_json = column._table, isinstance(column._table, JsonTable) and not column._table.objects
-        self.is_json = is_json or stored_json or not (is_text(column) or all(map(self._has_strings, self._chunks())))
-        self.is_encoded = stored_json if self.is_json else is_text(column)
+        self.is_json = is_json or stored_json or not (self.table.is_text or all(map(self._has_strings, self._chunks())))
+        self.is_encoded = stored_json if self.is_json else self.table.is_text
 
     def _has_strings(self, codes: Tensor) -> bool:
-        return set(map(type, self.table.get(codes.tolist()))) <= {str}
+        return set(map(type, self.table.get(codes.tolist()))) <= {str, type(None)}
 
     def _encoded(self, codes: Tensor) -> list[bytes]:
         values = self.table.get(codes.tolist())
-        return [dumps(to_json(value)) if self.is_json else value.encode("utf-8", "surrogatepass") for value in values]
+        return [dumps(to_json(value)) for value in values] if self.is_json else encoded_strings(values)
 
     def _lengths(self, codes: Tensor) -> Tensor:
         if not self.is_encoded:
             return torch.tensor(list(map(len, self._encoded(codes))), device="cpu")
-        starts, ends = text_bounds(self.table, codes)
+        starts, ends = self.table.text_bounds(codes.numpy())
         return ends - starts
 
     def _bytes(self, codes: Tensor) -> Iterable[Any]:
         if not self.is_encoded:
             return [b"".join(self._encoded(codes))]
-        return [join_bytes(self.table.text.data, *text_bounds(self.table, codes))]
+        return [join_bytes(self.table.text.data, *self.table.text_bounds(codes.numpy()))]

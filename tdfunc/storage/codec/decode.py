@@ -1,7 +1,8 @@
 """From a description, which may be damaged, to a tree of mapped leaves."""
 
 import re
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import torch
@@ -10,12 +11,12 @@ from torch import Tensor
 from tdfunc.core.node import Node
 from tdfunc.leaves.blocks import Block
 from tdfunc.leaves.coded import Coded
-from tdfunc.leaves.column import Column
+from tdfunc.leaves.column import Column, TypedColumn
 from tdfunc.leaves.constant import UnbatchedTensor
 from tdfunc.leaves.ragged import Ragged
 from tdfunc.storage.codec.arrays import Stored
 from tdfunc.storage.codec.checks import check_node, field
-from tdfunc.storage.codec.columns import READ_ONLY, BlockTable, JsonTable, Pack, RowTable, TextTable
+from tdfunc.storage.codec.columns import READ_ONLY, BlockTable, JsonTable, Pack, RowTable, TextTable, check_offsets
 from tdfunc.storage.codec.descriptions import Build, build_constant, build_node, check_stored_depth, repacked
 
 Fetch: TypeAlias = Callable[[Stored], Tensor]
@@ -23,6 +24,8 @@ Fetch: TypeAlias = Callable[[Stored], Tensor]
 #: The name of a generation may end in the number of its arrays, which tells just which files a save made.
 GENERATION = re.compile(r"tdfunc-[0-9a-f]{16}(?:-([0-9]{1,5}))?")
 NUMBERED = re.compile(r"(0|[1-9][0-9]{0,8})\.npy")
+#: Codes and offsets of up to this size are compared with their checksums as a store opens.
+_CHECKED_BYTES = 1 << 16
 _FILE = re.compile(rf"(\.\./{GENERATION.pattern}/)?{NUMBERED.pattern}")
 
 
@@ -40,10 +43,19 @@ def _read_only(leaf: Coded) -> Coded:
 
 
 class Decoder:
-    """The inverse of `Encoder`. It reads a few bytes of each file at most, unless the tree was packed."""
+    """The inverse of `Encoder`. It reads little of each file, but for packed trees and a jagged tensor's offsets.
 
-    def __init__(self, fetch: Fetch, build: Build) -> None:
-        self.fetch, self.build = fetch, build
+    Args:
+        fetch: Maps an array.
+        build: Makes the nodes.
+        source: What to blame for damage that shows only when rows are read.
+        checksums: The CRC-32 of each file that has one.
+    """
+
+    def __init__(
+        self, fetch: Fetch, build: Build, source: str = "a store", checksums: Mapping[str, int] | None = None
+    ) -> None:
+        self.fetch, self.build, self.source, self.checksums = fetch, build, source, checksums or {}
         self._mapped: dict[str, tuple[Stored, Tensor, bool]] = {}
         self._has_packed = False
 
@@ -75,6 +87,14 @@ class Decoder:
             raise ValueError(f"{name} has the wrong dtype or shape for its place")
         return self._mapped[name][1]
 
+    def _index(self, found: Any, ndim: int | None = None, shared: bool = False) -> Tensor:
+        """An array of codes, offsets or sizes, in which one wrong bit would misplace whole rows."""
+        array = self._array(found, torch.int64, ndim, shared)
+        if array.nbytes <= _CHECKED_BYTES and (checksum := self.checksums.get(found["file"])) is not None:
+            if zlib.crc32(array.numpy().tobytes()) != checksum:
+                raise ValueError(f"the bytes of {found['file']} differ from those that were written")
+        return array
+
     def entry(self, found: Any, depth: int = 1) -> Any:
         """The leaf or child that `found` describes, in a node at this depth."""
         match field(found, "kind", str):
@@ -90,6 +110,11 @@ class Decoder:
                 return self._jagged(found)
             case "column":
                 return _read_only(self._column(found))
+            case "typed":
+                categories = self.entry(found["categories"], depth + 1) if "categories" in found else None
+                if not isinstance(categories, Column | None):
+                    raise ValueError("some categories are no column")
+                return _read_only(TypedColumn._from_parts(self._index(found["codes"]), found["type"], categories))
             case "rows":
                 return _read_only(self._rows(found))
             case "ragged":
@@ -98,32 +123,33 @@ class Decoder:
                 raise ValueError(f"an entry has the unknown kind {kind!r}")
 
     def _column(self, found: Any) -> Column:
-        codes, encoding = self._array(found["codes"], torch.int64), field(found, "encoding", str)
-        text, offsets = self._array(found["text"], torch.uint8, 1), self._array(found["offsets"], torch.int64, 1)
+        codes, encoding = self._index(found["codes"]), field(found, "encoding", str)
+        text, offsets = self._array(found["text"], torch.uint8, 1), self._index(found["offsets"], 1)
         if encoding not in ("text", "json") or len(offsets) != codes.numel() + 1 or offsets[-1] != len(text):
             raise ValueError("the parts of a column do not belong together")
-        return Column._of(codes, (JsonTable if encoding == "json" else TextTable)(text, offsets))
+        return Column._of(codes, (JsonTable if encoding == "json" else TextTable)(text, offsets, self.source))
 
     def _rows(self, found: Any) -> Ragged:
-        codes, values = self._array(found["codes"], torch.int64), self._array(found["values"])
-        offsets, jagged = self._array(found["offsets"], torch.int64, 1), field(found, "jagged", int)
+        codes, values = self._index(found["codes"]), self._array(found["values"])
+        offsets, jagged = self._index(found["offsets"], 1), field(found, "jagged", int)
         if not values.ndim or len(offsets) != codes.numel() + 1 or offsets[-1] != len(values) or jagged not in (0, 1):
             raise ValueError("the parts of some ragged rows do not belong together")
-        leaf = Ragged._of(codes, RowTable(values, offsets))
+        leaf = Ragged._of(codes, RowTable(values, offsets, self.source))
         leaf._jagged, leaf._in_order = jagged, True
         return leaf
 
     def _jagged(self, found: Any) -> Tensor:
-        values, offsets = self._array(found["values"]), self._array(found["offsets"], torch.int64, 1, shared=True)
+        values, offsets = self._array(found["values"]), self._index(found["offsets"], 1, shared=True)
         dim, longest = field(found, "dim", int), field(found, "longest", int)
         if not 1 <= dim <= values.ndim or not 0 <= longest <= offsets[-1] <= values.shape[dim - 1]:
             raise ValueError("the parts of a jagged tensor do not belong together")
+        check_offsets(offsets.numpy(), self.source)
         return torch.nested.nested_tensor_from_jagged(values, offsets, jagged_dim=dim, max_seqlen=longest)
 
     def _ragged(self, found: Any, depth: int) -> Ragged:
         packs, others = [], []
         for pack in field(found, "packs", list):
-            starts, shapes = self._array(pack["starts"], torch.int64, 1), self._array(pack["shapes"], torch.int64, 2)
+            starts, shapes = self._index(pack["starts"], 1), self._index(pack["shapes"], 2)
             if len(starts) != len(shapes):
                 raise ValueError("the parts of some ragged rows do not belong together")
             packs.append(Pack(self._array(pack["values"], ndim=1), starts, shapes))
@@ -132,8 +158,8 @@ class Decoder:
             entry = None if block["entry"] is None else self.entry(block["entry"], depth)
             check_node({} if entry is None else {"rows": entry}, lead, None)
             others.append(Block(entry, lead))
-        order = self._array(found["order"], torch.int64, 1) if "order" in found else None
-        leaf = Ragged._of(self._array(found["codes"], torch.int64), BlockTable(packs, others, order))
+        order = self._index(found["order"], 1) if "order" in found else None
+        leaf = Ragged._of(self._index(found["codes"]), BlockTable(packs, others, order, self.source))
         leaf._inner, leaf._jagged = field(found, "inner", int), field(found, "jagged", int)
         if leaf._inner < 0 or leaf._jagged < 0 or (leaf._codes.numel() and not len(leaf._table)):
             raise ValueError("the parts of some ragged rows do not belong together")

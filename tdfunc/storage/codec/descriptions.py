@@ -6,6 +6,7 @@ import decimal
 import itertools
 import json
 import math
+import uuid
 import zoneinfo
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
@@ -67,6 +68,10 @@ def to_json(value: Any, depth: int = 0) -> Any:
         return {"dict": [[to_json(key, depth + 1), to_json(item, depth + 1)] for key, item in value.items()]}
     if kind is decimal.Decimal:
         return {"decimal": str(value)}
+    if kind is uuid.UUID:
+        return {"uuid": str(value)}
+    if kind.__name__ == "Interval" and kind.__module__.startswith("pandas"):
+        return {"interval": [to_json(value.left, depth + 1), to_json(value.right, depth + 1), value.closed]}
     if (found := _time_to_json(value)) is not None:
         return found
     raise TypeError(
@@ -83,6 +88,10 @@ def _from_object(value: dict[str, Any], depth: int) -> Any:
             return int(text, 16)
         case {"decimal": str(text)}:
             return decimal.Decimal(text)
+        case {"uuid": str(text)}:
+            return uuid.UUID(text)
+        case {"interval": [left, right, str(closed)]}:
+            return require("pandas", "pandas").Interval(from_json(left, depth + 1), from_json(right, depth + 1), closed)
         case {"bytes": str(text)}:
             return base64.b64decode(text, validate=True)
         case {"tuple": list(items)}:

@@ -18,7 +18,7 @@ from tdfunc.core.traverse import entries_of
 from tdfunc.errors import blame
 from tdfunc.keys import check_depth
 from tdfunc.leaves.blocks import ROW_BITS
-from tdfunc.leaves.column import Column
+from tdfunc.leaves.column import Column, TypedColumn
 from tdfunc.leaves.constant import Constant, UnbatchedTensor
 from tdfunc.leaves.flat_rows import flat_kind
 from tdfunc.leaves.ragged import Ragged, is_dense, is_jagged, jagged_to_ragged
@@ -105,6 +105,8 @@ class Encoder:
                 "columns and ragged rows cannot be written in place in a store, so no room can be made for them. "
                 "Exclude this key, encode or pad it as a tensor, or append rows with tdfunc.writer."
             )
+        if isinstance(entry, TypedColumn):
+            return self._typed(entry, rows)
         if isinstance(entry, Column):
             return self._column(TextSegments(entry, rows))
         leaf = jagged_to_ragged(entry, lead_shape(entry) or ())
@@ -135,6 +137,11 @@ class Encoder:
             "offsets": self._array(texts.offsets(_length(old, "text")), old, "offsets"),
             "text": self._array(texts.values()[0], old, "text"),
         }
+
+    def _typed(self, column: TypedColumn, rows: Tensor | None = None) -> Description:
+        _, kind, categories = column._parts()
+        found = {"kind": "typed", "type": kind, "codes": self._array(array_of(column._readable(), rows=rows))}
+        return found if categories is None else found | {"categories": self.entry(categories)}
 
     def _values(self, values: Array, old: Description | None) -> Description:
         """Rows that are all empty so far have settled neither a dtype nor further dims."""

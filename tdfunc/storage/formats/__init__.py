@@ -1,13 +1,12 @@
 """The table of formats, and saving and opening a path whichever format it has."""
 
 import os
+import pathlib
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tdfunc.core.index import index_node
 from tdfunc.core.node import Node
 from tdfunc.core.numbers import exact_numbers
-from tdfunc.errors import warn
 from tdfunc.storage.files import absolute, replacing
 from tdfunc.storage.formats import arrow, hdf5, npz, safetensors, tensordict, torch
 from tdfunc.storage.formats.request import Request
@@ -47,7 +46,7 @@ STORE = Format(_open_store, test=_holds(MANIFEST), is_writable=True)
 TENSORDICT = Format(tensordict.open_folder, test=_holds(META), is_writable=True)
 ARCHIVE = Format(tensordict.open_archive, (".tdz",))
 SAFETENSORS = Format(safetensors.open_safetensors, (safetensors.SUFFIX,), safetensors.write_safetensors)
-PARQUET = Format(arrow.open_parquet, (".parquet",), arrow.write_parquet)
+PARQUET = Format(arrow.open_parquet, arrow.SUFFIXES, arrow.write_parquet)
 HDF5 = Format(hdf5.open_hdf5, (".h5", ".hdf5"), hdf5.write_hdf5)
 
 #: The first that matches a path counts.
@@ -55,14 +54,22 @@ FORMATS = (
     STORE,
     TENSORDICT,
     Format(safetensors.open_checkpoint, test=safetensors.is_checkpoint),
+    Format(arrow.open_parquet, test=arrow.is_parquet_folder),
     ARCHIVE,
     SAFETENSORS,
     PARQUET,
     HDF5,
     Format(arrow.open_arrow, (".arrow", ".feather")),
     Format(npz.open_npz, (".npz",), npz.write_npz),
-    Format(torch.open_torch, (".pt", ".pth")),
+    Format(torch.open_torch, (".pt", ".pth", ".ckpt", ".bin")),
 )
+#: How to read the tables that `load` leaves to pandas.
+_RECIPES = {
+    ".csv": "pandas.read_csv(path)",
+    ".tsv": 'pandas.read_csv(path, sep="\\t")',
+    ".json": "pandas.read_json(path)",
+    **dict.fromkeys((".jsonl", ".ndjson"), "pandas.read_json(path, lines=True)"),
+}
 
 
 def _suffixes(written: bool) -> str:
@@ -75,8 +82,13 @@ def format_of(path: str) -> Format:
         return STORE
     os.stat(path)  # raises if there is nothing
     for each in FORMATS:
-        if each.matches(path) and (each.test or each is PARQUET or not os.path.isdir(path)):
+        if each.matches(path) and (each.test or not os.path.isdir(path)):
             return each
+    if _holds("dataset_info.json")(path) or _holds("dataset_dict.json")(path):
+        raise ValueError(f"{path} is a Hugging Face dataset. Use tdfunc.freeze(datasets.load_from_disk(path)).")
+    for suffix in pathlib.PurePath(path.lower()).suffixes[-2:]:  # the last one may be that of a compression
+        if suffix in _RECIPES and not os.path.isdir(path):
+            raise ValueError(f"{path} is text, which does not tell its types. Use tdfunc.freeze({_RECIPES[suffix]}).")
     if os.path.isdir(path):
         raise FileNotFoundError(f"there is no store at {path}: {os.path.join(path, MANIFEST)} does not exist.")
     raise ValueError(f"{path} is no store. Give a store's folder, or a file that ends in one of {_suffixes(False)}.")
@@ -92,12 +104,14 @@ def open_path(path: str, found: Format, request: Request) -> Node:
 def store_folder(path: FilePath, must_be_new: bool = False) -> str:
     """The absolute path at which to write a store."""
     folder = absolute(path)
-    if folder.endswith((*SAFETENSORS.suffixes, *ARCHIVE.suffixes)):
-        raise ValueError(f"{path} names a single file, and a store is a folder. Drop the suffix.")
+    is_there = STORE.matches(folder) or TENSORDICT.matches(folder)
+    if not is_there and any([not each.test and each.matches(folder) for each in FORMATS]):
+        raise ValueError(
+            f"{path} names a single file, and a store is a folder. Drop the suffix, or write one of "
+            f"{_suffixes(True)} with tdfunc.export."
+        )
     if must_be_new and TENSORDICT.matches(folder):
         raise taken(folder)
-    if any([not each.test and each.matches(folder) for each in FORMATS]):
-        warn(f"{path} will be a tdfunc store, which is a folder. For a file of another format, use tdfunc.export.")
     return folder
 
 
@@ -136,19 +150,15 @@ def save(tree: object, path: FilePath, progress: bool = False, *, rows: Index = 
 
     Args:
         tree: Any tree, or what `tdfunc.freeze` takes. Python floats that float32 would round are stored as float64.
-        path: A folder, which is made if need be. A name that ends in `.safetensors` exports to that format instead.
+        path: A folder, which is made if need be. For a file of another format, use `tdfunc.export`.
         progress: Show a progress bar while a store is written. It needs the extra `progress`.
         rows: Save `tree[rows]`, gathered a piece at a time: positions along the first batch dim, a mask or a slice.
 
     Returns:
         Nothing. `tdfunc.load` opens the store.
     """
-    node = _as_tree(tree)
-    numbers = None if rows is None else row_numbers(node, rows)
-    if os.fspath(path).endswith(SAFETENSORS.suffixes):
-        write_file(node if numbers is None else index_node(node, numbers), path, SAFETENSORS)
-    else:
-        write_store(node, store_folder(path), numbers, progress)
+    node, folder = _as_tree(tree), store_folder(path)
+    write_store(node, folder, None if rows is None else row_numbers(node, rows), progress)
 
 
 def export(tree: object, path: FilePath) -> None:

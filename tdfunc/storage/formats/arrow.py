@@ -2,31 +2,32 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from tdfunc._extras import require
-from tdfunc.core.foreign.from_arrow import from_arrow
+from tdfunc.core.foreign.from_arrow import from_arrow, from_table, with_range_index
 from tdfunc.core.foreign.to_arrow import python_values, to_arrow
 from tdfunc.core.node import Node
 from tdfunc.core.traverse import batch_of, entries_of
 from tdfunc.errors import StoreError
 from tdfunc.leaves.column import Column
 from tdfunc.leaves.constant import Constant
-from tdfunc.leaves.flat_rows import is_text
-from tdfunc.storage.codec.checks import damaged
+from tdfunc.storage.codec.checks import UnsupportedError, converting, unreadable
 from tdfunc.storage.codec.descriptions import build_frozen, to_json
 from tdfunc.storage.formats.outline import Outliner, as_column, assemble
 from tdfunc.storage.formats.request import Request
 
+SUFFIXES = (".parquet", ".pq")
 _OUTLINE = b"tdfunc"
 
 
 def _comes_back(column: Column) -> bool:
     """Whether Arrow has a type for these values that gives them back as they are."""
-    if is_text(column):
+    if column._table.is_text:
         return True
     values, pa = column._flat(), require("pyarrow", "arrow")
     try:
@@ -40,7 +41,10 @@ def _as_table(leaves: Mapping[str, Any], rows: int) -> Node:
     """Parquet has no struct without fields. Of the constants, the plain ones become columns for other readers."""
     data = {key: _as_table(leaf, rows) if isinstance(leaf, dict) else leaf for key, leaf in leaves.items()}
     for key, leaf in list(data.items()):
-        if isinstance(leaf, Constant):
+        if isinstance(leaf, Column) and leaf.categories and type(leaf.categories[0]).__name__ in ("Interval", "Period"):
+            # Parquet cannot write these as categories. The outline keeps them.
+            data[key] = Column._from_flat(leaf._flat(), tuple(leaf.shape))
+        elif isinstance(leaf, Constant):
             is_plain = type(to_json(leaf.data)) not in (list, dict)
             if not is_plain or not _comes_back(Column._from_flat([leaf.data], (1,))):
                 del data[key]
@@ -66,40 +70,131 @@ def write_parquet(tree: Node, draft: str, **options: Any) -> None:
 def _blaming(path: str, pa: Any) -> Iterator[None]:
     try:
         yield
-    except pa.ArrowNotImplementedError as error:
-        raise StoreError(f"{path} cannot be read: {error}") from error
-    except (pa.ArrowInvalid, OSError) as error:
+    except (pa.ArrowException, OSError) as error:
         if getattr(error, "errno", None):
             raise
-        raise damaged(path, str(error)) from error
+        raise unreadable(path, str(error)) from error
 
 
 def _tree(path: str, table: Any, request: Request) -> Node:
-    """An index that pandas wrote is a key if it has a name. Of one that counts evenly, it writes only the bounds."""
     outline = (table.schema.metadata or {}).get(_OUTLINE)
     rows = table.num_rows if table.num_columns or outline is None else None
-    unnamed = [name for name in table.column_names if name.startswith("__index_level_") and outline is None]
-    entries = from_arrow(table.drop_columns(unnamed))
-    for index in (table.schema.pandas_metadata or {}).get("index_columns", ()):
-        if isinstance(index, dict) and index["name"] is not None:
-            if len(numbers := np.arange(index["start"], index["stop"], index["step"])) == rows:
-                entries = {str(index["name"]): numbers, **entries}
+    with converting(path):
+        entries = from_table(table)
     return assemble(path, entries, outline, request.build, rows)
 
 
-def open_parquet(path: str, request: Request, **options: Any) -> Node:
+def _counts(array: Any, pa: Any) -> list[np.ndarray]:
+    """The integers under all the timestamps in a column, however deep they lie."""
+    if isinstance(array, pa.ChunkedArray):
+        array = array.combine_chunks()
+    if pa.types.is_timestamp(array.type):
+        return [array.view(pa.int64()).fill_null(0).to_numpy()]
+    if not pa.types.is_nested(array.type):
+        return []
+    parts = array.flatten() if pa.types.is_struct(array.type) else [array.values]
+    return [counts for part in parts for counts in _counts(part, pa)]
+
+
+def _with_exact_int96(micro: Any, nano: Any, pa: Any) -> Any:
+    """Spark's and Hive's INT96 times hold nanoseconds over any years, and Arrow must cut the one or wrap the other.
+
+    So a table is read in both units, and each column is taken in microseconds if that loses nothing.
+    """
+    for i, name in enumerate(micro.column_names):
+        if micro.field(i).type == nano.field(i).type:
+            continue
+        both = zip(_counts(micro[i], pa), _counts(nano[i], pa), strict=True)
+        pairs = [(coarse, fine) for coarse, fine in both if not np.array_equal(coarse, fine)]
+        if any([(coarse * 1000 != fine).any() for coarse, fine in pairs]):
+            if any([(coarse != fine // 1000).any() for coarse, fine in pairs]):
+                raise UnsupportedError(f"{name!r} has both nanoseconds and years outside 1678 to 2261")
+            micro = micro.set_column(i, nano.field(i), nano[i])
+    return micro
+
+
+def _read_file(path: str, pa: Any, **options: Any) -> Any:
+    parquet = require("pyarrow.parquet", "arrow")
+    with _blaming(path, pa), converting(path), pa.OSFile(path) as source:
+        table = parquet.read_table(source, coerce_int96_timestamp_unit="us", **options)
+        if "INT96" in [column.physical_type for column in parquet.ParquetFile(source).schema]:
+            return _with_exact_int96(table, parquet.read_table(source, **options), pa)
+        return table
+
+
+def _read_folder(path: str, pa: Any) -> Any:
+    """The rows of all files, with the columns that the names of their folders give, as in `year=2026`.
+
+    Each file is read with its own schema. A column that some lack has gaps there, and one whose types differ gets a
+    type that holds all its values exactly.
+    """
+    datasets = require("pyarrow.dataset", "arrow")
+    with _blaming(path, pa):
+        files = datasets.dataset(_data_files(path), partitioning="hive", partition_base_dir=path, format="parquet")
+    tables = []
+    for fragment in files.get_fragments():
+        table = with_range_index(_read_file(fragment.path, pa))
+        for name, value in datasets.get_partition_keys(fragment.partition_expression).items():
+            if name not in table.column_names:
+                cell = pa.scalar(value, files.schema.field(name).type)
+                table = table.append_column(name, pa.repeat(cell, table.num_rows))
+        tables.append(table)
+    outlines = {_without_rows((table.schema.metadata or {}).get(_OUTLINE)) for table in tables}
+    try:
+        if len(outlines) > 1:
+            raise pa.ArrowInvalid("tdfunc exported them from trees of different forms")
+        return pa.concat_tables(tables, promote_options="permissive")
+    except pa.ArrowException as error:
+        raise StoreError(
+            f"the files in {path} do not fit one table ({error}). Load them one by one, and convert them."
+        ) from error
+
+
+def _without_rows(outline: bytes | None) -> bytes | None:
+    """An outline, but for the first dims of its nodes and leaves, in which the parts of one table differ."""
+    return outline and re.sub(rb'("batch_size"|"shape"):\[\d+', rb"\1:[", outline)
+
+
+def _data_files(folder: str) -> list[str]:
+    """The data files in a folder and below it. Spark and its kin start the names of their others with `_` or `.`."""
+    found = []
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if name[0] not in "._" or "=" in name]
+        found += [os.path.join(parent, name) for name in names if name[0] not in "._"]
+    return sorted(found)
+
+
+def is_parquet_folder(path: str) -> bool:
+    """Whether `path` is a folder of Parquet files, which may lie in folders such as `year=2026`."""
+    if not os.path.isdir(path):
+        return False
+    names = [name for name in os.listdir(path) if name[0] not in "._"]
+    if path.lower().endswith(SUFFIXES):
+        return bool(names)
+    return bool(names) and all(
+        name.lower().endswith(SUFFIXES) or ("=" in name and is_parquet_folder(os.path.join(path, name)))
+        for name in names
+    )
+
+
+def open_parquet(path: str, request: Request, columns: Sequence[str] | None = None, filters: Any = None) -> Node:
     """The tree in a Parquet file, or in a folder of such files."""
     pa, parquet = require("pyarrow", "arrow"), require("pyarrow.parquet", "arrow")
-    with _blaming(path, pa), contextlib.nullcontext(path) if os.path.isdir(path) else pa.OSFile(path) as source:
-        table = parquet.read_table(source, **options)
-    return _tree(path, table, request)
+    if not os.path.isdir(path):
+        with _blaming(path, pa):
+            indexes = (parquet.read_schema(path).pandas_metadata or {}).get("index_columns", ())
+        if not any([isinstance(index, dict) and index["name"] is not None for index in indexes]):
+            return _tree(path, _read_file(path, pa, columns=columns, filters=filters), request)
+    table = _read_folder(path, pa) if os.path.isdir(path) else with_range_index(_read_file(path, pa))
+    table = table if filters is None else table.filter(parquet.filters_to_expression(filters))
+    return _tree(path, table if columns is None else table.select(columns), request)
 
 
 def open_arrow(path: str, request: Request) -> Node:
-    """The tree in an Arrow file, or in a stream such as Hugging Face datasets writes."""
-    pa = require("pyarrow", "arrow")
+    """The tree in an Arrow or Feather file, or in a stream such as Hugging Face datasets writes."""
+    pa, feather = require("pyarrow", "arrow"), require("pyarrow.feather", "arrow")
     with _blaming(path, pa), pa.memory_map(path) as source:
-        opener = pa.ipc.open_file if source.read_at(6, 0) == b"ARROW1" else pa.ipc.open_stream
-        table = opener(source).read_all()
+        is_file = source.read_at(4, 0) in (b"ARRO", b"FEA1")
+        table = feather.read_table(source) if is_file else pa.ipc.open_stream(source).read_all()
         table.validate(full=True)
     return _tree(path, table, request)

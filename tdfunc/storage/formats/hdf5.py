@@ -8,8 +8,7 @@ import numpy as np
 from tdfunc._extras import require
 from tdfunc.core.foreign.from_hdf5 import from_hdf5
 from tdfunc.core.node import Node
-from tdfunc.errors import StoreError
-from tdfunc.storage.codec.checks import damaged
+from tdfunc.storage.codec.checks import unreadable
 from tdfunc.storage.formats.outline import Outliner, as_arrays, assemble, has_plain_strings
 from tdfunc.storage.formats.request import Request
 
@@ -38,12 +37,12 @@ def open_hdf5(path: str, request: Request) -> Node:
     """The tree in an HDF5 file. It has no batch dims unless tdfunc exported it."""
     h5py = require("h5py", "hdf5")
     if not h5py.is_hdf5(path):
-        raise damaged(path, "it does not start as an HDF5 file does")
+        raise unreadable(path, "it does not start as an HDF5 file does")
     try:
         with h5py.File(path, "r") as file:
             entries, outline = from_hdf5(file), file.attrs.get(_OUTLINE)
     except (OSError, KeyError, RuntimeError, ValueError, TypeError) as error:
         if getattr(error, "errno", None):
             raise
-        raise StoreError(f"{path} cannot be read: {error}") from error  # a missing filter looks like damage here
+        raise unreadable(path, str(error)) from error
     return assemble(path, entries, outline, request.build)

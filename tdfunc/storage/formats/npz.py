@@ -9,7 +9,7 @@ import numpy as np
 
 from tdfunc.core.node import Node
 from tdfunc.errors import StoreError
-from tdfunc.storage.codec.checks import damaged
+from tdfunc.storage.codec.checks import unreadable
 from tdfunc.storage.formats.outline import Outliner, as_arrays, assemble, has_plain_strings
 from tdfunc.storage.formats.request import Request
 
@@ -34,11 +34,16 @@ def write_npz(tree: Node, draft: str) -> None:
 def open_npz(path: str, request: Request) -> Node:
     """The tree in an archive. It is flat and has no batch dims, unless tdfunc exported it."""
     try:
-        with open(path, "rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=request.allow_pickle) as archive:
-            arrays: dict[Any, Any] = dict(archive)
-    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
+        with zipfile.ZipFile(path) as archive:  # NumPy's own reader gives the array "a" for the key "a.npy"
+            arrays: dict[Any, Any] = {}
+            for name in archive.namelist():
+                with archive.open(name) as member:
+                    is_array = name.endswith(".npy")
+                    read = np.lib.format.read_array(member, request.allow_pickle) if is_array else member.read()
+                arrays[name.removesuffix(".npy")] = read
+    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, NotImplementedError) as error:
         if "allow_pickle" not in str(error):
-            raise damaged(path, str(error)) from error
+            raise unreadable(path, str(error)) from error
         raise StoreError(
             f"{path} holds a pickle, and reading one can run any code. If you trust whoever wrote it, pass "
             "allow_pickle=True."

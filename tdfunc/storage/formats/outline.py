@@ -16,14 +16,15 @@ from tdfunc.core.batch import lead_shape
 from tdfunc.core.foreign.to_arrow import portable
 from tdfunc.core.node import Node
 from tdfunc.core.traverse import entries_of
-from tdfunc.errors import StoreError, blame, warn
+from tdfunc.errors import StoreError, blame
 from tdfunc.leaves.blocks import FlatTable
-from tdfunc.leaves.column import Column
+from tdfunc.leaves.column import Column, TypedColumn, as_type
+from tdfunc.leaves.column_types import type_described
 from tdfunc.leaves.constant import Constant, UnbatchedTensor
-from tdfunc.leaves.flat_rows import flat_rows
+from tdfunc.leaves.flat_rows import flat_rows, rows_from_flat
 from tdfunc.leaves.ragged import Ragged, is_dense, is_jagged
 from tdfunc.storage.codec.arrays import array_of, dtype_name, dtype_named
-from tdfunc.storage.codec.checks import reading
+from tdfunc.storage.codec.checks import converting
 from tdfunc.storage.codec.descriptions import (
     Build,
     Description,
@@ -38,6 +39,8 @@ from tdfunc.storage.codec.descriptions import (
 from tdfunc.storage.store.manifest import VERSION, check_version
 from tdfunc.tree.frozen import freeze
 from tdfunc.typing import Shape
+
+_MISFITS = (ValueError, TypeError, LookupError, AttributeError, RuntimeError)
 
 
 class Outliner:
@@ -86,15 +89,34 @@ class Outliner:
         if is_dense(entry):
             return {"kind": "tensor", "dtype": dtype_name(array_of(entry).dtype)}, entry
         found: Description
+        if isinstance(entry, TypedColumn):
+            _, kind, categories = entry._parts()
+            found = {"kind": "typed", "type": kind, "shape": list(entry.shape)}
+            if categories is not None:
+                found["categories"] = _listed(categories)
+            return found, entry
         if not isinstance(entry, Column):
-            flat, shape = flat_rows(entry)
+            flat, shape, gaps = flat_rows(entry)
             found = {"kind": "jagged" if is_jagged(entry) else "rows", "dtype": dtype_name(array_of(flat.values).dtype)}
-            return found | {"shape": list(shape)}, Ragged._from_flat(flat, shape)
+            return found | {"shape": list(shape)}, rows_from_flat(flat, shape, gaps)
         found = {"kind": "column", "shape": list(entry.shape)}
         if self.fits(entry):
             return found, entry
         texts = [json.dumps(to_json(value), separators=(",", ":")) for value in entry._flat()]
         return found | {"encoding": "json"}, Column._from_flat(texts, tuple(entry.shape))
+
+
+def _listed(categories: Column) -> Description:
+    """Categories go into the outline, since Parquet keeps only those that are strings."""
+    if isinstance(categories, TypedColumn):
+        return {"type": categories._type.described(), "codes": categories._codes.tolist()}
+    return {"values": [to_json(value) for value in categories._flat()]}
+
+
+def _unlisted(found: Description) -> Column:
+    if "type" in found:
+        return TypedColumn._from_parts(torch.tensor(found["codes"], dtype=torch.int64), found["type"], None)
+    return Column._from_flat([from_json(value) for value in found["values"]], (len(found["values"]),))
 
 
 def has_plain_strings(column: Column) -> bool:
@@ -104,15 +126,21 @@ def has_plain_strings(column: Column) -> bool:
 
 
 def as_arrays(leaves: Mapping[str, Any], strings: Callable[[Column], np.ndarray]) -> dict[str, Any]:
-    """The leaves from `Outliner.split` as nested dicts of NumPy arrays. Ragged rows are `values` and `offsets`."""
+    """The leaves from `Outliner.split` as nested dicts of NumPy arrays.
+
+    Ragged rows are `values` and `offsets`, and a column with a type is `values`. Both may have a mask, `gaps`.
+    """
     arrays: dict[str, Any] = {}
     for key, leaf in leaves.items():
         try:
             if isinstance(leaf, dict):
                 arrays[key] = as_arrays(leaf, strings)
             elif isinstance(leaf, Ragged):
-                flat = flat_rows(leaf)[0]
+                flat, _, gaps = flat_rows(leaf)
                 arrays[key] = {"values": portable(flat.values), "offsets": flat.bounds.numpy()}
+                arrays[key] |= {} if gaps is None else {"gaps": gaps.numpy()}
+            elif isinstance(leaf, TypedColumn):
+                arrays[key] = {"values": leaf.to_tensor(gap=0).numpy(), "gaps": leaf.isna().numpy()}
             elif not isinstance(leaf, Constant):
                 arrays[key] = strings(leaf) if isinstance(leaf, Column) else portable(leaf)
         except Exception as error:
@@ -126,12 +154,24 @@ def as_column(leaf: Any, shape: Shape) -> Column:
     if isinstance(leaf, Constant):
         return Column._from_flat([leaf.data], ())
     if isinstance(leaf, Ragged):
-        return Column._from_flat([row.tolist() for row in leaf._rows()], tuple(leaf.batch_size))
+        return Column._from_flat([row if row is None else row.tolist() for row in leaf._rows()], tuple(leaf.batch_size))
     if isinstance(leaf, Tensor):
         return Column._from_flat(leaf.flatten().tolist(), tuple(leaf.shape))
     if not isinstance(leaf, Column) or leaf.shape[1:] != shape[1:]:
         raise ValueError("a column has another shape")
-    return leaf
+    return Column._from_flat(leaf._flat(), tuple(leaf.shape)) if isinstance(leaf, TypedColumn) else leaf
+
+
+def _typed(leaf: Any, found: Description) -> TypedColumn:
+    kind = type_described(found["type"], _unlisted(found["categories"]) if "categories" in found else None)
+    if isinstance(leaf, Node):
+        values, gaps = entries_of(leaf)["values"], entries_of(leaf)["gaps"]
+        return TypedColumn._from_codes(values.view(torch.int64) if values.itemsize == 8 else values.long(), gaps, kind)
+    if isinstance(leaf, Tensor) and found["type"]["family"] == "integers":
+        leaf = TypedColumn._from_numbers(leaf)
+    if not isinstance(leaf, TypedColumn) or not leaf._is(type(kind)):  # Parquet gave the values of some categories
+        leaf = as_column(leaf, tuple(found["shape"]))
+    return as_type(leaf, kind)
 
 
 def _rows(leaf: Any, found: Description) -> Ragged:
@@ -141,7 +181,7 @@ def _rows(leaf: Any, found: Description) -> Ragged:
     bounds = offsets.shape == (np.prod(shape, dtype=int) + 1,) and offsets[0] == 0 and offsets[-1] == len(values)
     if not bounds or offsets.dtype != torch.int64 or (offsets.diff() < 0).any():
         raise ValueError("the offsets of some ragged rows do not fit their values")
-    return Ragged._from_flat(FlatTable(values, offsets), shape)
+    return rows_from_flat(FlatTable(values, offsets), shape, entries_of(leaf).get("gaps"))
 
 
 def _narrowed(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -157,6 +197,8 @@ def _leaf(leaf: Any, found: Description) -> Any:
             return _narrowed(leaf, dtype_named(found["dtype"])) if isinstance(leaf, Tensor) else leaf
         case "unbatched":
             return UnbatchedTensor(_narrowed(leaf, dtype_named(found["dtype"])))
+        case "typed":
+            return _typed(leaf, found)
         case "column":
             column = as_column(leaf, tuple(found["shape"]))
             if "encoding" not in found:
@@ -179,7 +221,11 @@ def _restored(read: Node | None, found: Description, rows: int | None, build: Bu
         if outline["kind"] == "tree":
             data[key] = _restored(entry, outline, rows, build, False)
         elif entry is not None or outline["kind"] == "constant":
-            data[key] = _leaf(entry, outline)
+            try:
+                data[key] = _leaf(entry, outline)
+            except Exception as error:
+                blame(error, key)
+                raise
     data |= {key: rebuilt(entry, build, False) if isinstance(entry, Node) else entry for key, entry in entries.items()}
     header = found if rows is None else found | {"batch_size": [rows, *found["batch_size"][1:]]}
     return build_node(header, data, build, root)
@@ -193,7 +239,7 @@ def rebuilt(tree: Node, build: Build, root: bool = True) -> Node:
 
 def assemble(path: str, entries: Mapping[Any, Any], outline: Any, build: Build, rows: int | None = None) -> Node:
     """The tree of the entries that were read from a file. A table tells its `rows`, and an export has an `outline`."""
-    with reading(path):
+    with converting(path):
         read = freeze(entries, () if rows is None else (rows,))
     if outline is not None:
         try:
@@ -201,6 +247,9 @@ def assemble(path: str, entries: Mapping[Any, Any], outline: Any, build: Build, 
             return repacked(_restored(read, found["tree"], rows, build, True), found["tree"])
         except StoreError:
             raise
-        except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
-            warn(f"{path} has changed since tdfunc exported it, so it is read as any such file would be. ({error})")
+        except _MISFITS as error:
+            raise StoreError(
+                f"{path} has changed since tdfunc exported it, and no longer fits the tree that its metadata describes "
+                f"({error}). To read it as any such file, remove the entry that is named tdfunc from its metadata."
+            ) from error
     return rebuilt(read, build)

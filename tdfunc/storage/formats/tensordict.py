@@ -18,7 +18,7 @@ from torch import Tensor
 from tdfunc.core.join import stack_nodes
 from tdfunc.core.node import Node, names_or_none
 from tdfunc.core.traverse import batch_of, entries_of
-from tdfunc.errors import StoreError, warn
+from tdfunc.errors import StoreError
 from tdfunc.keys import Path
 from tdfunc.leaves.column import column
 from tdfunc.leaves.constant import Constant
@@ -185,7 +185,12 @@ class Reader:
         }
         for key in ("shape", "device", "_type"):
             if key not in data and (self.files.exists((*at, f"{key}.memmap")) or self.files.exists((*at, key, META))):
-                warn(f"tensordict did not record the key {key!r} in {self.files.path(at)}, so it is left out.")
+                name = f"{key}.memmap" if self.files.exists((*at, f"{key}.memmap")) else key
+                raise StoreError(
+                    f"tensordict did not record the dtype and shape of the key {key!r}, whose name it uses itself. "
+                    f"Save the tree again with that key renamed. To open the rest, move {self.files.path((*at, name))} "
+                    "out of the store."
+                )
         return self.build(data, batch, check_node(data, batch, meta.get("_names")), None, root)
 
     def _array(self, name: Path, dtype: torch.dtype, shape: Shape) -> Tensor:
@@ -201,7 +206,7 @@ class Reader:
             raise ValueError(f"the rows of {name!r} have impossible shapes")
         counts = shapes.prod(1)
         values = self._array((*at, f"{name}.memmap"), dtype, (int(counts.sum()),))
-        table = BlockTable([Pack(values, counts.cumsum(0) - counts, shapes, lead=0)], [])
+        table = BlockTable([Pack(values, counts.cumsum(0) - counts, shapes, lead=0)], [], None, self.files.path(at))
         leaf = Ragged._of(torch.arange(len(shapes), device="cpu") << Ragged._shift, table)
         leaf._read_only = READ_ONLY
         return leaf

@@ -2,6 +2,7 @@
 
 import errno
 import pickle
+import struct
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,23 +11,39 @@ import torch
 from tdfunc.core.contents import holds_tensors
 from tdfunc.core.node import Node
 from tdfunc.core.numbers import exact_numbers
+from tdfunc.core.sequence import as_sequence, by_position
 from tdfunc.errors import KeyMismatchError, StoreError
-from tdfunc.storage.codec.checks import damaged
+from tdfunc.keys import check_depth
+from tdfunc.leaves.constant import Constant
+from tdfunc.storage.codec.checks import converting, unreadable
 from tdfunc.storage.formats.outline import rebuilt
 from tdfunc.storage.formats.request import Request
 from tdfunc.tree.frozen import freeze
 
 
-def _with_string_keys(value: Any) -> Any:
-    """An optimizer's state, for one, has integers as keys."""
-    if type(value) in (list, tuple) and holds_tensors(value):
-        return type(value)(map(_with_string_keys, value))
-    if not isinstance(value, Mapping) or isinstance(value, Node):
+def _entry(value: Any, depth: int = 1) -> Any:
+    """A value of a checkpoint in the form from which `to_dict` gives it back to `load_state_dict`.
+
+    Settings and counters stay Python values, except for the numbers that lie in a dict beside tensors.
+    """
+    check_depth(depth)
+    if isinstance(value, Node):
         return value
-    entries = {key if isinstance(key, str) else str(key): _with_string_keys(item) for key, item in value.items()}
+    if not isinstance(value, Mapping):
+        if type(value) not in (list, tuple) or not holds_tensors(value):
+            return exact_numbers(value)
+        items = {key: _item(item, depth + 1) for key, item in by_position(value).items()}
+        return as_sequence(freeze(items), type(value))
+    convert = _entry if holds_tensors(value) else _item
+    entries = {key if isinstance(key, str) else str(key): convert(item, depth + 1) for key, item in value.items()}
     if len(entries) != len(value):
         raise KeyMismatchError(f"the keys {list(value)[:10]} are not distinct as strings. Use torch.load.")
-    return entries
+    is_numbered = depth > 1 and value and all([type(key) is int and 0 <= key < 10**8 for key in value])
+    return as_sequence(freeze(entries), dict) if is_numbered else freeze(entries)
+
+
+def _item(value: Any, depth: int) -> Any:
+    return _entry(value, depth) if isinstance(value, Mapping) or holds_tensors(value) else Constant(value)
 
 
 def open_torch(path: str, request: Request) -> Node:
@@ -34,16 +51,16 @@ def open_torch(path: str, request: Request) -> Node:
     try:
         with open(path, "rb") as file:
             found = torch.load(file, map_location="cpu", weights_only=not request.allow_pickle)
-    except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, OSError) as error:
+    except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, OSError, ValueError, struct.error) as error:
         if getattr(error, "errno", None) not in (None, errno.EINVAL):  # which is a seek before the start of the file
             raise
-        if "GLOBAL" not in str(error) and "TorchScript" not in str(error):
-            raise damaged(path, str(error).splitlines()[0] if str(error) else "it ends too soon") from error
+        if request.allow_pickle or "weights_only" not in str(error).lower():
+            raise unreadable(path, str(error).splitlines()[0] if str(error) else "it ends too soon") from error
         raise StoreError(
-            f"{path} holds more than tensors and plain values, and reading those can run any code. If you trust "
-            "whoever wrote it, pass allow_pickle=True."
+            f"{path} cannot be read as tensors and plain values alone, and reading anything else can run any code. If "
+            "torch.save wrote it and you trust whoever ran that, pass allow_pickle=True."
         ) from error
     if not isinstance(found, (Mapping, Node)):
         raise StoreError(f"{path} holds a {type(found).__name__}, and a tree is made from a dict. Use torch.load.")
-    tree = found if isinstance(found, Node) else freeze(exact_numbers(_with_string_keys(found)))
-    return rebuilt(tree, request.build)
+    with converting(path):
+        return rebuilt(_entry(found), request.build)
