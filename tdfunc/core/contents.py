@@ -1,23 +1,118 @@
-"""Looking inside a user's Python values, so that no tensor ends up unnoticed in a constant."""
+"""What a user's Python object holds. Whatever must look inside one asks here.
 
-import collections
+`held_by` is the whole answer, and `search` follows it to any depth. `attributes_of` is the part of it that has names,
+and `data_in` the part that a tree can take apart.
+"""
+
+import contextlib
 import dataclasses
-from collections.abc import Mapping
-from types import FunctionType, ModuleType
+import functools
+import gc
+import logging
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from types import CodeType, FrameType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
 
 import numpy as np
-import optree
 import torch
 from torch import Tensor
 
-from tdfunc._torch import torch_pytree
+from tdfunc._torch import uncompiled
 from tdfunc.core.node import Node
 from tdfunc.leaves.coded import Coded
 from tdfunc.leaves.constant import Constant
 
-#: Types that hold nothing. Most long lists have only these, and are then passed over at C speed.
-_ATOMS = frozenset([str, bytes, int, float, bool, complex, type(None)])
+#: Types whose values never change and hold nothing. Most long lists have only these, and are passed over at C speed.
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device, torch.Size})
+
+
+class Opaque:
+    """The base of tdfunc's own bookkeeping, such as the traces of a jitted function. No search looks inside."""
+
+
+#: What an object refers to without holding it. Most of these lead on to the whole program.
+_NOT_HELD = (type, ModuleType, CodeType, FrameType, logging.Logger, Opaque)
+
+
+def is_plain_tensor(value: object) -> bool:
+    """Whether `value` is a tensor that is just its elements: not sparse, nested or quantized, and of no subclass."""
+    if not isinstance(value, Tensor) or type(value) not in (Tensor, torch.nn.Parameter):
+        return False
+    return value.layout == torch.strided and not value.is_nested and not value.is_quantized
+
+
+def held_by(value: Any) -> list[Any]:
+    """All that `value` holds directly: items, attributes, slots, a closure, what a partial or a method binds.
+
+    A function does not hold its globals, and a tensor holds nothing.
+    """
+    if type(value) is FunctionType:
+        if (inner := uncompiled(value)) is not value:
+            return [inner]
+        return [value.__closure__, value.__defaults__, value.__kwdefaults__]
+    if type(value) is functools.partial:
+        return [value.func, value.args, value.keywords]
+    if type(value) in weakref.ProxyTypes:
+        with contextlib.suppress(ReferenceError):
+            return [getattr(value.__repr__, "__self__", None)]
+        return []
+    if issubclass(type(value), weakref.ref):
+        return [weakref.ref.__call__(value)]
+    if issubclass(type(value), np.ndarray):
+        return value.ravel().tolist() if value.dtype.hasobject else []
+    return [] if issubclass(type(value), (Tensor, *_NOT_HELD)) else gc.get_referents(value)
+
+
+def search(value: object, skip: Callable[[Any], bool], held: Callable[[Any], list[Any]] = held_by) -> Iterator[Any]:
+    """`value` and all that it holds at any depth, each once. Atoms are left out, as is all below what to `skip`."""
+    pending, seen = [value], {}
+    while pending:
+        item = pending.pop()
+        if type(item) not in ATOMS and id(item) not in seen and not skip(item):
+            seen[id(item)] = item  # alive, so that its id stays its own
+            yield item
+            parts = held(item)
+            if not ATOMS.issuperset(map(type, parts)):
+                pending += parts
+
+
+def slots_of(kind: type) -> dict[str, MemberDescriptorType]:
+    """The `__slots__` of a class and its bases."""
+    members = [vars(base) for base in reversed(kind.__mro__) if "__slots__" in vars(base)]
+    return {name: slot for each in members for name, slot in each.items() if type(slot) is MemberDescriptorType}
+
+
+def attributes_of(value: object) -> dict[str, Any]:
+    """An object's own attributes, from its `__dict__` and its slots."""
+    found = dict(getattr(value, "__dict__", {}))
+    for name, slot in slots_of(type(value)).items():
+        with contextlib.suppress(AttributeError):  # an empty slot
+            found[name] = slot.__get__(value)
+    return found
+
+
+def set_attributes(value: object, attributes: Mapping[str, Any]) -> None:
+    """The inverse of `attributes_of`. It goes past any `__setattr__`."""
+    slots = slots_of(type(value))
+    for name, item in attributes.items():
+        if name in slots:
+            slots[name].__set__(value, item)
+        else:
+            vars(value)[name] = item
+
+
+def hides_tensors(value: object) -> bool:
+    """Whether an object holds a tensor, a tree or another library's array at any depth, outside `NonTensorData`."""
+    if type(value) in ATOMS or torch.compiler.is_compiling():
+        return False
+    kinds = map(type, search(value, skip=lambda item: issubclass(type(item), Constant)))
+    return any(issubclass(kind, (Tensor, Node)) or _is_foreign_array(kind) for kind in kinds)
+
+
+def _is_foreign_array(kind: type) -> bool:
+    """Whether this is the array of a library such as JAX or xarray."""
+    return hasattr(kind, "__array__") and not issubclass(kind, (np.ndarray, np.generic))
 
 
 def is_record(value: object) -> bool:
@@ -49,7 +144,7 @@ def data_in(value: object) -> list[Any]:
     found, pending, seen = [], [value], set()
     while pending:
         item = pending.pop()
-        if type(item) is dict and set(map(type, item.values())) <= _ATOMS:  # most rows of a long list
+        if type(item) is dict and set(map(type, item.values())) <= ATOMS:  # most rows of a long list
             continue
         if _is_data(item):
             found.append(item)
@@ -59,7 +154,7 @@ def data_in(value: object) -> list[Any]:
                     continue
                 seen.add(id(item))
             parts = item if isinstance(item, (tuple, list)) else list(fields_of(item).values())
-            if not set(map(type, parts)) <= _ATOMS:
+            if not set(map(type, parts)) <= ATOMS:
                 pending.extend(parts)
     return found
 
@@ -67,40 +162,3 @@ def data_in(value: object) -> list[Any]:
 def holds_tensors(value: object) -> bool:
     """Whether `data_in` finds anything."""
     return len(data_in(value)) > 0
-
-
-def _parts(value: Any) -> list[Any]:
-    """What a container or a class registered as a pytree node holds, or else nothing."""
-    if isinstance(value, (tuple, list, set, frozenset, collections.deque)):
-        return list(value)
-    if isinstance(value, Mapping) or is_record(value):
-        return list(fields_of(value).values())
-    if optree.register_pytree_node.get(type(value), namespace="tdfunc") is not None:
-        return optree.tree_flatten_one_level(value, namespace="tdfunc")[0]
-    return [
-        leaf for leaf in torch_pytree.tree_leaves(value, is_leaf=lambda part: part is not value) if leaf is not value
-    ]
-
-
-def _is_foreign_array(value: object) -> bool:
-    """Whether `value` is an array of a library such as JAX or xarray."""
-    return hasattr(type(value), "__array__") and not isinstance(value, (np.ndarray, np.generic))
-
-
-def hides_tensors(value: object) -> bool:
-    """Whether an object that no tree can take apart holds tensors: as a container, a pytree, or in its attributes."""
-    if type(value) in _ATOMS or torch.compiler.is_compiling() or isinstance(value, (type, FunctionType, ModuleType)):
-        return False
-    if isinstance(value, torch.nn.Module):
-        return next(value.parameters(), None) is not None or next(value.buffers(), None) is not None
-    pending, seen = [value, *getattr(value, "__dict__", {}).values()], {}
-    while pending:
-        item = pending.pop()
-        if isinstance(item, (Tensor, Node)) or _is_foreign_array(item):
-            return True
-        if type(item) not in _ATOMS and not isinstance(item, Constant) and id(item) not in seen:
-            seen[id(item)] = item
-            parts = _parts(item)
-            if not set(map(type, parts)) <= _ATOMS:
-                pending += parts
-    return False

@@ -2,12 +2,10 @@
 
 import copy
 import functools
-import gc
-import logging
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Container
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import CellType, FunctionType, MethodType
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -24,20 +22,15 @@ from tdfunc._torch import (
     COMPILED_CHILD,
     FORWARD_HOOKS,
     FORWARD_PRE_HOOKS,
+    MODULE_ATTRIBUTES,
     MODULES,
     PARAMETERS,
     TRANSIENT_BUFFERS,
     caches_parametrizations,
 )
+from tdfunc.core.contents import ATOMS, attributes_of, held_by, search, set_attributes
 from tdfunc.modules.tensors import LAZY, module_tensors
-from tdfunc.tracing.python_state import names_used_by
-
-# Pointing what a copied module holds (methods, closures, lists, helper objects) at the copy.
-
-#: Types whose values hold nothing.
-ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size})
-#: Where a search for references stops.
-_NOT_SEARCHED = (Tensor, type, ModuleType, CodeType, logging.Logger)
+from tdfunc.tracing.bytecode import globals_read_by, sets_globals
 
 
 class Refused:
@@ -65,37 +58,25 @@ class Refused:
 
 def _named_globals(fn: FunctionType) -> dict[str, Any]:
     """The modules and tensors that a function reads from its globals."""
-    scope, names = fn.__globals__, names_used_by(fn.__code__, "LOAD_GLOBAL")
+    scope, names = fn.__globals__, globals_read_by(fn.__code__)
     return {name: scope[name] for name in names if isinstance(scope.get(name), (Module, Tensor))}
 
 
-def _referents(value: Any) -> list[Any]:
-    """The objects to which `value` refers directly."""
-    if type(value) is FunctionType:
-        if (inner := _torch.uncompiled(value)) is not value:
-            return [inner]
-        return [value.__closure__, value.__defaults__, value.__kwdefaults__, *_named_globals(value).values()]
-    if type(value) in weakref.ProxyTypes:
-        return [getattr(value.__repr__, "__self__", None)]
-    if isinstance(value, weakref.ref):
-        return [value()]
-    return [] if isinstance(value, _NOT_SEARCHED) else gc.get_referents(value)
+def _held_or_named(value: Any) -> list[Any]:
+    is_function = type(value) is FunctionType and _torch.uncompiled(value) is value
+    return [*held_by(value), *_named_globals(value).values()] if is_function else held_by(value)
 
 
 @_torch.untraced
-def _reaches(value: Any, targets: Container[int], clean: set[int] | None, *sources: Tensor) -> bool:
-    """Whether `value` leads to an id in `targets`, or a view of `sources`. `clean` gathers the ids that do not."""
-    seen, stack = set(), [value]
-    while stack:
-        value = stack.pop()
-        if type(value) in ATOMS or id(value) in seen or id(value) in (clean or ()):
-            continue
-        if id(value) in targets or (isinstance(value, Tensor) and any(_torch.is_alias(value, x) for x in sources)):
+def _reaches(value: Any, targets: Container[int], clean: dict[int, Any] | None, *sources: Tensor) -> bool:
+    """Whether `value` leads to an id in `targets`, or a view of `sources`. `clean` gathers what does not, by id."""
+    passed = {}
+    for item in search(value, lambda item: id(item) in (clean or ()), _held_or_named):
+        if id(item) in targets or (issubclass(type(item), Tensor) and any(_torch.is_alias(item, x) for x in sources)):
             return True
-        seen.add(id(value))
-        stack += _referents(value)
+        passed[id(item)] = item
     if clean is not None:
-        clean |= seen
+        clean |= passed
     return False
 
 
@@ -114,29 +95,21 @@ def is_derived(tensor: Tensor, *sources: Tensor) -> bool:
 
 
 def _is_plain_object(value: Any) -> bool:
-    """Whether all that `value` holds is in its `__dict__`."""
+    """Whether all that `value` holds is in its attributes."""
     kind: Any = type(value)
-    plain = kind.__new__ is object.__new__ and kind not in weakref.ProxyTypes and not getattr(kind, "__slots__", ())
-    return plain and hasattr(value, "__dict__")
+    has_attributes = kind not in weakref.ProxyTypes and (hasattr(value, "__dict__") or hasattr(kind, "__slots__"))
+    return has_attributes and kind.__new__ is object.__new__
 
 
 @_torch.untraced
 def _holds_derived(value: Any, *sources: Tensor) -> bool:
     """Whether containers and plain objects lead to a derived tensor. Functions, such as hooks, are not searched."""
-    seen, stack = set(), [value]
-    while stack:
-        value = stack.pop()
-        if type(value) in ATOMS or id(value) in seen or isinstance(value, Module):
-            continue
-        seen.add(id(value))
-        if isinstance(value, Tensor):
-            if value.grad_fn is not None and is_derived(value, *sources):
-                return True
-        elif type(value) in (list, tuple, dict):
-            stack += value.values() if type(value) is dict else value
-        elif _is_plain_object(value):
-            stack += vars(value).values()
-    return False
+
+    def skip(item: Any) -> bool:
+        is_searched = type(item) in (list, tuple, dict) or issubclass(type(item), Tensor) or _is_plain_object(item)
+        return not is_searched or isinstance(item, Module)
+
+    return any(isinstance(x, Tensor) and x.grad_fn and is_derived(x, *sources) for x in search(value, skip))
 
 
 def _has_identity(value: Any) -> bool:
@@ -155,7 +128,7 @@ class Rebinder:
     def __init__(self, replaced: dict[int, Any], sources: list[Tensor]) -> None:
         self.replaced, self.sources = replaced, sources
         self.copies: dict[int, Any] = {}
-        self.clean: set[int] = set()
+        self.clean: dict[int, Any] = {}
 
     def leads_back(self, value: Any) -> bool:
         """Whether `value` leads to something replaced. While compiling, containers are opened in traced code."""
@@ -214,7 +187,10 @@ class Rebinder:
 
     def _copy_object(self, value: Any, name: str, each: Callable[[Any, str], Any]) -> Any:
         copy = self._remember(value, object.__new__(type(value)))
-        copy.__dict__.update({key: each(x, name) for key, x in value.__dict__.items()})
+        if torch.compiler.is_compiling():
+            copy.__dict__.update({key: each(x, name) for key, x in value.__dict__.items()})
+        else:
+            set_attributes(copy, {key: each(x, name) for key, x in attributes_of(value).items()})
         return copy
 
     def _remember(self, value: Any, empty_copy: Any) -> Any:
@@ -252,7 +228,7 @@ class Rebinder:
         if (inner := _torch.uncompiled(fn)) is not fn:
             return self.rebind(inner, name)
         scope = {key: self.rebind(x, name) for key, x in _named_globals(fn).items() if self.leads_back(x)}
-        if scope and names_used_by(fn.__code__, "STORE_GLOBAL"):
+        if scope and sets_globals(fn.__code__):
             return _refusal(fn, name)
         old = fn.__closure__ or ()
         new = [self.copies.setdefault(id(cell), CellType()) if self.leads_back(cell) else cell for cell in old]
@@ -277,14 +253,10 @@ def _refusal(value: Any, name: str) -> Refused:
     )
 
 
-# Shallow copies of a module that hold other tensors.
-
 M = TypeVar("M", bound=Module)
 
 #: Whether torch.compile can read a module's `__dict__`. If not, it runs the call uncompiled, or raises.
 COMPILER_COPIES_MODULES = torch.__version__ >= "2.13"
-#: The attributes that every module has.
-STANDARD = frozenset(vars(Module()))
 HOOKS = (FORWARD_PRE_HOOKS, FORWARD_HOOKS, BACKWARD_PRE_HOOKS, BACKWARD_HOOKS)
 
 
@@ -352,7 +324,7 @@ class Binding:
         self.layers.append(layer)
         names = []
         for name in state:
-            if name not in STANDARD and type(value := state[name]) not in ATOMS and not _is_sizes(value):
+            if name not in MODULE_ATTRIBUTES and type(value := state[name]) not in ATOMS and not _is_sizes(value):
                 names.append(name)
         for name in HOOKS:
             if state[name]:
@@ -404,8 +376,10 @@ def independent_copy(module: M, replaced: dict[int, Tensor], memo: dict[int, Any
         memo.update(replaced | {id(x): x for x in replaced.values()})
     for layer in binding.layers:
         state = layer.__dict__
-        state.update({name: state[name].copy() for name in STANDARD if isinstance(state.get(name), OrderedDict)})
+        state.update(
+            {name: state[name].copy() for name in MODULE_ATTRIBUTES if isinstance(state.get(name), OrderedDict)}
+        )
         if memo is not None and COMPILED_CHILD not in state[MODULES]:
-            for name in [name for name in state.keys() - STANDARD if type(state[name]) not in ATOMS]:
+            for name in [name for name in state.keys() - MODULE_ATTRIBUTES if type(state[name]) not in ATOMS]:
                 state[name] = _copied(state[name], memo)
     return binding.module  # type: ignore[return-value]

@@ -7,7 +7,7 @@ import operator
 import re
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from types import FunctionType, MethodType
+from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType
 from typing import Any, Self
 
 import torch
@@ -15,13 +15,14 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from tdfunc import _torch
-from tdfunc._torch import COMPILED_CALL, COMPILED_CHILD, MODULES, has_gradient_hooks, uncompiled
+from tdfunc._torch import COMPILED_CALL, COMPILED_CHILD, MODULE_ATTRIBUTES, MODULES, has_gradient_hooks
+from tdfunc.core.contents import ATOMS, Opaque, attributes_of, held_by
 from tdfunc.core.node import Node
 from tdfunc.core.traverse import entries_of, from_paths
 from tdfunc.errors import KeyMismatchError, MismatchError, show
 from tdfunc.keys import Path
 from tdfunc.modules.call import bind
-from tdfunc.modules.copies import ATOMS, HOOKS, STANDARD, independent_copy, is_derived
+from tdfunc.modules.copies import HOOKS, independent_copy, is_derived
 from tdfunc.modules.tensors import distinct, module_tensors
 from tdfunc.random.keying import split
 from tdfunc.random.redirect import key_in_use, use
@@ -30,10 +31,8 @@ from tdfunc.transforms.stacking import stack_outputs
 from tdfunc.transforms.vmap import Dims, mapped_size, rows_at, vmap
 from tdfunc.tree.base import Tree
 from tdfunc.tree.frozen import FrozenTensorDict
-from tdfunc.tree.pytrees import map_structure, protected
+from tdfunc.tree.pytrees import leaves_of, map_structure, protected
 from tdfunc.tree.reading import MISSING
-
-# Checking that modules differ only in the values of their tensors, and stacking those.
 
 _MISSING = "nothing"
 
@@ -103,7 +102,9 @@ class _Settings:
             for kind in [kind for kind in type(layer).__mro__ if kind not in common]:  # classes can share a name
                 own = {name: x for name, x in vars(kind).items() if name == "__call__" or not name.startswith("__")}
                 self.found |= {(*path, f"{kind.__name__}.{name}"): self.summary(x) for name, x in own.items()}
-            names = [] if COMPILED_CHILD in state[MODULES] else sorted(state.keys() - STANDARD - {COMPILED_CALL})
+            names = (
+                [] if COMPILED_CHILD in state[MODULES] else sorted(state.keys() - MODULE_ATTRIBUTES - {COMPILED_CALL})
+            )
             for name in (*names, "training", *HOOKS):
                 self.found[(*path, name)] = self.summary(list(state[name].values()) if name in HOOKS else state[name])
 
@@ -125,24 +126,21 @@ class _Settings:
             return sorted(str(self.summary(x)) for x in value)
         if isinstance(value, dict):
             return self.summary(list(value.items()))
-        if isinstance(value, MethodType):
-            return self.summary([value.__func__, value.__self__])
-        if isinstance(value, functools.partial):
-            return self.summary([value.func, value.args, value.keywords])
         if isinstance(value, FunctionType):
-            cells = [] if uncompiled(value) is not value else [c.cell_contents for c in value.__closure__ or ()]
-            return value.__code__, self.summary([cells, value.__defaults__, value.__kwdefaults__])
-        if isinstance(value, (staticmethod, classmethod)):
-            return self.summary(value.__func__)
-        if hasattr(value, "__name__"):  # a class or a builtin
+            return value.__code__, self.summary(held_by(value))
+        if isinstance(value, (CellType, MethodType, functools.partial, staticmethod, classmethod)):
+            return self.summary(held_by(value))
+        if isinstance(value, Opaque):
+            return type(value).__name__
+        if isinstance(value, (type, ModuleType, BuiltinFunctionType)):
             return value.__name__
         if hasattr(value, "tolist"):  # NumPy
             return repr(value.tolist())
-        state = getattr(value, "__dict__", None)
-        if state is None:  # a slice, a range, an object with slots: what pickle would keep of it
+        state: Any = attributes_of(value)
+        if not state:  # a slice, a deque: what pickle would keep of it
             with contextlib.suppress(TypeError, RuntimeError):
                 state = [list(x) if isinstance(x, Iterator) else x for x in value.__reduce_ex__(2)[1:]]
-        return type(value).__qualname__, self.summary(state)
+        return type(value).__qualname__, getattr(value, "__name__", None), self.summary(state)
 
 
 def refuse_gradient_hooks(module: Module) -> None:
@@ -165,8 +163,6 @@ def check_settings(members: Sequence[Module]) -> None:
         remedy = "All members run the code of the first. Make them alike, or keep the difference in a buffer."
         _compare(first, _Settings(member, common).found, i, remedy)
 
-
-# Many modules of one structure, run as one.
 
 _VMAP_ERRORS = re.compile("vmap|batching rule|functorch|have storage|BatchedTensor", re.IGNORECASE)
 
@@ -238,8 +234,9 @@ class Ensemble(Module):
 
     Args:
         members: Modules that differ only in the values of their parameters and buffers, which are copied.
-        in_dims: As for `tdfunc.vmap`, the dim of each positional argument that goes over the members. By default they
-            share all. A call may override it. Keyword arguments are always shared.
+        in_dims: As for `tdfunc.vmap`, the dim that goes over the members. By default they share all arguments. One
+            dim is for all, keyword arguments included. A tuple has one for each positional argument, and keyword
+            arguments are then shared. A call may override it.
         chunk_size: Run this many members at a time, to bound memory.
         vectorize: With `False`, loop over the members. That suits any module.
 
@@ -308,21 +305,23 @@ class Ensemble(Module):
         Args:
             args: The members' arguments.
             in_dims: Overrides the constructor's `in_dims` for this call.
-            kwargs: Keyword arguments, which all members share.
+            kwargs: Their keyword arguments.
 
         Returns:
             The members' outputs, stacked along a new first dim.
         """
         in_dims = self.in_dims if in_dims is MISSING else in_dims
-        if in_dims is not None and (size := mapped_size(args, in_dims)) != self.size:
+        is_one_dim = isinstance(in_dims, (int, str))
+        input_dims = in_dims, {name: in_dims if is_one_dim and leaves_of(x) else None for name, x in kwargs.items()}
+        if in_dims is not None and (size := mapped_size((args, kwargs), input_dims)) != self.size:
             raise MismatchError(f"in_dims={in_dims} gives {size} inputs to {self.size} members. Use None to share one.")
         tensors = {".".join(path): x for path, x in distinct(module_tensors(self.stacked)).items()}
         buffers = distinct(module_tensors(self.stacked, (_torch.BUFFERS,)))
 
-        def run(row: Node, key: Any, inputs: tuple[Any, ...]) -> tuple[Any, Node]:
+        def run(row: Node, key: Any, call: tuple[Any, Any]) -> tuple[Any, Node]:
             replaced = {id(x): entries_of(row)[name] for name, x in tensors.items()}
-            module, member = bind(self.stacked, replaced, (inputs, kwargs))
-            keywords = protected(kwargs) if kwargs else kwargs
+            module, member = bind(self.stacked, replaced, call)
+            inputs, keywords = call
             if not self._plain and (self.chunk_size or not self.vectorize):  # a member may write into its input
                 inputs, keywords = _cloned((inputs, keywords))
             try:
@@ -339,11 +338,13 @@ class Ensemble(Module):
 
         rows = FrozenTensorDict._make(tensors, (self.size,))
         shared_key = None if torch.compiler.is_compiling() else key_in_use()
-        keys, dims = None if shared_key is None else split(shared_key, self.size), (0, 0, in_dims)
+        keys, dims = None if shared_key is None else split(shared_key, self.size), (0, 0, input_dims)
         if self.vectorize:
-            output, new = vmap(run, dims, randomness="different", chunk_size=self.chunk_size)(rows, keys, args)
+            output, new = vmap(run, dims, randomness="different", chunk_size=self.chunk_size)(
+                rows, keys, (args, kwargs)
+            )
         else:
-            output, new = _loop(run, dims, rows, keys, args)
+            output, new = _loop(run, dims, rows, keys, (args, kwargs))
         for key, value in entries_of(new).items():
             if tensors[key].shape != value.shape:
                 raise MismatchError(f"forward changed the shape of the buffer {key!r}. Use nn.call_with_state instead.")

@@ -21,11 +21,12 @@ from torch import Tensor
 from torch.nn import Module
 
 from tdfunc import _torch
+from tdfunc.core.contents import ATOMS
 from tdfunc.core.node import Node
 from tdfunc.core.traverse import entries_of
 from tdfunc.leaves.constant import Constant
 from tdfunc.leaves.entry import Entry
-from tdfunc.tracing.signature import ATOMS, static_key
+from tdfunc.tracing.flattening import static_key
 
 # Which names a function's code uses, its inner functions included.
 

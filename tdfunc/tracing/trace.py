@@ -14,9 +14,9 @@ from tdfunc.graph.replay import ReplayedProgram
 from tdfunc.leaves.coded import Table
 from tdfunc.tracing import context
 from tdfunc.tracing.differentiable import Differentiable, as_input
+from tdfunc.tracing.flattening import Flat, SealedTable, form_of, rebuilder
 from tdfunc.tracing.history import warn_if_history_grows
 from tdfunc.tracing.python_state import Watch, leads_to_traced
-from tdfunc.tracing.signature import SealedTable, Signature, form_of, rebuilder
 from tdfunc.tracing.tracer import Tracer
 from tdfunc.tracing.wrappers import Kind
 
@@ -32,7 +32,7 @@ class Trace:
         compile: Whether to compile the graph, or to replay it.
     """
 
-    def __init__(self, fn: Callable[..., Any], call: Any, signature: Signature, watch: Watch, compile: bool) -> None:
+    def __init__(self, fn: Callable[..., Any], call: Any, signature: Flat, watch: Watch, compile: bool) -> None:
         tracer = Tracer(decompositions() if compile else {}, watch)
         tables = [SealedTable() for _ in signature.tables]
         is_grad_enabled = torch.is_grad_enabled()
@@ -41,8 +41,8 @@ class Trace:
             args, kwargs, hidden = rebuilder(call, signature.tables)(iter(placeholders), tables)
             with tracer.running():
                 result = context.call_with_hidden(hidden, lambda: fn(*args, **kwargs))
-                result, returned = result if hidden else result[0], Signature()
-                returned.add([result])
+                result = result if hidden else result[0]
+                returned = Flat(result)
                 outputs = [tracer.root.capture(x) for x in returned.tensors]
             self._rebuild = rebuilder(result, tables)
             _check_results(tracer, returned, outputs)
@@ -140,7 +140,7 @@ def _placeholders(tracer: Tracer, tensors: list[Tensor]) -> list[Tensor]:
     return [made[id(x)] for x in tensors]
 
 
-def _check_results(tracer: Tracer, returned: Signature, outputs: list[Tensor]) -> None:
+def _check_results(tracer: Tracer, returned: Flat, outputs: list[Tensor]) -> None:
     for value in returned.objects:
         if leads_to_traced(value):
             raise TypeError(

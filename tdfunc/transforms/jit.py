@@ -11,9 +11,9 @@ import torch
 from tdfunc import _torch
 from tdfunc.errors import warn
 from tdfunc.tracing import context
+from tdfunc.tracing.flattening import Flat, form_of
 from tdfunc.tracing.python_state import Watch
 from tdfunc.tracing.refusals import CannotTrace, without_tracer_frames
-from tdfunc.tracing.signature import Signature, form_of
 from tdfunc.tracing.trace import Trace
 from tdfunc.tree.pytrees import named_after, protected
 
@@ -47,12 +47,9 @@ class _Cache:
         self._last_arguments: dict[str, list[object]] = {}
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        signature, hidden = Signature(), context.hidden_values() if context.current.hidden else []
+        hidden = context.hidden_values() if context.current.hidden else []
+        signature = Flat((args, kwargs, hidden))
         static, tensors = signature.key, signature.tensors
-        signature.add(args)
-        if kwargs or hidden:
-            static.append((len(args), *kwargs))
-            signature.add([*kwargs.values(), *hidden])
         if len(set(map(id, tensors))) != len(tensors):  # which tensors are the same one is static too
             static.append(tuple(map(list(map(id, tensors)).index, map(id, tensors))))
         static.append(_torch.global_modes())
@@ -76,7 +73,7 @@ class _Cache:
             context.set_hidden_values(hidden)
         return result
 
-    def _add_entry(self, key: object, signature: Signature, call: Any) -> _Entry:
+    def _add_entry(self, key: object, signature: Flat, call: Any) -> _Entry:
         with self._lock:
             earlier = self.entries.get(key, [])
             if (entry := next(filter(_Entry.is_current, earlier), None)) is not None:  # another thread was first
@@ -123,8 +120,7 @@ def _classes_among(key: object) -> list[type]:
 
 
 def _key_of(value: object) -> list[object]:
-    signature = Signature()
-    signature.add([value])
+    signature = Flat(value)
     return [*signature.key, *map(form_of, signature.tensors)]
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tdfunc._torch import torch_pytree, untraced
 from tdfunc.core.batch import common_prefix
-from tdfunc.core.construct import fields_of, is_record
+from tdfunc.core.contents import hides_tensors
 from tdfunc.core.node import Node
 from tdfunc.core.sequence import as_sequence
 from tdfunc.core.traverse import entries_of
@@ -138,11 +138,17 @@ def refuse_hidden_tensors(leaf: object) -> None:
     """Raise if a leaf that is about to be passed over as a constant holds data."""
     if isinstance(leaf, np.ndarray):
         raise TypeError("a NumPy array would be passed over here. Convert it with torch.from_numpy or tdfunc.freeze.")
-    if is_record(leaf) and not isinstance(leaf, Entry) and leaves_of(list(fields_of(leaf).values())):
-        raise TypeError(
-            f"the tensors in a {type(leaf).__name__} would be passed over here. Register the class with "
-            "tdfunc.pytree.register_node, make it a TensorClass, or convert it with tdfunc.freeze."
-        )
+    if isinstance(leaf, (Tensor, Entry)):
+        return
+    is_module = isinstance(leaf, torch.nn.Module)
+    if hides_tensors(leaf) or (is_module and len([*leaf.parameters(), *leaf.buffers()]) > 0):  # type: ignore[attr-defined]
+        remedy = "Take a module's tensors out with nn.parameters, and run it with nn.call."
+        if not is_module:
+            remedy = (
+                "Register the class with tdfunc.pytree.register_node, make it a TensorClass, or convert it with "
+                f"tdfunc.freeze. {remedy} Wrap a constant in tdfunc.NonTensorData."
+            )
+        raise TypeError(f"the tensors in a {type(leaf).__name__} would be passed over here. {remedy}")
 
 
 def leaves_of(value: PyTree) -> list[Any]:
@@ -196,6 +202,7 @@ def as_tree(value: PyTree) -> tuple[Any, Callable[[Tree], PyTree]]:
         return value, lambda tree: tree
     leaves = leaves_of(value)
     if not leaves:
+        map_structure(refuse_hidden_tensors, value)
         raise TypeError(f"{describe(value)} holds no tree or tensor. Convert it with tdfunc.freeze.")
     shapes = [tuple(x.shape) for x in leaves if not isinstance(x, Constant)]
     batch = common_prefix(shapes) if any([isinstance(x, Node) for x in leaves]) else ()

@@ -285,3 +285,19 @@ def test_outputs_that_are_not_tensors(way):
     assert Ensemble([Net(lambda _, x: (x, "tag"))] * 3, **WAYS[way])(x)[1] == "tag"
     with pytest.raises(TypeError, match="the int 1.*Return a tensor"):
         Ensemble([Net(lambda _, x: (x, 1))] * 3, **WAYS[way])(x)
+
+
+@pytest.mark.parametrize("options", [{}, {"vectorize": False}, {"chunk_size": 2}])
+def test_one_dim_maps_keyword_arguments_too(options):
+    class Masked(torch.nn.Linear):
+        def forward(self, x, mask, scale=1):
+            return super().forward(x)[..., 0] * mask * scale
+
+    members, x, masks = [Masked(4, 1) for _ in range(3)], torch.randn(3, 5, 4), torch.randn(3, 5)
+    ensemble = tdfunc.nn.Ensemble(members, in_dims=0, **options)
+    want = torch.stack([member(*row, 2) for member, *row in zip(members, x, masks, strict=True)])
+    torch.testing.assert_close(ensemble(x, mask=masks, scale=2), want)
+    torch.testing.assert_close(ensemble(x=x, mask=masks, scale=2), want)
+    torch.testing.assert_close(ensemble(x, mask=masks[0], scale=2, in_dims=(0,))[0], want[0])
+    with pytest.raises(tdfunc.MismatchError):
+        ensemble(x, mask=masks[0])
