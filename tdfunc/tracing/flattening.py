@@ -16,7 +16,7 @@ from tdfunc.core.packed import packed_as, parts_of, rebuilder_of, signature_and_
 from tdfunc.core.traverse import batch_of, entries_of, with_entries
 from tdfunc.keys import Path
 from tdfunc.leaves.coded import Coded, Table
-from tdfunc.leaves.column import Column
+from tdfunc.leaves.column import Column, TypedColumn
 from tdfunc.leaves.constant import Constant, same_value
 from tdfunc.tracing import refusals
 from tdfunc.tree.pytrees import Container, PyTree, describe, open_container
@@ -143,6 +143,9 @@ class Flat:
         elif isinstance(value, Tensor):
             self.key.append(type(value))
             self.tensors.append(value)
+        elif isinstance(value, TypedColumn):  # its codes are its values, and its table is only their type
+            self.key.append(value._table)
+            self._add([value._codes])
         elif isinstance(value, Column):
             if not any(table is value._table for table in self.tables):
                 self.tables.append(value._table)
@@ -212,7 +215,7 @@ def _level(value: Any) -> Container | None:
 
 
 def leaves_by_path(value: PyTree, path: Path = ()) -> dict[Path, Any]:
-    """All that is no container in `value`, Python values included. Tensors are in the order of `Flat(unpacked(...))`."""
+    """The leaves of `value`, Python values included. Tensors are in the order of `Flat(unpacked(value))`."""
     if (level := _level(value)) is None:
         return {path: value}
     pairs = zip(level.keys, level.items, strict=True)
