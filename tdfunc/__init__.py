@@ -10,7 +10,7 @@ from tdfunc._legacy import install as _install_legacy_paths
 from tdfunc._public import publish as _publish
 from tdfunc.core.padding import pad, pad_sequence
 from tdfunc.errors import BadKeyError as _BadKeyError  # noqa: F401
-from tdfunc.errors import KeyMismatchError, MismatchError, StoreError
+from tdfunc.errors import CheckError, KeyMismatchError, MismatchError, StoreError
 from tdfunc.familiar import (
     LazyStackedTensorDict,
     default_is_leaf,
@@ -38,6 +38,7 @@ from tdfunc.mutable.tensordict import TensorDict, from_module, is_tensor_collect
 from tdfunc.records.fields import field
 from tdfunc.records.tensorclass import TensorClass, is_tensorclass, tensorclass
 from tdfunc.storage.formats import export, save, writer
+from tdfunc.storage.formats.tensordict import NotWritableError as _NotWritableError  # noqa: F401
 from tdfunc.storage.mapped_tensor import MemoryMappedTensor
 from tdfunc.storage.store.reader import verify_store
 from tdfunc.storage.store.saving import update_store
@@ -45,7 +46,8 @@ from tdfunc.storage.store.writer import Writer
 from tdfunc.stores import allocate, load, load_memmap, memmap
 from tdfunc.transforms.batching import cat, lazy_stack, split, stack, unbind, where
 from tdfunc.transforms.checkpoint import checkpoint
-from tdfunc.transforms.control import cond, while_loop
+from tdfunc.transforms.control import cond, switch, while_loop
+from tdfunc.transforms.custom_vjp import custom_vjp
 from tdfunc.transforms.flat import pack, ravel, vdot
 from tdfunc.transforms.grad import grad, value_and_grad
 from tdfunc.transforms.jit import jit
@@ -56,6 +58,7 @@ from tdfunc.tree.base import TensorDictBase, Tree
 from tdfunc.tree.frozen import FrozenTensorDict, freeze
 from tdfunc.tree.pickling import restore_tree as _restore_tree  # noqa: F401
 from tdfunc.tree.registration import Context as _Context  # noqa: F401
+from tdfunc.tree.registration import _Rows  # noqa: F401
 from tdfunc.tree.spec import Spec, spec
 
 __version__ = "0.1.0"
@@ -66,6 +69,7 @@ from_modules = TensorDict.from_modules
 pytree = _optree_pytree.reexport(namespace="tdfunc", module="tdfunc.pytree")
 
 __all__ = [
+    "CheckError",
     "FrozenTensorDict",
     "KeyMismatchError",
     "LazyStackedTensorDict",
@@ -90,6 +94,7 @@ __all__ = [
     "column",
     "combine",
     "cond",
+    "custom_vjp",
     "default_is_leaf",
     "export",
     "field",
@@ -128,6 +133,7 @@ __all__ = [
     "spec",
     "split",
     "stack",
+    "switch",
     "tensorclass",
     "unbind",
     "unravel_key",
@@ -143,14 +149,16 @@ __all__ = [
 ]
 
 _publish(globals(), __all__)
-_publish(globals(), ["_BadKeyError", "_Context", "_restore_column", "_restore_ragged", "_restore_tree"])  # in pickles
+# Pickles name these.
+_publish(globals(), ["_BadKeyError", "_Context", "_NotWritableError", "_Rows"])
+_publish(globals(), ["_restore_column", "_restore_ragged", "_restore_tree"])
 _install_legacy_paths()
 
 if _TYPE_CHECKING:
-    from tdfunc import compat, distributed, nn, optim, random, testing  # noqa: F401
+    from tdfunc import compat, debug, distributed, nn, optim, random, testing  # noqa: F401
 else:
 
     def __getattr__(name: str) -> _Any:
-        if name in ("compat", "distributed", "nn", "optim", "random", "testing"):
+        if name in ("compat", "debug", "distributed", "nn", "optim", "random", "testing"):
             return _importlib.import_module(f"tdfunc.{name}")
         raise AttributeError(f"module 'tdfunc' has no attribute {name!r}")

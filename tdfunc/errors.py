@@ -57,6 +57,10 @@ def misfit(shape: Sequence[object], batch: Sequence[int]) -> RuntimeError:
     )
 
 
+class CheckError(ValueError):
+    """The condition of a `tdfunc.debug.check` was false."""
+
+
 class StoreError(ValueError):
     """A file cannot be read as what it should be. The message names it."""
 

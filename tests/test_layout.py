@@ -28,9 +28,10 @@ def uses(area, names):
     ]
 
 
-@pytest.mark.parametrize(
-    "area", [area for area in AREAS if area not in ("leaves", "core", "tree", "mutable", "records", "familiar.py")]
-)
+DEFINING_TREES = ("leaves", "core", "tree", "mutable", "records", "familiar.py", "stores.py")
+
+
+@pytest.mark.parametrize("area", [area for area in AREAS if area not in DEFINING_TREES])
 def test_a_nodes_fields_stay_in_the_layers_that_define_trees(area):
     assert uses(area, {"_data", "_batch", "_names", "_device"}) == []
 
@@ -41,7 +42,8 @@ def test_only_the_core_knows_how_trees_are_packed(area):
 
 
 @pytest.mark.parametrize(
-    "name", ["tdfunc", "tdfunc.nn", "tdfunc.optim", "tdfunc.random", "tdfunc.distributed", "tdfunc.testing"]
+    "name",
+    ["tdfunc", "tdfunc.debug", "tdfunc.nn", "tdfunc.optim", "tdfunc.random", "tdfunc.distributed", "tdfunc.testing"],
 )
 def test_exported_objects_show_their_public_path(name):
     module = importlib.import_module(name)

@@ -1,12 +1,77 @@
-"""Private names: saved tensors and torch's checkpoints."""
+"""Private names: autograd's graph, its levels under transforms, saved tensors and checkpoints."""
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
+
+from tdfunc._torch.lookup import private
+
+_NEEDED_BY = "a gradient through control flow"
+_SingleLevelFunction = private("torch.autograd.function:_SingleLevelFunction", _NEEDED_BY)
+_allowing_single_level = private("torch._functorch.utils:enable_single_level_autograd_function", _NEEDED_BY)
+_innermost_transform = private("torch._functorch.pyfunctorch:retrieve_current_functorch_interpreter", _NEEDED_BY)
+_innermost_level = private("torch._C._functorch:maybe_current_level", _NEEDED_BY)
+#: The node whose backward pass is running, or `None`.
+running_node = private("torch._C:_current_autograd_node", "tdfunc.jit")
+#: The number that this thread's next node will get.
+next_node_number = private("torch._C._autograd:_get_sequence_nr", "tdfunc.jit")
+#: Stops the program, on any device, unless a tensor with one element is true. `torch.compile` can trace it.
+assert_on_device = private("torch:_assert_async", "a check under torch.compile")
+
+
+def node_number(node: Any) -> int:
+    """When a node was made, as `next_node_number` counts."""
+    return node._sequence_nr()
+
+
+def is_forward_mode() -> bool:
+    """Whether tensors may have tangents here."""
+    return forward_ad._current_level >= 0
+
+
+@contextlib.contextmanager
+def only_up_to(level: int) -> Iterator[None]:
+    """A block that runs outside the transforms whose level is higher."""
+    with contextlib.ExitStack() as stack:
+        while (_innermost_level() or 0) > level:
+            stack.enter_context(_innermost_transform().lower())
+        yield
+
+
+#: Takes the saved tensors, whether each operand needs a gradient, and the results' gradients. Gives the operands'.
+Backward = Callable[[Sequence[Tensor], Sequence[bool], Sequence[Tensor | None]], Sequence[Tensor | None]]
+
+
+class _Attached(_SingleLevelFunction):  # type: ignore[valid-type,misc]
+    @staticmethod
+    def forward(ctx: Any, link: Any, *operands: Tensor) -> tuple[Tensor, ...]:
+        results, constant, saved, ctx.backward_pass = link
+        ctx.mark_non_differentiable(*constant)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*saved)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, *ctx.backward_pass(ctx.saved_tensors, ctx.needs_input_grad[1:], gradients)
+
+
+def attach_backward(
+    operands: Sequence[Tensor],
+    results: Sequence[Tensor],
+    is_tracked: Sequence[bool],
+    saved: Sequence[Tensor],
+    backward: Backward,
+) -> list[Tensor]:
+    """Give some new tensors a backward pass, at the innermost level of differentiation and at no other."""
+    constant = [x for x, tracked in zip(results, is_tracked, strict=True) if not tracked]
+    with _allowing_single_level():
+        return list(_Attached.apply((results, constant, saved, backward), *operands))
 
 
 @contextlib.contextmanager

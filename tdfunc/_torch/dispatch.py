@@ -3,24 +3,30 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch._functorch import pyfunctorch
-from torch._subclasses import fake_tensor
 from torch.autograd import forward_ad
-from torch.utils import _python_dispatch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from tdfunc._torch.functorch import is_transformed
+from tdfunc._torch.lookup import private
 
 V = TypeVar("V")
+
+pyfunctorch = private("torch._functorch.pyfunctorch", "tdfunc.jit")
+fake_tensor = private("torch._subclasses.fake_tensor", "tdfunc.jit")
+_python_dispatch = private("torch.utils._python_dispatch", "tdfunc.jit")
+if TYPE_CHECKING:
+    from torch.utils._python_dispatch import TorchDispatchMode
+else:
+    TorchDispatchMode = private("torch.utils._python_dispatch:TorchDispatchMode", "tdfunc.jit")
+
 # Blocks in which one of torch's ways to intercept operations is off, or on again.
-without_transforms = torch._C._DisableFuncTorch
-without_function_modes = torch._C.DisableTorchFunction
-with_function_modes = torch._C._EnableTorchFunction
-without_autocast = torch._C._DisableAutocast
+without_transforms = private("torch._C:_DisableFuncTorch", "tdfunc.jit")
+without_function_modes = private("torch._C:DisableTorchFunction", "tdfunc.jit")
+with_function_modes = private("torch._C:_EnableTorchFunction", "tdfunc.jit")
+without_autocast = private("torch._C:_DisableAutocast", "tdfunc.jit")
 
 
 def is_intercepted() -> bool:
@@ -34,7 +40,7 @@ def is_intercepted() -> bool:
 
 def global_modes() -> tuple[object, ...]:
     """The settings of torch that change what the same code computes."""
-    modes: tuple[object, ...] = torch.is_grad_enabled(), torch.get_default_dtype()
+    modes: tuple[object, ...] = torch.is_grad_enabled(), torch.get_default_dtype(), torch.is_anomaly_enabled()
     if torch._C._is_any_autocast_enabled():
         kinds = [kind for kind in ("cpu", "cuda", "mps", "xpu") if torch.is_autocast_enabled(kind)]
         modes += tuple([(kind, torch.get_autocast_dtype(kind)) for kind in kinds])
@@ -140,3 +146,8 @@ def call_without(mode: torch.overrides.TorchFunctionMode, fn: Callable[..., V], 
         return fn(*args, **kwargs)
     finally:
         torch._C._push_on_torch_function_stack(mode)
+
+
+def is_open(kind: type) -> bool:
+    """Whether a function mode of this class sees the calls that are made here."""
+    return any(isinstance(mode, kind) for mode in torch.overrides._get_current_function_mode_stack())

@@ -39,14 +39,14 @@ def graph_text(graph: Graph) -> str:
 class _Printer:
     def __init__(self) -> None:
         self.lines: list[str] = []
-        self._names: dict[Buffer, str] = {}
+        self._variables: dict[Buffer, str] = {}
         self._last_origin = Origin()
 
     def write(self, depth: int, line: str) -> None:
         self.lines.append("  " * depth + line)
 
     def _name(self, buffer: Buffer) -> str:
-        return self._names.setdefault(buffer, f"v{len(self._names)}")
+        return self._variables.setdefault(buffer, f"v{len(self._variables)}")
 
     def declare(self, buffers: Sequence[Buffer]) -> str:
         return ", ".join(f"{self._name(x)}: {str(x.dtype).removeprefix('torch.')}{list(x.shape)}" for x in buffers)

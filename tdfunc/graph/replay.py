@@ -93,8 +93,6 @@ class Replay:
         carried = [view_of(memory[carry.first.buffer], carry.first) for carry in loop.carries]
         rows = [view_of(memory[row.rows.buffer], row.rows) for row in loop.rows]
         stacks = [allocate(stack.stacked) for stack in loop.stacks]
-        if loop.gate is not None and not view_of(memory[loop.gate.buffer], loop.gate):
-            return carried + [stack.zero_() for stack in stacks]
         length = loop.length if loop.limit is None else int(view_of(memory[loop.limit.buffer], loop.limit))
         for i in itertools.count() if length is None else range(length)[:: -1 if loop.reverse else 1]:
             if loop.is_conditional and not carried[0]:

@@ -139,8 +139,6 @@ class Loop:
     carries: list[Carry]
     rows: list[Row]
     stacks: list[Stack]
-    #: A boolean. If it is false, no step runs, and the stacks are zeros.
-    gate: View | None = None
     #: Whether it ends as soon as the first carry, a boolean without dims, is false. That is tested before each step.
     is_conditional: bool = False
     #: An int64 without dims, from 0 to `length`. Only the rows before it are visited, in either direction.
@@ -163,8 +161,7 @@ class Loop:
         inside = {carry.buffer for carry in self.carries} | {row.buffer for row in self.rows}
         inside.update(result for step in self.body for result in step.results)
         body_reads = [view for step in self.body for view in step.reads()] + self.body_outputs()
-        own = [carry.first for carry in self.carries] + [row.rows for row in self.rows]
-        own += views_in([self.gate, self.limit])
+        own = [carry.first for carry in self.carries] + [row.rows for row in self.rows] + views_in(self.limit)
         return own + [view for view in body_reads if view.buffer not in inside]
 
 
@@ -310,4 +307,17 @@ def _pruned_branch(branch: Branch, needed: set[Buffer]) -> Branch:
 def without_draws(steps: Sequence[Step]) -> tuple[list[Step], list[Buffer]]:
     """The steps that can be run again for a backward pass, and the random results that must be kept for them."""
     draws = [result for step in steps if step.is_random for result in step.results]
-    return [step for step in steps if not step.is_random and step.results], draws
+    return _without_effects([step for step in steps if not step.is_random]), draws
+
+
+def _without_effects(steps: Sequence[Step]) -> list[Step]:
+    kept: list[Step] = []
+    for step in steps:
+        if isinstance(step, Loop):
+            step = dataclasses.replace(step, body=_without_effects(step.body))
+        elif isinstance(step, Branch):
+            cases = [Case(_without_effects(body), outputs) for body, outputs in step.cases]
+            step = dataclasses.replace(step, cases=cases)
+        if step.results:
+            kept.append(step)
+    return kept

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 if TYPE_CHECKING:
+    from tdfunc.tracing.idle_members import OnlySomeMembers
     from tdfunc.tracing.tracer import Tracer
 
 V = TypeVar("V")
@@ -33,6 +34,14 @@ class _Local(threading.local):
         self.hidden: tuple[HiddenState, ...] = ()
         self.tracer: Tracer | None = None
         self.is_checkpointing = False
+        #: The step of each running loop, outermost first. Inside `jit` it is a tensor.
+        self.steps: tuple[int | Tensor, ...] = ()
+        #: The level of each running `tdfunc.vmap`, and the number of its first member, which is 0 unless it is chunked.
+        self.vmaps: tuple[tuple[int, int], ...] = ()
+        #: The innermost branch or loop step that only some members take.
+        self.only_some: OnlySomeMembers | None = None
+        #: Whether a call is being run again, to find where it failed.
+        self.is_diagnosing = False
 
 
 current = _Local()
@@ -53,7 +62,27 @@ def captured(x: Tensor) -> Tensor:
 
     torch's own functions ask this by themselves. Code that unwraps or wraps tensors for a transform must call it.
     """
-    return x if torch.compiler.is_compiling() or current.tracer is None else current.tracer.scope.capture(x)
+    if torch.compiler.is_compiling():
+        return x
+    if current.only_some is not None:
+        x = current.only_some.admit(x)
+    return x if current.tracer is None else current.tracer.scope.capture(x)
+
+
+def present_members() -> Tensor | None:
+    """A boolean that is false for the members of a `vmap` that sit out the running code, or `None` if none can."""
+    return None if current.only_some is None else current.only_some.is_present
+
+
+@contextlib.contextmanager
+def setting(name: str, value: object) -> Iterator[None]:
+    """A block in which an attribute of `current` has this value."""
+    outer = getattr(current, name)
+    setattr(current, name, value)
+    try:
+        yield
+    finally:
+        setattr(current, name, outer)
 
 
 def note_module(module: torch.nn.Module) -> None:

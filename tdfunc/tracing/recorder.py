@@ -17,6 +17,7 @@ from tdfunc.graph import operations
 from tdfunc.graph.steps import (
     Buffer,
     Call,
+    Origin,
     Step,
     View,
     contiguous_strides,
@@ -118,6 +119,10 @@ class Recorder(_torch.TorchDispatchMode):
         """Note that `x`, which an operation has just returned, is `buffer`. Returns what the caller gets for it."""
         raise NotImplementedError
 
+    def origin(self) -> Origin:
+        """The line for a step that is made now."""
+        return user_line()
+
     def buffer_of(self, x: Tensor) -> Buffer | None:
         """What the storage of `x` holds now, if that is known."""
         return self._buffers.get(x.untyped_storage())
@@ -132,7 +137,7 @@ class Recorder(_torch.TorchDispatchMode):
 
     def add(self, op: Callable[..., Any], args: tuple[Any, ...], result: Buffer) -> Buffer:
         """Append a step with one result, and return that."""
-        self.steps.append(Call(op, args, {}, [result], origin=user_line()))
+        self.steps.append(Call(op, args, {}, [result], origin=self.origin()))
         return result
 
     def view(self, x: Tensor) -> View:
@@ -190,7 +195,9 @@ class Recorder(_torch.TorchDispatchMode):
         pure = (_pure_form(op) or operations.OnCopies(op, tuple(_written_in_call(op, args, kwargs)))) if targets else op
         results = new_values + [fresh[id(x)] for x in made.values()]
         positions = [*range(len(targets)), *[len(targets) + i for i in made]]
-        self.steps.append(Call(pure, view_args, view_kwargs, results, draws(op, args, kwargs), user_line(), positions))
+        self.steps.append(
+            Call(pure, view_args, view_kwargs, results, draws(op, args, kwargs), self.origin(), positions)
+        )
         for target, value in zip(targets, new_values, strict=True):
             self._write(target, value.whole)
         return map_arguments(lambda x: self._own(x, fresh[id(x)]) if id(x) in fresh else x, Tensor, result)

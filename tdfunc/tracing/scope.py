@@ -1,5 +1,6 @@
 """Scopes: the traced function itself, and each loop body inside it."""
 
+import itertools
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
@@ -16,6 +17,14 @@ if TYPE_CHECKING:
     from tdfunc.tracing.tracer import Tracer
 
 
+_clock = itertools.count()
+
+
+def now() -> int:
+    """A moment, for `Scope.made_since`."""
+    return next(_clock)
+
+
 class Scope:
     """Code that is traced as one list of steps, and is given *placeholders* for its inputs.
 
@@ -27,22 +36,28 @@ class Scope:
     def __init__(self, tracer: "Tracer", parent: "Scope | None", captures: bool = True) -> None:
         self._is_capturing = captures
         self.tracer, self.parent, self.transforms = tracer, parent, Transforms()
+        if parent is not None:
+            self.transforms.require_traceable()
         self.steps: list[Step] = []
         #: By id, each tensor that was closed over, and its placeholder.
         self.captures: dict[int, tuple[Tensor, Tensor]] = {}
-        #: The storages that were made in this scope or in one inside it.
+        #: The storages that were made in this scope or in one inside it, each with the moment.
         self._storages = WeakIdKeyDictionary()
         self._inputs = WeakIdKeyDictionary()
 
     def note(self, plain: Tensor) -> None:
         """Note that this tensor's storage was made here."""
-        self._storages[plain.untyped_storage()] = True
+        self._storages[plain.untyped_storage()] = next(_clock)
         if self.parent is not None:
             self.parent.note(plain)
 
     def owns(self, x: Tensor) -> bool:
         plain = at_level(x, 0)
-        return plain.layout == torch.strided and plain.untyped_storage() in self._storages
+        with _torch.without_function_modes():
+            return plain.layout == torch.strided and plain.untyped_storage() in self._storages
+
+    def made_since(self, plain: Tensor, moment: int) -> bool:
+        return self._storages.get(plain.untyped_storage(), -1) > moment
 
     def is_input(self, plain: Tensor) -> bool:
         """Whether a tensor is one of this scope's placeholders, or a view of one."""
@@ -54,11 +69,14 @@ class Scope:
 
     def placeholder(self, like: Tensor, kind: Kind, skip: int = 0) -> Tensor:
         """A new input with the shape of `like`, less its first `skip` dims. Its mapped dims come first in memory."""
-        shape = (*self.transforms.mapped_sizes(kind), *like.shape[skip:])
-        buffer = Buffer(like.dtype, like.device, shape, contiguous_strides(shape))
-        plain = self.tracer.tensor_for(buffer, self)
-        self._inputs[plain.untyped_storage()] = True
-        return self.transforms.wrap(plain, kind)
+        plains = []
+        for part in self.transforms.plain_kinds(kind):
+            shape = (*self.transforms.mapped_sizes(part), *like.shape[skip:])
+            plains.append(
+                self.tracer.tensor_for(Buffer(like.dtype, like.device, shape, contiguous_strides(shape)), self)
+            )
+            self._inputs[plains[-1].untyped_storage()] = True
+        return self.transforms.wrap(plains, [kind])[0]
 
     def capture(self, x: Tensor) -> Tensor:
         """What this scope's code uses in place of `x`."""
@@ -74,11 +92,18 @@ class Scope:
         kind = kind_of(x)
         if self.parent is None:
             self.tracer.check_plain(x)
-        elif not kind.tracked:
+        elif not (kind.is_tracked and torch.is_grad_enabled()) or next(layers_of(x))[1] is not x:
+            # The last is a tensor of a transform that has ended, whose history a function from `vjp` may yet need.
             return self.parent.capture(x) if x is at_level(x, 0) else x
-        self.captures[id(x)] = x, self.placeholder(x, kind)
+        placeholder = self.bind(x)
         if self.parent is None:
-            self.tracer.note_input(self.captures[id(x)][1], x)
+            self.tracer.note_input(placeholder, x)
+        return placeholder
+
+    def bind(self, x: Tensor) -> Tensor:
+        """The placeholder for a tensor from outside."""
+        if id(x) not in self.captures:
+            self.captures[id(x)] = x, self.placeholder(x, kind_of(x))
         return self.captures[id(x)][1]
 
     def check_gradients_stay_inside(self, outputs: Iterable[Tensor]) -> None:

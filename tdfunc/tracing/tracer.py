@@ -1,21 +1,35 @@
 """Tracing: running a function on fake tensors, which have shapes but no values, while its operations are recorded."""
 
+import bisect
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from tdfunc import _torch
 from tdfunc.core.packed import own_views
 from tdfunc.graph import operations
 from tdfunc.graph.replay import ReplayedProgram
-from tdfunc.graph.steps import Buffer, Call, Graph, Step, View, map_arguments, pruned, tensors_among, without_draws
+from tdfunc.graph.steps import (
+    Buffer,
+    Call,
+    Graph,
+    Origin,
+    Step,
+    View,
+    map_arguments,
+    pruned,
+    tensors_among,
+    without_draws,
+)
 from tdfunc.tracing import context, refusals
+from tdfunc.tracing.checks import any_member, emit
 from tdfunc.tracing.python_state import Watch
 from tdfunc.tracing.recorder import Recorder, buffer_like, declaring_its_writes, draws
-from tdfunc.tracing.refusals import CannotTrace
+from tdfunc.tracing.refusals import CannotTrace, user_line
 from tdfunc.tracing.scope import Scope
 from tdfunc.tracing.torch_function_mode import RowViews, TracedFunctions
 from tdfunc.tracing.wrappers import at_level
@@ -88,6 +102,10 @@ class Tracer(Recorder):
         self._constants: dict[Buffer, Tensor] = {}
         #: What stands for torch's zero tensors, such as the tangents of constants.
         self._exact_zeros: set[Buffer | None] = set()
+        #: The line that made the autograd nodes up to each number.
+        self._node_origins = [(_torch.next_node_number(), Origin())]
+        #: By storage, the tensors for which it `may_be_one`; and the storages whose twin has been written into.
+        self._twins, self._outdated = WeakIdKeyDictionary(), WeakIdKeyDictionary()
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -97,7 +115,7 @@ class Tracer(Recorder):
         context.current.tracer = self
         try:
             with torch.autograd.set_multithreading_enabled(False), self._generator, own_views():
-                with self, TracedFunctions(self):
+                with context.setting("steps", ()), self, TracedFunctions(self):
                     yield
             for buffer, values in self._constants.items():  # such a tensor shares an array, which may have been reused
                 placeholder, real = self.inputs[buffer]
@@ -108,22 +126,50 @@ class Tracer(Recorder):
             torch.set_autocast_cache_enabled(caches_casts)
 
     @contextlib.contextmanager
-    def inner_scope(self, captures: bool) -> Iterator[Scope]:
-        """A block whose steps go into a new scope."""
-        outer = self.scope
-        self.scope = Scope(self, outer, captures)
-        self.steps = self.scope.steps
+    def inside(self, scope: Scope) -> Iterator[Scope]:
+        """A block whose steps go into `scope`, whose parent is the present one."""
+        outer, self.scope, self.steps = self.scope, scope, scope.steps
         try:
             with own_views():
-                yield self.scope
+                yield scope
         finally:
             self.scope, self.steps = outer, outer.steps
+
+    @contextlib.contextmanager
+    def users_code(self) -> Iterator[None]:
+        """A block for a function of the user's that tdfunc calls, which may be from inside a backward pass."""
+        with _torch.with_function_modes():
+            with contextlib.nullcontext() if _torch.is_open(TracedFunctions) else TracedFunctions(self):
+                yield
+
+    def origin(self) -> Origin:
+        node = _torch.running_node()
+        if node is None or isinstance(node, torch.autograd.function.BackwardCFunction):
+            return user_line()
+        at = bisect.bisect_right(self._node_origins, _torch.node_number(node), key=lambda each: each[0])
+        return self._node_origins[at][1]._replace(is_backward=True) if at < len(self._node_origins) else user_line()
+
+    def _note_new_nodes(self) -> None:
+        """Autograd makes an operation's nodes before the operation arrives here."""
+        if (number := _torch.next_node_number()) > self._node_origins[-1][0]:
+            self._node_origins.append((number, self.origin()))
+
+    def may_be_one(self, result: Tensor, other: Tensor) -> None:
+        """Note that outside `jit` the result of a loop or branch may be `other` itself. In the graph it is a copy."""
+        for one, twin in [(result, other), (other, result)]:
+            self._twins.setdefault(one.untyped_storage(), []).append(twin)
+
+    def view(self, x: Tensor) -> View:
+        if self._outdated and x.untyped_storage() in self._outdated:
+            raise _write_into_twin()
+        return super().view(x)
 
     def tensor_for(self, buffer: Buffer, scope: Scope | None = None) -> Tensor:
         """A new fake tensor that stands for `buffer`."""
         x = self._fake.empty(buffer.shape, buffer.strides, buffer.dtype, buffer.device)
-        self.bind(x, buffer)
-        (scope or self.scope).note(x)
+        with _torch.without_function_modes():
+            self.bind(x, buffer)
+            (scope or self.scope).note(x)
         return x
 
     def take_steps(self) -> list[Step]:
@@ -171,6 +217,10 @@ class Tracer(Recorder):
                 "Write into a clone() and return that, or pass a TensorDict, which may be written into. For a module's "
                 "buffers, use nn.call_with_state.",
             )
+        for twin in self._twins.get(x.untyped_storage(), ()):
+            if not self.scope.may_write(twin) or self.root.is_input(twin) or self.root.is_input(x):
+                raise _write_into_twin()
+            self._outdated[twin.untyped_storage()] = True
 
     def _own(self, x: Tensor, buffer: Buffer) -> Tensor:
         is_laid_out = x.stride() == buffer.strides and x.nbytes == x.untyped_storage().nbytes()
@@ -224,6 +274,16 @@ class Tracer(Recorder):
             raise RuntimeError(message)
         return values
 
+    def _anomaly_check(self, is_nan: Tensor) -> Tensor:
+        """What `torch.autograd.detect_anomaly` asks of each gradient, put off until there are values."""
+        message = f"{_torch.running_node().name()} returned nan values, inside tdfunc.jit at {self.origin()}"
+
+        def fail() -> None:
+            raise RuntimeError(message)
+
+        emit(operations.Effect("failure", fail), [], self.origin(), only_if=any_member(is_nan))
+        return self._constant(torch.zeros((), dtype=torch.bool, device="cpu"))
+
     def _exact_zero(self, args: Any, kwargs: dict[str, Any]) -> Any:
         """Zeros whose products are zero even with infinity. torch's own kind turns into meta tensors in a trace."""
         zeros = self.record(aten.zeros.default, args, kwargs)
@@ -242,11 +302,14 @@ class Tracer(Recorder):
             return op(*args, **kwargs)
         if op is aten.lift_fresh.default:
             return args[0] if _torch.is_fake(args[0]) else self._constant(args[0])
+        self._note_new_nodes()
         given = args[0] if args else None
         args, kwargs = map_arguments(lambda x: x if _torch.is_fake(x) else self.root.capture(x), Tensor, (args, kwargs))
         if op is aten._is_all_true.default:
-            self.steps.append(Call(operations.require_true, (self.view(args[0]),), {}, [], False, refusals.user_line()))
+            self.steps.append(Call(operations.require_true, (self.view(args[0]),), {}, [], False, self.origin()))
             return self._constant(torch.ones((), dtype=torch.bool, device="cpu"))
+        if op is aten._is_any_true.default and torch.is_anomaly_enabled() and _torch.running_node() is not None:
+            return self._anomaly_check(args[0])
         if op is aten._efficientzerotensor.default:
             return self._exact_zero(args, kwargs)
         if self._exact_zeros and any(map(self._is_exact_zero, args[: _ZERO_FACTORS.get(op, 0)])):
@@ -260,6 +323,13 @@ class Tracer(Recorder):
         if result is NotImplemented:
             result = self._record_or_compute(op, args, kwargs)
         return given if args and result is args[0] and op.__name__.partition(".")[0].endswith("_") else result
+
+
+def _write_into_twin() -> RuntimeError:
+    return refusals.refusal(
+        "a loop or branch may have returned a tensor as it was given it, and one of the two is then written into",
+        "Write into a clone(), or return one from the loop or branch.",
+    )
 
 
 def _explained(error: Exception, op: Any) -> BaseException:

@@ -1,6 +1,10 @@
 """Branches and loops that depend on the values of tensors."""
 
-from collections.abc import Callable
+import contextlib
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -9,14 +13,16 @@ from torch import Tensor
 from tdfunc import _torch
 from tdfunc.errors import MismatchError
 from tdfunc.tracing import context
-from tdfunc.tracing.refusals import CannotLoop
-from tdfunc.tracing.wrappers import any_member
+from tdfunc.tracing.checks import any_member, only_present, require
+from tdfunc.tracing.idle_members import OnlySomeMembers
+from tdfunc.tracing.refusals import CannotLoop, CannotTrace
 from tdfunc.transforms import traced_loops
 from tdfunc.transforms.batching import where
 from tdfunc.transforms.grad import has_gradient
+from tdfunc.transforms.scan import in_order_of, own_tensors
 from tdfunc.transforms.stacking import NUMBERS
-from tdfunc.transforms.traced_loops import Leaves
-from tdfunc.tree.pytrees import PyTree, cloned_if_mutable, describe, map_tensors
+from tdfunc.transforms.traced_loops import Leaves, Outcome, outcome_of
+from tdfunc.tree.pytrees import PyTree, cloned_if_mutable, describe, map_structure, map_tensors
 
 R = TypeVar("R")
 Carry = TypeVar("Carry")
@@ -40,17 +46,84 @@ def _is_readable(flag: Tensor | bool) -> bool:
     return not (context.is_recording() or _torch.is_vmapped(flag))
 
 
-def _gradient_only_if(flag: Tensor, value: PyTree) -> PyTree:
-    """`value`, with no gradient where `flag` is false. So a NaN in a result that is thrown away does no harm."""
-    return map_tensors(lambda x: torch.where(flag, x, x.detach()) if has_gradient(x) else x, value)
+def _for_some(is_present: Tensor, fn: Callable[..., R], *operands: PyTree) -> R:
+    """`fn(*operands)`, for the members whose `is_present` is true. The caller drops what it gives the others."""
+    if torch.compiler.is_compiling():  # it cannot trace the block below
+        guarded = map_tensors(lambda x: torch.where(is_present, x, x.detach()) if has_gradient(x) else x, operands)
+        return fn(*cloned_if_mutable(guarded))
+    with OnlySomeMembers(only_present(is_present)).running():
+        return fn(*cloned_if_mutable(operands))
 
 
-def _choose(flag: Tensor, if_true: PyTree, if_false: PyTree, sides: tuple[str, str]) -> PyTree:
-    """One of two values that have the same form."""
-    first, second = Leaves(if_true), Leaves(if_false)
-    first, second = [Leaves(a.rebuild(a.numbers_as_tensors(b))) for a, b in [(first, second), (second, first)]]
-    first.check_same_form(second, sides, same_values=False)
-    return where(flag, first.value, second.value)
+def _made_alike(outcomes: Sequence[Outcome], names: Sequence[str]) -> list[Outcome]:
+    """Outcomes whose Python numbers are tensors wherever they differ. Raises unless they then have one form."""
+    results = [outcome.result for outcome in outcomes]
+    for _ in range(1 + (len(results) > 2)):  # a number may become a tensor only once another has
+        for i, j in [(i, j) for i in range(len(results)) for j in range(len(results)) if i != j]:
+            if changes := results[i].numbers_as_tensors(results[j]):
+                results[i] = Leaves(results[i].rebuild(changes))
+    for result, name in zip(results[1:], names[1:], strict=True):
+        results[0].check_same_form(result, (names[0], name), same_values=False)
+        if result.places != results[0].places:
+            raise MismatchError(
+                f"{names[0]} and {name} have the keys of a dict in different orders, so its order would depend on "
+                "values. Write the keys in one order."
+            )
+    return [Outcome(result, outcome.hidden) for result, outcome in zip(results, outcomes, strict=True)]
+
+
+def _choose(flag: Tensor, if_true: Outcome, if_false: Outcome) -> Outcome:
+    """For each member, one of two outcomes that have the same form."""
+
+    def choose(pairs: Any) -> list[Tensor]:
+        return [a if a is b else torch.where(flag, a, b) for a, b in pairs]
+
+    if if_true.result.differs_only_in_tensors(if_false.result):
+        return if_true.with_tensors(choose(zip(if_true.tensors(if_true), if_false.tensors(if_true), strict=True)))
+    result = where(flag, if_true.result.value, if_false.result.value)
+    return Outcome(Leaves(result), choose(zip(if_true.hidden, if_false.hidden, strict=True)))
+
+
+def _finished(outcome: Outcome) -> PyTree:
+    context.set_hidden_values(outcome.hidden)
+    return outcome.result.value
+
+
+def _choose_among(is_taken: Sequence[Tensor], outcomes: Sequence[Outcome]) -> Outcome:
+    chosen = outcomes[0]
+    for flag, outcome in zip(is_taken[1:], outcomes[1:], strict=True):
+        chosen = _choose(flag, outcome, chosen)
+    return chosen
+
+
+def _branch(index: Tensor, cases: Sequence[Callable[..., Any]], names: Sequence[str], operands: PyTree) -> Any:
+    """`cases[index](*operands)`, for an index that is in range and that Python cannot read."""
+    is_taken = [~index, index] if index.dtype == torch.bool else [index == i for i in range(len(cases))]
+    for_takers = [functools.partial(_for_some, flag, fn, *operands) for flag, fn in zip(is_taken, cases, strict=True)]
+    if not torch.compiler.is_compiling() and context.is_tracing():
+        is_mapped = _torch.is_vmapped(index)
+        for_all = [lambda fn=fn: fn(*cloned_if_mutable(operands)) for fn in cases]
+        with contextlib.suppress(CannotLoop):  # running all cases is right too
+            scopes, traced = zip(*map(traced_loops.trace_case, for_takers if is_mapped else for_all), strict=True)
+            alike = _made_alike(traced, names)
+            if not is_mapped and all([alike[0].result.differs_only_in_tensors(each.result) for each in alike]):
+                return _finished(traced_loops.one_of(index, scopes, alike))
+            each_alone = map(traced_loops.only_if, map(only_present, is_taken), scopes, alike)
+            return _finished(_choose_among(is_taken, list(each_alone)))
+    outcomes: dict[int, Outcome] = {}
+    for i, run in enumerate(for_takers):
+        try:
+            outcomes[i] = outcome_of(run)
+        except Exception:  # a case that nobody takes runs only so that the result's form does not depend on values
+            is_last_chance = not outcomes and i == len(cases) - 1
+            if context.is_recording() or is_last_chance or any_member(only_present(is_taken[i])):
+                raise
+    if len(outcomes) < 2 <= len(cases):
+        (only,) = outcomes.values()
+        value = map_structure(lambda leaf: torch.tensor(leaf) if isinstance(leaf, NUMBERS) else leaf, only.result.value)
+        return _finished(Outcome(Leaves(value), only.hidden))
+    alike = _made_alike(list(outcomes.values()), [names[i] for i in outcomes])
+    return _finished(_choose_among([is_taken[i] for i in outcomes], alike))
 
 
 def cond(pred: Tensor | bool, true_fn: Callable[..., R], false_fn: Callable[..., R], *operands: Any) -> R:
@@ -60,8 +133,8 @@ def cond(pred: Tensor | bool, true_fn: Callable[..., R], false_fn: Callable[...,
     >>> tdfunc.vmap(tdfunc.grad(safe_root))(torch.tensor([4.0, -1.0]))
     tensor([0.2500, 0.0000])
 
-    Under `vmap`, both functions run and each member keeps the result of its own. The other one leaves no NaN in the
-    gradient of the operands. Inside `jit`, only the chosen one runs, unless `pred` is mapped.
+    Under `vmap`, both functions run and each member keeps the result of its own. The other one has no effect on its
+    values, gradients or errors. Inside `jit`, a function runs only if some member takes it.
 
     Args:
         pred: A bool, or a tensor with one element.
@@ -75,24 +148,51 @@ def cond(pred: Tensor | bool, true_fn: Callable[..., R], false_fn: Callable[...,
     flag: Any = _as_flag(pred, "cond's pred")
     if _is_readable(flag):
         return (true_fn if flag else false_fn)(*cloned_if_mutable(operands))
-
-    def run_branch(fn: Callable[..., R], is_taken: Tensor) -> PyTree:
-        def with_hidden(given: PyTree) -> PyTree:
-            return context.call_with_hidden(context.hidden_values(), fn, *cloned_if_mutable(given))
-
-        if context.is_tracing() and not _torch.is_vmapped(is_taken):
-            try:
-                return traced_loops.once(lambda: with_hidden(operands), is_taken)
-            except CannotLoop:
-                pass  # running both branches is right too
-        return with_hidden(_gradient_only_if(is_taken, operands))
-
-    (if_true, hidden_if_true), (if_false, hidden_if_false) = run_branch(true_fn, flag), run_branch(false_fn, ~flag)
-    context.set_hidden_values([torch.where(flag, a, b) for a, b in zip(hidden_if_true, hidden_if_false, strict=True)])
-    return _choose(flag, if_true, if_false, ("the result of cond's true_fn", "that of false_fn"))
+    return _branch(~flag, [true_fn, false_fn], ["the result of cond's true_fn", "that of false_fn"], operands)
 
 
-def while_loop(cond_fn: Callable[[Carry], Tensor | bool], body_fn: Callable[[Carry], Carry], init: Carry) -> Carry:
+def switch(index: Tensor | int, branches: Sequence[Callable[..., R]], *operands: Any) -> R:
+    """`branches[index](*operands)`, in a form that `vmap` and `jit` can follow. It is `cond` with many branches.
+
+    >>> activate = lambda kind, x: tdfunc.switch(kind, [torch.relu, torch.abs, torch.square], x)
+    >>> tdfunc.vmap(activate)(torch.tensor([0, 1, 2]), torch.full((3,), -3.0))
+    tensor([0., 3., 9.])
+
+    Args:
+        index: An int, or an integer tensor with one element. One that is negative or too large raises `IndexError`.
+        branches: Functions that take the operands and return any pytree. Under `vmap` and `jit`, all results must have
+            the same structure, shapes and dtypes.
+        operands: Any pytrees.
+
+    Returns:
+        The result of the chosen function.
+    """
+    if not isinstance(branches, (list, tuple)) or not branches or not all(map(callable, branches)):
+        raise TypeError(f"switch takes a list with at least one function, not {describe(branches)}.")
+    is_tensor = isinstance(index, Tensor) and index.numel() == 1 and not has_gradient(index)
+    if not is_tensor and (isinstance(index, Tensor) or not hasattr(index, "__index__")):
+        raise MismatchError(
+            f"switch's index must be an int or an integer tensor with one element, not {describe(index)}. Use "
+            "tdfunc.vmap to choose for each row."
+        )
+    out_of_range = f"switch has {len(branches)} branches, but its index is {{index}}. Clamp it, or add a branch."
+    if isinstance(index, Tensor) and not _is_readable(index):
+        index = index.reshape(()).long()
+        require((index >= 0) & (index < len(branches)), IndexError, out_of_range, index=index)
+        names = [f"the result of switch's branch {i}" for i in range(len(branches))]
+        return _branch(index.clamp(0, len(branches) - 1), branches, names, operands)
+    if not 0 <= int(index) < len(branches):
+        raise IndexError(out_of_range.format(index=int(index)))
+    return branches[int(index)](*cloned_if_mutable(operands))
+
+
+def while_loop(
+    cond_fn: Callable[[Carry], Tensor | bool],
+    body_fn: Callable[[Carry], Carry],
+    init: Carry,
+    *,
+    max_steps: int | None = None,
+) -> Carry:
     """Repeat `carry = body_fn(carry)` for as long as `cond_fn(carry)`, in a form that `vmap` and `jit` can follow.
 
     >>> def halvings(x):
@@ -100,38 +200,68 @@ def while_loop(cond_fn: Callable[[Carry], Tensor | bool], body_fn: Callable[[Car
     >>> tdfunc.vmap(halvings)(torch.tensor([1.0, 8.0, 100.0]))
     tensor([0, 3, 7])
 
-    Under `vmap`, each member stops in its own time. Inside `jit` there is no gradient through it; use `scan` for that.
+    Under `vmap`, each member stops in its own time.
 
     Args:
         cond_fn: Takes the carry, and returns a bool or a tensor with one element.
         body_fn: Takes the carry, and returns the next. Under `vmap` and `jit`, that keeps its structure, shapes and
             dtypes.
         init: The first carry: any pytree.
+        max_steps: Raise a `RuntimeError` if `cond_fn` is still true after this many steps. Inside `jit`, a gradient
+            needs it: it sets aside room for that many carries, but takes time only for the steps that ran.
 
     Returns:
         The first carry for which `cond_fn` is false.
     """
+    if max_steps is not None and (max_steps := operator.index(max_steps)) < 1:
+        raise ValueError(f"max_steps is None or at least 1, not {max_steps}.")
 
     def test(carry: PyTree) -> Any:
-        return _as_flag(cond_fn(carry), "the result of while_loop's cond_fn")
+        flag = _as_flag(cond_fn(carry), "the result of while_loop's cond_fn")
+        if torch.compiler.is_compiling() or (present := context.present_members()) is None:
+            return flag
+        is_mapped = isinstance(flag, Tensor) and _torch.is_vmapped(flag)
+        return (present if is_mapped else any_member(present)) & flag
 
     def advance(carry: PyTree) -> tuple[Any, PyTree]:
-        carry = body_fn(carry)
+        carry = in_order_of(init, body_fn(carry))
         return test(carry), carry
 
     def step(flag: Any, carry: PyTree) -> tuple[Any, PyTree]:
         """One step for the members whose `flag` is true."""
         if isinstance(flag, bool) or not _torch.is_vmapped(flag):
             return advance(carry)
-        hidden = context.hidden_values()
-        (next_flag, after), next_hidden = context.call_with_hidden(hidden, advance, _gradient_only_if(flag, carry))
-        context.set_hidden_values([torch.where(flag, a, b) for a, b in zip(next_hidden, hidden, strict=True)])
-        return flag & next_flag, _choose(flag, after, carry, ("while_loop's next carry", "the last"))
+        before = Outcome(Leaves(carry), context.hidden_values())
+        (next_flag, after), hidden = context.call_with_hidden(before.hidden, _for_some, flag, advance, carry)
+        outcomes = _made_alike([Outcome(Leaves(after), hidden), before], ["while_loop's next carry", "the last"])
+        return flag & next_flag, _finished(_choose(flag, *outcomes))
 
     carry = cloned_if_mutable(init)
     flag = test(carry)
-    if context.is_tracing():
-        return traced_loops.while_loop(step, torch.as_tensor(flag), carry)
-    while flag if _is_readable(flag) else any_member(flag):
-        flag, carry = step(flag, carry)
+    if torch.compiler.is_compiling():
+        flag, carry = _python_loop(step, flag, carry, max_steps)
+    elif context.is_tracing():
+        try:
+            flag, carry = traced_loops.while_loop(step, torch.as_tensor(flag), carry, max_steps)
+        except CannotLoop as reason:
+            raise CannotTrace(f"a while_loop cannot be traced: {reason}") from None
+    else:
+        outer_steps, numbers = context.current.steps, itertools.count()
+
+        def counted_step(flag: Any, carry: PyTree) -> tuple[Any, PyTree]:
+            with context.setting("steps", (*outer_steps, next(numbers))):
+                return step(flag, carry)
+
+        flag, carry = _python_loop(counted_step, flag, own_tensors(carry), max_steps)
+    if max_steps is not None:
+        message = f"while_loop's condition still holds after max_steps={max_steps} steps. Raise max_steps."
+        require(~torch.as_tensor(flag), RuntimeError, message)
     return carry
+
+
+def _python_loop(step: Callable[[Any, PyTree], Any], flag: Any, carry: PyTree, max_steps: int | None) -> Any:
+    taken = 0
+    while taken != max_steps and (flag if _is_readable(flag) else any_member(flag)):
+        flag, carry = step(flag, carry)
+        taken += 1
+    return flag, carry

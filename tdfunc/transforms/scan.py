@@ -9,9 +9,12 @@ import torch
 from torch import Tensor
 
 from tdfunc import _torch
-from tdfunc.core.packed import may_be_differentiated
+from tdfunc.core.node import Node
+from tdfunc.core.packed import is_packed, may_be_differentiated
+from tdfunc.core.traverse import entries_of, with_entries
 from tdfunc.errors import MismatchError, warn
-from tdfunc.tracing.context import is_tracing
+from tdfunc.tracing import context
+from tdfunc.tracing.progress import ProgressBar
 from tdfunc.tracing.refusals import CannotLoop
 from tdfunc.transforms import traced_loops
 from tdfunc.transforms.batching import unbind
@@ -25,17 +28,46 @@ from tdfunc.tree.pytrees import (
     leaves_of,
     map_structure,
     map_tensors,
+    open_container,
     tensors_of,
 )
 
 Carry = TypeVar("Carry")
 
 
-class _WritableCarry:
-    """Lets a step write into the mutable trees of its carry, without changing the loop's inputs or earlier outputs.
+def _apart_from(others: list[Tensor], x: Tensor) -> Tensor:
+    return x.clone() if any([_torch.shares_memory(x, other) for other in others]) else x
 
-    A tensor is copied when it enters such a tree, and belongs to the loop from then on. So a large buffer in the carry
-    is copied once, not at every step.
+
+def own_tensors(init: PyTree) -> PyTree:
+    """A first carry whose tensors, apart from those in trees, a step may write into."""
+    return map_structure(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, init)
+
+
+def in_order_of(first: PyTree, carry: PyTree) -> PyTree:
+    """`carry` with the keys of its dicts and trees in the order that the first carry has, as in a compiled loop."""
+    if isinstance(carry, Tensor) or type(carry) is not type(first):
+        return carry
+    if isinstance(carry, Node):
+        if is_packed(carry) or entries_of(carry).keys() != entries_of(first).keys():
+            return carry
+        ordered = in_order_of(dict(entries_of(first)), entries := dict(entries_of(carry)))
+        return carry if ordered is entries else with_entries(carry, ordered)
+    ours, theirs = open_container(first), open_container(carry)
+    if ours is None or theirs is None or set(ours.keys) != set(theirs.keys):
+        return carry
+    by_key = dict(zip(theirs.keys, theirs.items, strict=True))
+    items = [in_order_of(model, by_key[key]) for key, model in zip(ours.keys, ours.items, strict=True)]
+    if list(ours.keys) != list(theirs.keys):
+        return ours.rebuild(items)
+    return carry if all([a is b for a, b in zip(items, theirs.items, strict=True)]) else theirs.rebuild(items)
+
+
+class _WritableCarry:
+    """Lets a step write into its carry, without changing the loop's inputs or earlier outputs.
+
+    A tensor is copied when it enters a mutable tree of the carry, and belongs to the loop from then on. So a large
+    buffer there is copied once, not at every step.
     """
 
     def __init__(self) -> None:
@@ -43,7 +75,10 @@ class _WritableCarry:
 
     def prepare(self, carry: PyTree, last_output: PyTree) -> tuple[PyTree, PyTree]:
         """The carry for the next step, and the last step's `y` in a form that the next cannot change."""
-        if not any([is_mutable(leaf) for leaf in leaves_of(carry)]):
+        leaves = leaves_of(carry)
+        if last_output is not None and (bare := [leaf for leaf in leaves if isinstance(leaf, Tensor)]):
+            last_output = map_tensors(functools.partial(_apart_from, bare), last_output)
+        if not any([is_mutable(leaf) for leaf in leaves]):
             return carry, last_output
         if torch.compiler.is_compiling() or any(map(may_be_differentiated, tensors_of((carry, last_output)))):
             self._owned = []  # autograd may have saved them as they are
@@ -55,9 +90,7 @@ class _WritableCarry:
             unclaimed.discard(id(x))
             return self._owned[-1]
 
-        def set_apart(x: Tensor) -> Tensor:
-            return x.clone() if any([_torch.shares_memory(x, own) for own in earlier]) else x
-
+        set_apart = functools.partial(_apart_from, earlier)
         carry = map_structure(lambda leaf: map_tensors(claim if is_mutable(leaf) else set_apart, leaf), carry)
         return carry, map_tensors(set_apart, last_output)
 
@@ -84,8 +117,12 @@ def _count_steps(xs: PyTree, dim: int, length: int | None) -> int:
     return size
 
 
-def _take_step(fn: Callable[[Any, Any], Any], carry: PyTree, x: PyTree) -> tuple[PyTree, PyTree]:
+def _take_step(
+    fn: Callable[[Any, Any], Any], bar: ProgressBar | None, carry: PyTree, x: PyTree
+) -> tuple[PyTree, PyTree]:
     out = fn(carry, cloned_if_mutable(x))
+    if bar is not None:
+        bar.after_step()
     if not isinstance(out, tuple) or len(out) != 2:
         raise TypeError(f"scan's function returns (carry, y), not a {type(out).__name__}. For no y, give None.")
     return out
@@ -99,6 +136,7 @@ def scan(
     reverse: bool = False,
     *,
     length: int | None = None,
+    progress: bool = False,
 ) -> tuple[Carry, PyTree]:
     """Run `carry, y = fn(carry, x)` for each row `x` of `xs`.
 
@@ -116,21 +154,46 @@ def scan(
         dim: The batch dim to go along. The `y` are stacked in it too, or last if they have fewer dims.
         reverse: Start at the last row. Each `y` still lands at the position of its row.
         length: The number of steps, if there are no `xs`.
+        progress: Show a tqdm bar, also while a compiled loop runs.
 
     Returns:
         The last carry, and the stacked `y`.
     """
     size = _count_steps(xs, dim, length)
-    if not torch.compiler.is_compiling() and is_tracing():
+    if torch.compiler.is_compiling():
+        return _python_loop(functools.partial(_take_step, fn, None), init, xs, size, dim, reverse, None)
+    bar = ProgressBar(size, reverse) if progress else None
+    if context.is_tracing():
         try:
-            return traced_loops.scan(functools.partial(_take_step, fn), init, xs, size, dim, reverse)
+            return traced_loops.scan(functools.partial(_take_step, fn, bar), init, xs, size, dim, reverse)
         except CannotLoop as reason:
             warn(f"tdfunc.jit: this scan is traced step by step, which is slow to compile, since {reason}.")
+    outer_steps = context.current.steps
+
+    def count(step: int) -> None:
+        context.current.steps = (*outer_steps, step)
+
+    with context.setting("steps", outer_steps):
+        return _python_loop(functools.partial(_take_step, fn, bar), init, xs, size, dim, reverse, count)
+
+
+def _python_loop(
+    step: traced_loops.Step,
+    init: PyTree,
+    xs: PyTree,
+    size: int,
+    dim: int,
+    reverse: bool,
+    count: Callable[[int], None] | None,
+) -> tuple[Any, PyTree]:
     rows = unbind(xs, dim) if leaves_of(xs) else [xs] * size
-    writable, carry, y, ys = _WritableCarry(), init, None, []
-    for x in reversed(rows) if reverse else rows:
+    writable, carry, y, ys = _WritableCarry(), own_tensors(init), None, []
+    for i in reversed(range(size)) if reverse else range(size):
         carry, y = writable.prepare(carry, y)
         ys.append(y)
-        carry, y = _take_step(fn, carry, x)
+        if count is not None:
+            count(i)
+        carry, y = step(carry, rows[i])
+        carry = in_order_of(init, carry)
     ys = [*ys[1:], y]
     return carry, stack_outputs(ys[::-1] if reverse else ys, dim, clamp=True)

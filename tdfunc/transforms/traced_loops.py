@@ -1,7 +1,7 @@
 """Loops, branches and checkpoints inside `jit`: from pytrees to the flat lists of tensors that are traced."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -15,9 +15,12 @@ from tdfunc.leaves.column import Column
 from tdfunc.leaves.constant import Constant, same_value
 from tdfunc.leaves.entry import Entry
 from tdfunc.tracing import context
-from tdfunc.tracing.loops import Schedule, trace_loop
+from tdfunc.tracing.bodies import Schedule, TracedCase, trace_branch, trace_loop
+from tdfunc.tracing.checks import any_member
 from tdfunc.tracing.refusals import CannotLoop
-from tdfunc.tracing.wrappers import any_member
+from tdfunc.tracing.scope import Scope
+from tdfunc.tracing.tracer import Tracer
+from tdfunc.tracing.wrappers import kind_of
 from tdfunc.transforms.stacking import NUMBERS, clamped_dim, number_like, stack_outputs
 from tdfunc.transforms.vmap import has_rows, mapped_dim
 from tdfunc.tree.pytrees import (
@@ -45,10 +48,13 @@ class Leaves:
         self.by_path: dict[Path, Any] = {}
         #: How each tree and child is described in an error. Values of one form have equal texts.
         self._trees: dict[Path, str] = {}
+        #: The paths of the trees and other leaves in the containers, in order.
+        self.places: list[Path] = []
         zip_structures(self._collect, [value])
 
     def _collect(self, path: Path, leaf: Any) -> None:
         refuse_hidden_tensors(leaf)
+        self.places.append(path)
         for place, entry in (
             [(path, leaf), *walk(leaf, path, branches=True)] if isinstance(leaf, Node) else [(path, leaf)]
         ):
@@ -81,6 +87,9 @@ class Leaves:
         leaves = [self.by_path[path] for path, _ in (order or self)._traced()]
         return [leaf if isinstance(leaf, Tensor) else leaf._codes for leaf in leaves]
 
+    def paths_of_tensors(self) -> list[Path]:
+        return [path for path, _ in self._traced()]
+
     def with_tensors(self, tensors: Sequence[Tensor], repack: bool = True) -> PyTree:
         """The inverse of `tensors`."""
         pairs = zip(self._traced(), tensors, strict=True)
@@ -94,6 +103,11 @@ class Leaves:
             if isinstance(leaf, NUMBERS) and isinstance(theirs, (Tensor, *NUMBERS)) and not same_value(leaf, theirs):
                 changes[path] = number_like(leaf, torch.as_tensor(theirs))
         return changes
+
+    def differs_only_in_tensors(self, other: "Leaves") -> bool:
+        """For two values of the same form, whether one can be made from the other's `tensors`."""
+        pairs = [(leaf, other.by_path[path]) for path, leaf in self.by_path.items()]
+        return all([type(a) is type(b) and _hold_the_same(a, b) for a, b in pairs if not isinstance(a, Tensor)])
 
     def check_same_form(self, other: "Leaves", sides: tuple[str, str], *, same_values: bool) -> None:
         """Raise unless both have one structure, and tensors of one shape, dtype and device.
@@ -131,10 +145,10 @@ def _form(leaf: Any, is_tree: bool, with_value: bool) -> str:
 def _hold_the_same(a: Any, b: Any) -> bool:
     if isinstance(a, Column):
         return a._table is b._table and a.shape == b.shape
+    if isinstance(a, Entry) and not isinstance(a, Constant):
+        return False
     return isinstance(a, Tensor) or (a == b if isinstance(a, Constant) else same_value(a, b))
 
-
-# `scan`, `while_loop`, `cond` and `checkpoint` inside `jit`: from pytrees to the flat tensors of `jit/loop.py`.
 
 #: Takes a carry and a row, and gives the next carry and a value to stack.
 Step: TypeAlias = Callable[[PyTree, PyTree], tuple[PyTree, PyTree]]
@@ -145,6 +159,11 @@ class _Retyped(BaseException):
 
     def __init__(self, models: dict[Path, Tensor]) -> None:
         self.models = models
+
+
+def _tracer() -> Tracer:
+    assert context.current.tracer is not None
+    return context.current.tracer
 
 
 def _on_dims(fn: Callable[[Any], Any], value: PyTree) -> PyTree:
@@ -160,8 +179,7 @@ def _on_dims(fn: Callable[[Any], Any], value: PyTree) -> PyTree:
 
 def _run(step: Step, init: PyTree, xs: PyTree, schedule: Schedule, verb: str) -> tuple[PyTree, Leaves, list[Tensor]]:
     """Record a loop over the first dim of `xs`. Gives the last carry, one step's `y`, and its tensors stacked."""
-    tracer, first, hidden = context.current.tracer, Leaves(init), context.hidden_values()
-    assert tracer is not None
+    tracer, first, hidden = _tracer(), Leaves(init), context.hidden_values()
     rows, row = Leaves(xs), Leaves(_on_dims(lambda leaf: leaf[0], xs))
     ys: list[Leaves] = []
 
@@ -193,6 +211,11 @@ def _run(step: Step, init: PyTree, xs: PyTree, schedule: Schedule, verb: str) ->
     return first.with_tensors(finals[:count]), ys[-1], stacks
 
 
+def _is_mapped_and_tracked(x: Tensor) -> bool:
+    kind = kind_of(x)
+    return bool(kind.mapped) and kind.is_tracked
+
+
 def scan(step: Step, init: PyTree, xs: PyTree, length: int, dim: int, reverse: bool) -> tuple[PyTree, PyTree]:
     """`tdfunc.scan` as one loop in the graph."""
 
@@ -202,6 +225,8 @@ def scan(step: Step, init: PyTree, xs: PyTree, length: int, dim: int, reverse: b
 
     xs = _on_dims(lambda leaf: leaf.movedim(mapped_dim(leaf, dim)[1], 0), xs)
     carry, y, stacks = _run(step_with_numbers_as_tensors, init, xs, Schedule(length, reverse), "scan")
+    # autograd follows a write into a view by strides, which under vmap is right only if the members come first.
+    stacks = [x.clone(memory_format=torch.contiguous_format) if _is_mapped_and_tracked(x) else x for x in stacks]
     # Stacking `y` as the eager loop would tells the structure, batch sizes and names. Its values are not used.
     model = _on_dims(lambda leaf: leaf.unsqueeze(0).expand(length, *leaf.shape), y.with_tensors([x[0] for x in stacks]))
     ys = Leaves(model).with_tensors(stacks)
@@ -209,8 +234,10 @@ def scan(step: Step, init: PyTree, xs: PyTree, length: int, dim: int, reverse: b
     return carry, _on_dims(lambda leaf: leaf.movedim(0, clamped_dim(dim, leaf.ndim - 1)), ys)
 
 
-def while_loop(step: Callable[[Tensor, PyTree], tuple[Any, PyTree]], flag: Tensor, init: PyTree) -> PyTree:
-    """Repeat `flag, carry = step(flag, carry)` for as long as `flag` is true for any member."""
+def while_loop(
+    step: Callable[[Tensor, PyTree], tuple[Any, PyTree]], flag: Tensor, init: PyTree, max_steps: int | None
+) -> tuple[Tensor, PyTree]:
+    """Repeat `flag, carry = step(flag, carry)` for as long as `flag` is true for any member. Gives the last of both."""
 
     def body(carry: dict[str, Any], _: None) -> tuple[PyTree, None]:
         flag, value = step(carry["flag"], carry["carry"])
@@ -218,12 +245,62 @@ def while_loop(step: Callable[[Tensor, PyTree], tuple[Any, PyTree]], flag: Tenso
         return {"any": any_member(flag), "flag": flag, "carry": value}, None
 
     first = {"any": any_member(flag), "flag": flag, "carry": init}
-    return _run(body, first, None, Schedule(None), "while_loop")[0]["carry"]
+    last = _run(body, first, None, Schedule(max_steps, is_conditional=True), "while_loop")[0]
+    return last["flag"], last["carry"]
 
 
-def once(fn: Callable[[], PyTree], gate: Tensor | None = None) -> PyTree:
-    """`fn()` as a loop of one step, so that a backward pass computes it again. If `gate` is false, it gives zeros."""
-    assert context.current.tracer is not None
-    schedule = Schedule(1, gate=None if gate is None else context.current.tracer.plain_view(gate))
-    _, result, stacks = _run(lambda carry, _: (None, fn()), None, None, schedule, "cond")
-    return result.with_tensors([x[0] for x in stacks])
+class Outcome(NamedTuple):
+    """What the code of one case of a branch gave: its result, and the hidden states that it left."""
+
+    result: Leaves
+    hidden: list[Tensor]
+
+    def tensors(self, order: "Outcome") -> list[Tensor]:
+        return self.result.tensors(order.result) + self.hidden
+
+    def with_tensors(self, tensors: Sequence[Tensor]) -> "Outcome":
+        count = len(tensors) - len(self.hidden)
+        return Outcome(Leaves(self.result.with_tensors(tensors[:count])), list(tensors[count:]))
+
+
+def outcome_of(fn: Callable[[], PyTree]) -> Outcome:
+    result, hidden = context.call_with_hidden(context.hidden_values(), fn)
+    return Outcome(Leaves(result), hidden)
+
+
+def trace_case(fn: Callable[[], PyTree]) -> tuple[Scope, Outcome]:
+    """Trace `fn` into steps of its own, which `one_of` or `only_if` then puts into the graph."""
+    tracer = _tracer()
+    with tracer.inside(Scope(tracer, tracer.scope)) as scope, tracer.users_code():
+        outcome = outcome_of(fn)
+        outcome.tensors(outcome)  # this gives up on what a graph cannot hold
+    return scope, outcome
+
+
+def one_of(index: Tensor, scopes: Sequence[Scope], outcomes: Sequence[Outcome]) -> Outcome:
+    """The outcome of the one case that runs. `index` is not mapped, and the outcomes differ only in their tensors."""
+    return outcomes[0].with_tensors(_branch(index, scopes, [outcome.tensors(outcomes[0]) for outcome in outcomes]))
+
+
+def only_if(is_needed: Tensor, scope: Scope, outcome: Outcome) -> Outcome:
+    """The outcome of a case that runs only if some member needs it. Otherwise it has zeros for what the case makes."""
+    tracer, tensors = _tracer(), outcome.tensors(outcome)
+    with tracer.inside(Scope(tracer, tracer.scope)) as skipped:
+        zeros = [torch.zeros(x.shape, dtype=x.dtype, device=x.device) if scope.owns(x) else x for x in tensors]
+    return outcome.with_tensors(_branch(any_member(is_needed), [skipped, scope], [zeros, tensors]))
+
+
+def _branch(index: Tensor, scopes: Sequence[Scope], tensors: Sequence[list[Tensor]]) -> list[Tensor]:
+    """The tensors of the case that runs. One that all cases only hand on stays out of the graph's step."""
+    computed = [i for i, x in enumerate(tensors[0]) if scopes[0].owns(x) or any([own[i] is not x for own in tensors])]
+    cases = [TracedCase(scope, [own[i] for i in computed]) for scope, own in zip(scopes, tensors, strict=True)]
+    results = dict(zip(computed, trace_branch(_tracer(), index, cases), strict=True))
+    return [results.get(i, x) for i, x in enumerate(tensors[0])]
+
+
+def once(fn: Callable[[], PyTree]) -> PyTree:
+    """`fn()` as a branch with one case, so that a backward pass computes it again."""
+    scope, outcome = trace_case(fn)
+    outcome = one_of(torch.zeros((), dtype=torch.int64), [scope], [outcome])
+    context.set_hidden_values(outcome.hidden)
+    return outcome.result.value

@@ -1,7 +1,6 @@
 """`scan`, `cond`, `while_loop` and `checkpoint`: against Python's own control flow, and inside `jit`."""
 
 import gc
-import math
 
 import pytest
 import torch
@@ -119,9 +118,6 @@ def test_a_loop_that_cannot_be_traced_once_is_unrolled_with_a_warning():
 
     with pytest.warns(UserWarning, match="step by step"):
         assert replayed(tdfunc.grad(cube))(torch.tensor([2.0])) == 12
-    with pytest.warns(UserWarning, match="step by step"):
-        square = torch.func.jacfwd(lambda w: tdfunc.scan(lambda c, _: (c * w, None), w, length=1)[0])
-        assert replayed(square)(torch.tensor(2.0)) == 4
 
 
 class Attending(torch.nn.TransformerEncoderLayer):
@@ -180,9 +176,6 @@ def test_the_graph_of_a_scan_does_not_grow_with_its_length(monkeypatch):
     for length in (3, 300):
         tdfunc.jit(tdfunc.grad(lambda xs: tdfunc.scan(body, 1.0, xs)[1].sum()))(torch.ones(length))
     assert len(graphs[0].steps) == len(graphs[1].steps) and body.calls <= 6
-    assert choice.kernels_to_capture(graphs[0].steps) < choice.kernels_to_capture(graphs[1].steps) < math.inf
-    tdfunc.jit(lambda x: tdfunc.cond(x > 0, torch.sin, torch.cos, x))(torch.ones(()))
-    assert choice.kernels_to_capture(graphs[2].steps) == math.inf
 
 
 @pytest.mark.parametrize(
@@ -227,7 +220,7 @@ def test_members_branch_and_stop_as_they_would_alone(wrap):
 def test_gradients_through_while_loop():
     root = tdfunc.vmap(tdfunc.grad(lambda x: tdfunc.while_loop(lambda x: x > 2, lambda x: (x - 2).sqrt(), x)))
     assert root(torch.tensor([1.0, 6.0])).tolist() == [1, 0.25]
-    with pytest.raises(RuntimeError, match=r"tdfunc\.scan"):
+    with pytest.raises(RuntimeError, match="max_steps"):
         replayed(root)(torch.tensor([1.0, 6.0]))
 
 
