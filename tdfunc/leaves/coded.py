@@ -99,6 +99,13 @@ class Table:
         """Where the values with these ids start and end in `text`."""
         return torch.from_numpy(self.offsets[ids]), torch.from_numpy(self.offsets[ids + 1])
 
+    def text_gaps(self, ids: np.ndarray) -> np.ndarray:
+        """Which of these ids in `text` stand for `None`."""
+        starts, ends = self.text_bounds(ids)
+        gaps = (ends - starts == 1).numpy()
+        gaps[gaps] = self.text[starts.numpy()[gaps]] == GAP_TEXT[0]
+        return gaps
+
     @property
     def is_text(self) -> bool:
         """Whether all values are the strings and gaps in `text`, which can be told without reading them."""

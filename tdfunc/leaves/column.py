@@ -207,6 +207,8 @@ class Column(Coded):
         Returns:
             A mask of the rows that hold `None` or NaN.
         """
+        if self._table.is_text and is_untracked(self._codes):
+            return torch.from_numpy(self._table.text_gaps(self._codes.flatten().numpy())).reshape(self.shape)
         return self._mask(map(is_gap, self._flat()))
 
     def to_tensor(self, gap: float | None = None) -> Tensor:

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from tdfunc.errors import MismatchError
 from tdfunc.leaves.blocks import ROW_BITS, Block, FlatTable
-from tdfunc.leaves.coded import GAP_TEXT
 from tdfunc.leaves.column import Column, TypedColumn, listed_numbers
 from tdfunc.leaves.column_types import Integers
 from tdfunc.leaves.constant import Constant
@@ -26,10 +25,8 @@ def text_of(column: Column) -> tuple[bytearray, np.ndarray, np.ndarray] | None:
     """The UTF-8 of a column's strings, their offsets and a mask of the gaps, if its table `is_text`."""
     if not (table := column._table).is_text:
         return None
-    starts, ends = table.text_bounds(column._readable().flatten().numpy())
-    gaps = (ends - starts == 1).numpy()
-    gaps[gaps] = table.text[starts.numpy()[gaps]] == GAP_TEXT[0]
-    return join_bytes(table.text.data, starts, ends), offsets_of(ends - starts).numpy(), gaps
+    starts, ends = table.text_bounds(ids := column._readable().flatten().numpy())
+    return join_bytes(table.text.data, starts, ends), offsets_of(ends - starts).numpy(), table.text_gaps(ids)
 
 
 def flat_kind(leaf: Ragged, exact: bool) -> tuple[torch.dtype, Shape] | None:

@@ -2,6 +2,7 @@
 
 import itertools
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
@@ -33,10 +34,18 @@ def movable(x: Tensor) -> Tensor:
     return x.view(_SIGNED[x.dtype.itemsize]) if is_unsigned or (x.is_floating_point() and x.dtype.itemsize == 1) else x
 
 
+def _positions(starts: Tensor, lengths: Tensor, total: int) -> Tensor:
+    """The place of each element of some segments."""
+    shifts = starts - (lengths.cumsum(0) - lengths)
+    return shifts.repeat_interleave(lengths, output_size=total) + torch.arange(total, device="cpu")
+
+
 def join_bytes(memory: memoryview, starts: Tensor, ends: Tensor) -> bytearray:
     """The slices `memory[start:end]`, end to end."""
     if len(starts) and torch.equal(starts[1:], ends[:-1]):
         return bytearray(memory[int(starts[0]) : int(ends[-1])])
+    if (total := int((lengths := ends - starts).sum())) <= _LONG_BYTES // 4 * len(starts):
+        return bytearray(np.frombuffer(memory, np.uint8)[_positions(starts, lengths, total).numpy()].data)
     joined, slices = bytearray(), map(memory.__getitem__, map(slice, starts.tolist(), ends.tolist()))
     for _ in range(0, len(starts), _SLICES_AT_ONCE):
         joined += b"".join(itertools.islice(slices, _SLICES_AT_ONCE))
@@ -52,8 +61,6 @@ def gather_segments(values: Tensor, starts: Tensor, lengths: Tensor, dim: int = 
             memory = values.resolve_conj().resolve_neg().view(-1).view(torch.uint8).numpy().data
             joined = join_bytes(memory, starts * width, (starts + lengths) * width)
             return torch.frombuffer(joined, dtype=values.dtype).view(total, *values.shape[1:]).data
-    shifts = starts - (lengths.cumsum(0) - lengths)
-    index = shifts.repeat_interleave(lengths, output_size=total) + torch.arange(total, device="cpu")
     bits = movable(values)
-    gathered = bits[(slice(None),) * dim + (index,)]
+    gathered = bits[(slice(None),) * dim + (_positions(starts, lengths, total),)]
     return gathered if bits is values else gathered.view(values.dtype)

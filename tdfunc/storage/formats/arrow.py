@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,9 +10,10 @@ import numpy as np
 from tdfunc._extras import require
 from tdfunc.core.foreign.from_arrow import from_arrow, from_table, with_range_index
 from tdfunc.core.foreign.to_arrow import python_values, to_arrow
+from tdfunc.core.join import cat_nodes
 from tdfunc.core.node import Node
 from tdfunc.core.traverse import batch_of, entries_of
-from tdfunc.errors import StoreError
+from tdfunc.errors import MismatchError, StoreError
 from tdfunc.leaves.column import Column
 from tdfunc.leaves.constant import Constant
 from tdfunc.storage.codec.checks import UnsupportedError, converting, unreadable
@@ -122,15 +122,11 @@ def _read_file(path: str, pa: Any, **options: Any) -> Any:
         return table
 
 
-def _read_folder(path: str, pa: Any) -> Any:
-    """The rows of all files, with the columns that the names of their folders give, as in `year=2026`.
-
-    Each file is read with its own schema. A column that some lack has gaps there, and one whose types differ gets a
-    type that holds all its values exactly.
-    """
+def _read_parts(folder: str, pa: Any) -> list[Any]:
+    """A table for each file, in its own schema, with the columns that folders such as `year=2026` give."""
     datasets = require("pyarrow.dataset", "arrow")
-    with _blaming(path, pa):
-        files = datasets.dataset(_data_files(path), partitioning="hive", partition_base_dir=path, format="parquet")
+    with _blaming(folder, pa):
+        files = datasets.dataset(_data_files(folder), partitioning="hive", partition_base_dir=folder, format="parquet")
     tables = []
     for fragment in files.get_fragments():
         table = with_range_index(_read_file(fragment.path, pa))
@@ -139,20 +135,7 @@ def _read_folder(path: str, pa: Any) -> Any:
                 cell = pa.scalar(value, files.schema.field(name).type)
                 table = table.append_column(name, pa.repeat(cell, table.num_rows))
         tables.append(table)
-    outlines = {_without_rows((table.schema.metadata or {}).get(_OUTLINE)) for table in tables}
-    try:
-        if len(outlines) > 1:
-            raise pa.ArrowInvalid("tdfunc exported them from trees of different forms")
-        return pa.concat_tables(tables, promote_options="permissive")
-    except pa.ArrowException as error:
-        raise StoreError(
-            f"the files in {path} do not fit one table ({error}). Load them one by one, and convert them."
-        ) from error
-
-
-def _without_rows(outline: bytes | None) -> bytes | None:
-    """An outline, but for the first dims of its nodes and leaves, in which the parts of one table differ."""
-    return outline and re.sub(rb'("batch_size"|"shape"):\[\d+', rb"\1:[", outline)
+    return tables
 
 
 def _data_files(folder: str) -> list[str]:
@@ -178,16 +161,32 @@ def is_parquet_folder(path: str) -> bool:
 
 
 def open_parquet(path: str, request: Request, columns: Sequence[str] | None = None, filters: Any = None) -> Node:
-    """The tree in a Parquet file, or in a folder of such files."""
+    """The tree in a Parquet file, or in a folder of such files.
+
+    A column that some files lack has gaps there, and one whose types differ gets a type that holds all its values.
+    """
     pa, parquet = require("pyarrow", "arrow"), require("pyarrow.parquet", "arrow")
+
+    def tree(table: Any) -> Node:
+        table = table if filters is None else table.filter(parquet.filters_to_expression(filters))
+        return _tree(path, table if columns is None else table.select(columns), request)
+
     if not os.path.isdir(path):
         with _blaming(path, pa):
             indexes = (parquet.read_schema(path).pandas_metadata or {}).get("index_columns", ())
-        if not any([isinstance(index, dict) and index["name"] is not None for index in indexes]):
-            return _tree(path, _read_file(path, pa, columns=columns, filters=filters), request)
-    table = _read_folder(path, pa) if os.path.isdir(path) else with_range_index(_read_file(path, pa))
-    table = table if filters is None else table.filter(parquet.filters_to_expression(filters))
-    return _tree(path, table if columns is None else table.select(columns), request)
+        if any([isinstance(index, dict) and index["name"] is not None for index in indexes]):
+            return tree(with_range_index(_read_file(path, pa)))  # a range is known only for all the rows
+        return _tree(path, _read_file(path, pa, columns=columns, filters=filters), request)
+    tables = _read_parts(path, pa)
+    try:
+        if any([_OUTLINE in (table.schema.metadata or {}) for table in tables]):
+            return cat_nodes([tree(table) for table in tables])
+        whole = pa.concat_tables(tables, promote_options="permissive")
+    except (pa.ArrowException, MismatchError) as error:
+        raise StoreError(
+            f"the files in {path} do not fit one table ({error}). Load them one by one, and convert them."
+        ) from error
+    return tree(whole)
 
 
 def open_arrow(path: str, request: Request) -> Node:
