@@ -10,11 +10,16 @@ import numpy as np
 import torch
 
 from tdfunc._extras import require
-from tdfunc.core.foreign.from_arrow import from_arrow, from_table
-from tdfunc.core.foreign.from_hdf5 import from_hdf5
-from tdfunc.core.foreign.from_pandas import from_frame, from_series
+from tdfunc.core.foreign.arrow_tables import from_arrow, from_table, to_arrow
+from tdfunc.core.foreign.pandas_frames import from_frame, from_series, to_pandas
+from tdfunc.errors import blame
+from tdfunc.keys import check_depth
 from tdfunc.leaves.column import column, with_gaps
+from tdfunc.leaves.constant import Constant
+from tdfunc.leaves.flat_rows import ragged
 from tdfunc.typing import Shape
+
+__all__ = ["from_hdf5", "is_foreign", "read_foreign", "to_arrow", "to_pandas"]
 
 _LIBRARIES = frozenset({"pandas", "pyarrow", "datasets", "h5py", "polars"})
 
@@ -68,6 +73,45 @@ def _from_masked(array: Any) -> Any:
         return column(array)
     values = np.array(array.data, array.dtype.newbyteorder("="), order="C")
     return with_gaps(torch.from_numpy(values), torch.from_numpy(np.ma.getmaskarray(array).copy()))
+
+
+def _decoded(value: bytes) -> str | bytes:
+    """Many writers declare UTF-8 as ASCII, so what the file declares is not asked."""
+    try:
+        return value.decode()
+    except UnicodeDecodeError:
+        return value
+
+
+def _hdf5_values(array: np.ndarray, dtype: np.dtype, h5py: Any) -> Any:
+    if dtype.names:
+        return {name: _hdf5_values(array[name].copy(), dtype[name].base, h5py) for name in dtype.names}
+    if h5py.check_string_dtype(dtype):
+        texts = np.array([_decoded(text) for text in array.ravel().tolist()], object).reshape(array.shape)
+        return column(texts) if array.ndim else Constant(texts.item())
+    if (element := h5py.check_vlen_dtype(dtype)) is not None and array.dtype == object:
+        rows = ragged([row.astype(element, copy=False) for row in array.ravel()] or np.zeros((0, 0), element))
+        return rows._with(rows._codes.view(array.shape))
+    return array
+
+
+def from_hdf5(item: Any, depth: int = 1) -> Any:
+    """A group as a dict, and a dataset as an array or a leaf. They are read into memory, without their attributes."""
+    h5py = require("h5py", "hdf5")
+    check_depth(depth)  # groups may link to their own parents
+    if isinstance(item, h5py.Dataset):
+        if item.shape is None:
+            return Constant(None)
+        return _hdf5_values(np.asarray(item[()]), item.dtype.base, h5py)
+    entries = {}
+    for name in item:
+        try:
+            if not isinstance(member := item[name], h5py.Datatype):
+                entries[name] = from_hdf5(member, depth + 1)
+        except Exception as error:
+            blame(error, name)
+            raise
+    return entries
 
 
 def read_foreign(value: Any) -> tuple[Any, Shape]:

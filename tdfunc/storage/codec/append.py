@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from tdfunc.core.batch import lead_shape
-from tdfunc.core.foreign.from_arrow import UNNAMED_INDEX
+from tdfunc.core.foreign.arrow_tables import UNNAMED_INDEX
 from tdfunc.core.node import Node
 from tdfunc.core.traverse import batch_of, entries_of
 from tdfunc.errors import KeyMismatchError, MismatchError, blame
@@ -17,9 +17,8 @@ from tdfunc.leaves.constant import Constant, UnbatchedTensor, same_value
 from tdfunc.leaves.flat_rows import cast_exactly, even_rows, flat_kind, is_whole_numbers, listed_rows
 from tdfunc.leaves.ragged import Ragged, as_ragged, is_dense, is_jagged, jagged_to_ragged
 from tdfunc.storage.codec.arrays import array_of, dtype_name, dtype_named
-from tdfunc.storage.codec.columns import RaggedSegments, TextSegments
 from tdfunc.storage.codec.descriptions import Description, arrays_in, describe_node, dumps, to_json
-from tdfunc.storage.codec.encode import Encoder
+from tdfunc.storage.codec.encode import Encoder, RaggedSegments, TextSegments
 from tdfunc.typing import Shape
 
 _STORED_KINDS = {

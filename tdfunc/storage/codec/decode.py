@@ -1,23 +1,36 @@
-"""From a description, which may be damaged, to a tree of mapped leaves."""
+"""From a description, which may be damaged, to a tree of mapped leaves.
 
+Columns and ragged rows get tables whose values lie in the files, and are read when they are asked for.
+"""
+
+import json
+import math
 import re
 import zlib
-from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from tdfunc._torch import transform_level
 from tdfunc.core.node import Node
-from tdfunc.leaves.blocks import Block
-from tdfunc.leaves.coded import Coded
+from tdfunc.leaves.coded import Coded, Table
 from tdfunc.leaves.column import Column, TypedColumn
 from tdfunc.leaves.constant import UnbatchedTensor
-from tdfunc.leaves.ragged import Ragged
+from tdfunc.leaves.entry import to_list
+from tdfunc.leaves.ragged import ROW_BITS, Block, FlatTable, Ragged
 from tdfunc.storage.codec.arrays import Stored
-from tdfunc.storage.codec.checks import check_node, field
-from tdfunc.storage.codec.columns import READ_ONLY, BlockTable, JsonTable, Pack, RowTable, TextTable, check_offsets
-from tdfunc.storage.codec.descriptions import Build, build_constant, build_node, check_stored_depth, repacked
+from tdfunc.storage.codec.checks import check_node, damaged, field, reading
+from tdfunc.storage.codec.descriptions import (
+    Build,
+    build_constant,
+    build_node,
+    check_stored_depth,
+    from_json,
+    repacked,
+)
 
 Fetch: TypeAlias = Callable[[Stored], Tensor]
 
@@ -27,6 +40,143 @@ NUMBERED = re.compile(r"(0|[1-9][0-9]{0,8})\.npy")
 #: Codes and offsets of up to this size are compared with their checksums as a store opens.
 _CHECKED_BYTES = 1 << 16
 _FILE = re.compile(rf"(\.\./{GENERATION.pattern}/)?{NUMBERED.pattern}")
+READ_ONLY = "strings and ragged rows in a store change only with tdfunc.update_store or tdfunc.save"
+_OFFSETS_AT_ONCE = 1 << 20
+
+
+class Request(NamedTuple):
+    """How to open a path."""
+
+    build: Build
+    #: Whether writes into the tensors are to reach the files.
+    shared: bool = False
+    allow_pickle: bool = False
+    #: Whether the files inside a folder may be links.
+    follow: bool = False
+
+
+class StoredTable(Table):
+    """A table that another process can rebuild from its `arguments`, whose tensors are mapped.
+
+    Opening a large one reads nothing, so its codes and offsets are checked as they are used. `source` is the file or
+    folder to blame.
+    """
+
+    arguments: tuple[Any, ...]
+    source: str
+
+    def check_ids(self, ids: np.ndarray) -> None:
+        if ids.size and not 0 <= ids.min() <= ids.max() < self.fixed:
+            raise damaged(self.source, "it names a row that it lacks")
+
+    def bounds_of(self, ids: np.ndarray, offsets: np.ndarray) -> tuple[Tensor, Tensor]:
+        """Where the rows with these ids start and end."""
+        self.check_ids(ids)
+        starts, ends = offsets[ids], offsets[ids + 1]
+        if ids.size and (starts.min() < 0 or ends.max() > offsets[-1] or (ends < starts).any()):
+            raise damaged(self.source, "the offsets of its rows do not rise")
+        return torch.from_numpy(starts), torch.from_numpy(ends)
+
+    def get(self, ids: Sequence[int]) -> list[Any]:
+        if len(ids) and not 0 <= min(ids) <= max(ids) < len(self):
+            raise damaged(self.source, "it names a row that it lacks")
+        return super().get(ids)
+
+
+class TextTable(StoredTable):
+    """Strings in mapped UTF-8."""
+
+    def __init__(self, text: Tensor, offsets: Tensor, source: str) -> None:
+        super().__init__((), (text.numpy(), offsets.numpy()))
+        self.arguments, self.source = (text, offsets, source), source
+
+    def text_bounds(self, ids: np.ndarray) -> tuple[Tensor, Tensor]:
+        return self.bounds_of(ids, self.offsets)
+
+    def _read(self, ids: Sequence[int]) -> list[Any]:
+        at, size = self.offsets.data, len(self.text)
+        with reading(self.source):
+            if not all([0 <= at[i] <= at[i + 1] <= size for i in ids]):
+                raise ValueError("the offsets of its rows do not rise")
+            return super()._read(ids)
+
+
+class JsonTable(TextTable):
+    """Any values, as JSON in mapped UTF-8."""
+
+    reads_text = False
+
+    def _read(self, ids: Sequence[int]) -> list[Any]:
+        with reading(self.source):
+            return [from_json(json.loads(text)) for text in super()._read(ids)]
+
+
+class RowTable(FlatTable, StoredTable):
+    """Mapped rows that differ in their first dim only."""
+
+    def __init__(self, values: Tensor, offsets: Tensor, source: str) -> None:
+        super().__init__(values, offsets)
+        self.arguments, self.source, self._offsets = (values, offsets, source), source, offsets.numpy()
+        self._is_checked = False
+
+    def segments(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        numbers = ids.numpy() if transform_level() is None else np.array(to_list(ids), np.int64)
+        starts, ends = self.bounds_of(numbers, self._offsets)
+        return starts, ends - starts
+
+    def is_tight(self) -> bool:
+        """Whoever asks goes on to use all the offsets."""
+        if not self._is_checked:
+            _check_offsets(self._offsets, self.source)
+            self._is_checked = True
+        return super().is_tight()
+
+
+def _check_offsets(offsets: np.ndarray, source: str) -> None:
+    """Refuse offsets that do not rise from zero."""
+    for start in range(0, len(offsets), _OFFSETS_AT_ONCE):
+        piece = offsets[start : start + _OFFSETS_AT_ONCE + 1]
+        if piece[0] < 0 or (piece[1:] < piece[:-1]).any():
+            raise damaged(source, "the offsets of its rows do not rise")
+
+
+class Pack(NamedTuple):
+    """Tensors of one dtype and rank, end to end in `values`. Each is a block, with `lead` dims of rows."""
+
+    values: Tensor
+    starts: Tensor
+    shapes: Tensor
+    lead: int = 1
+
+    def block(self, i: int) -> Block:
+        shape = tuple(self.shapes[i].tolist())
+        return Block(self.values.narrow(0, int(self.starts[i]), math.prod(shape)).view(shape), shape[: self.lead])
+
+
+class BlockTable(StoredTable):
+    """The blocks of some packs, and `others`: in the given `order`, or else each pack in turn and then the others."""
+
+    reads_text = False
+
+    def __init__(self, packs: Sequence[Pack], others: Sequence[Block], order: Tensor | None, source: str) -> None:
+        super().__init__()
+        self.arguments, self.source = (packs, others, order, source), source
+        self.fixed = sum([len(pack.starts) for pack in packs]) + len(others) if order is None else len(order)
+
+    def _read(self, ids: Sequence[int]) -> list[Any]:
+        with reading(self.source):
+            return [self._block(i) for i in ids]
+
+    def _block(self, i: int) -> Block:
+        packs, others, order, _ = self.arguments
+        if order is not None:
+            pack, i = divmod(int(order[i]), 1 << ROW_BITS)
+            return packs[pack - 1].block(i) if pack else others[i]
+        for pack in packs:
+            if i < len(pack.starts):
+                return pack.block(i)
+            i -= len(pack.starts)
+        return others[i]
 
 
 def stored_array(found: Any) -> Stored:
@@ -143,7 +293,7 @@ class Decoder:
         dim, longest = field(found, "dim", int), field(found, "longest", int)
         if not 1 <= dim <= values.ndim or not 0 <= longest <= offsets[-1] <= values.shape[dim - 1]:
             raise ValueError("the parts of a jagged tensor do not belong together")
-        check_offsets(offsets.numpy(), self.source)
+        _check_offsets(offsets.numpy(), self.source)
         return torch.nested.nested_tensor_from_jagged(values, offsets, jagged_dim=dim, max_seqlen=longest)
 
     def _ragged(self, found: Any, depth: int) -> Ragged:

@@ -6,9 +6,10 @@ already, a method continues their arrays rather than start new ones.
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,23 +18,129 @@ from tdfunc.core.node import Node
 from tdfunc.core.traverse import entries_of
 from tdfunc.errors import blame
 from tdfunc.keys import check_depth
-from tdfunc.leaves.blocks import ROW_BITS
+from tdfunc.leaves.coded import Coded, encoded_strings
 from tdfunc.leaves.column import Column, TypedColumn
 from tdfunc.leaves.constant import Constant, UnbatchedTensor
-from tdfunc.leaves.flat_rows import flat_kind
-from tdfunc.leaves.ragged import Ragged, is_dense, is_jagged, jagged_to_ragged
+from tdfunc.leaves.flat_rows import end_to_end, flat_kind
+from tdfunc.leaves.ragged import ROW_BITS, Ragged, is_dense, is_jagged, jagged_to_ragged
+from tdfunc.leaves.segments import join_bytes
+from tdfunc.storage.codec import arrays
 from tdfunc.storage.codec.arrays import (
     Array,
     Stored,
     array_of,
+    cut,
     dtype_name,
     npy_header,
     pieces_of,
     roomy_start,
     selected,
 )
-from tdfunc.storage.codec.columns import RaggedSegments, TextSegments
-from tdfunc.storage.codec.descriptions import Description, describe_constant, describe_node
+from tdfunc.storage.codec.decode import JsonTable
+from tdfunc.storage.codec.descriptions import Description, describe_constant, describe_node, dumps, to_json
+from tdfunc.typing import Shape
+
+_ROWS_AT_ONCE = 16384
+
+
+class Segments:
+    """The rows of a leaf, or some `rows` of it, to be laid end to end. Their items share a dtype and a shape.
+
+    They are read a piece at a time, so that a leaf that is larger than memory can be stored.
+    """
+
+    def __init__(self, leaf: Coded, rows: Tensor | None, dtype: torch.dtype, item: Shape = ()) -> None:
+        self.codes, self.rows, self.dtype, self.item = leaf._readable(), rows, dtype, item
+        self.shape = selected(self.codes.shape, rows)
+
+    def _lengths(self, codes: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _bytes(self, codes: Tensor) -> Iterable[Any]:
+        raise NotImplementedError
+
+    def _chunks(self) -> Iterator[Tensor]:
+        parts = [self.codes] if self.rows is None else (self.codes[rows] for rows in self.rows.split(_ROWS_AT_ONCE))
+        return (codes.flatten() for part in parts for codes in cut(part, _ROWS_AT_ONCE) if codes.numel())
+
+    def numbers(self, first: int, shift: int = 0) -> Array:
+        """Codes that count the rows from `first`."""
+        stop = first + math.prod(self.shape)
+        if stop >= 1 << 63 - shift:
+            raise ValueError(f"a stored leaf holds fewer than {1 << 63 - shift} ragged rows. Split the store.")
+        spans = ((start, min(start + _ROWS_AT_ONCE, stop)) for start in range(first, stop, _ROWS_AT_ONCE))
+        return Array(torch.int64, self.shape, (np.arange(*span, dtype=np.int64) << shift for span in spans))
+
+    def offsets(self, first: int | None) -> Array:
+        """Where each row ends, after `first` items that are stored already. With `None`, a zero comes before them."""
+
+        def pieces() -> Iterator[np.ndarray]:
+            ends = np.full(1, first or 0, np.int64)
+            if first is None:
+                yield ends
+            for codes in self._chunks():
+                yield (ends := ends[-1] + self._lengths(codes).cumsum(0).numpy())
+
+        return Array(torch.int64, (math.prod(self.shape) + (first is None),), pieces())
+
+    def values(self) -> tuple[Array, int]:
+        """The items of all rows, and the length of the longest row."""
+        width, total, longest = math.prod(self.item) * self.dtype.itemsize, 0, 0
+        for lengths in map(self._lengths, self._chunks()):
+            total, longest = total + int(lengths.sum()), max(longest, int(lengths.max()))
+
+        def pieces() -> Iterator[Any]:
+            for codes in self._chunks():
+                lengths = self._lengths(codes)
+                piece = (lengths.cumsum(0) - lengths) * width // arrays.PIECE_BYTES
+                for part in codes.split(piece.unique_consecutive(return_counts=True)[1].tolist()):
+                    yield from self._bytes(part)
+
+        return Array(self.dtype, (total, *self.item), pieces()), longest
+
+
+class RaggedSegments(Segments):
+    """Ragged rows that have a `flat_kind`."""
+
+    def __init__(self, leaf: Ragged, rows: Tensor | None, dtype: torch.dtype, item: Shape) -> None:
+        super().__init__(leaf, rows, dtype, item)
+        self.leaf = leaf
+        for entry, _ in leaf._samples():
+            array_of(entry)  # raises now if it cannot be stored
+
+    def _lengths(self, codes: Tensor) -> Tensor:
+        return self.leaf._with(codes).lengths()
+
+    def _bytes(self, codes: Tensor) -> Iterable[Any]:
+        return arrays.pieces_of([end_to_end(self.leaf._with(codes)).values])
+
+
+class TextSegments(Segments):
+    """A column as UTF-8: its strings themselves, or if `is_json` (by default, if need be) its values as JSON."""
+
+    def __init__(self, column: Column, rows: Tensor | None, is_json: bool = False) -> None:
+        super().__init__(column, rows, torch.uint8)
+        self.table, stored_json = column._table, isinstance(column._table, JsonTable) and not column._table.objects
+        self.is_json = is_json or stored_json or not (self.table.is_text or all(map(self._has_strings, self._chunks())))
+        self.is_encoded = stored_json if self.is_json else self.table.is_text
+
+    def _has_strings(self, codes: Tensor) -> bool:
+        return set(map(type, self.table.get(codes.tolist()))) <= {str, type(None)}
+
+    def _encoded(self, codes: Tensor) -> list[bytes]:
+        values = self.table.get(codes.tolist())
+        return [dumps(to_json(value)) for value in values] if self.is_json else encoded_strings(values)
+
+    def _lengths(self, codes: Tensor) -> Tensor:
+        if not self.is_encoded:
+            return torch.tensor(list(map(len, self._encoded(codes))), device="cpu")
+        starts, ends = self.table.text_bounds(codes.numpy())
+        return ends - starts
+
+    def _bytes(self, codes: Tensor) -> Iterable[Any]:
+        if not self.is_encoded:
+            return [b"".join(self._encoded(codes))]
+        return [join_bytes(self.table.text.data, *self.table.text_bounds(codes.numpy()))]
 
 
 class Write(NamedTuple):

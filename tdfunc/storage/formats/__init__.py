@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from tdfunc.core.node import Node
 from tdfunc.core.numbers import exact_numbers
+from tdfunc.storage.codec.decode import Request
 from tdfunc.storage.files import absolute, replacing
-from tdfunc.storage.formats import arrow, hdf5, npz, safetensors, tensordict, torch
-from tdfunc.storage.formats.request import Request
-from tdfunc.storage.formats.tensordict import META, NotWritableError
+from tdfunc.storage.formats import arrow, named_arrays, safetensors, tensordict_stores, torch_save
+from tdfunc.storage.formats.tensordict_stores import META, NotWritableError
 from tdfunc.storage.store.manifest import MANIFEST
 from tdfunc.storage.store.reader import open_store
 from tdfunc.storage.store.saving import Exists, check_exists, row_numbers, taken, write_store
@@ -43,11 +43,11 @@ def _open_store(folder: str, request: Request) -> Node:
 
 
 STORE = Format(_open_store, test=_holds(MANIFEST), is_writable=True)
-TENSORDICT = Format(tensordict.open_folder, test=_holds(META), is_writable=True)
-ARCHIVE = Format(tensordict.open_archive, (".tdz",))
+TENSORDICT = Format(tensordict_stores.open_folder, test=_holds(META), is_writable=True)
+ARCHIVE = Format(tensordict_stores.open_archive, (".tdz",))
 SAFETENSORS = Format(safetensors.open_safetensors, (safetensors.SUFFIX,), safetensors.write_safetensors)
 PARQUET = Format(arrow.open_parquet, arrow.SUFFIXES, arrow.write_parquet)
-HDF5 = Format(hdf5.open_hdf5, (".h5", ".hdf5"), hdf5.write_hdf5)
+HDF5 = Format(named_arrays.open_hdf5, (".h5", ".hdf5"), named_arrays.write_hdf5)
 
 #: The first that matches a path counts.
 FORMATS = (
@@ -60,8 +60,8 @@ FORMATS = (
     PARQUET,
     HDF5,
     Format(arrow.open_arrow, (".arrow", ".feather")),
-    Format(npz.open_npz, (".npz",), npz.write_npz),
-    Format(torch.open_torch, (".pt", ".pth", ".ckpt", ".bin")),
+    Format(named_arrays.open_npz, (".npz",), named_arrays.write_npz),
+    Format(torch_save.open_torch, (".pt", ".pth", ".ckpt", ".bin")),
 )
 #: How to read the tables that `load` leaves to pandas.
 _RECIPES = {

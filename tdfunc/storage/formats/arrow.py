@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from tdfunc._extras import require
-from tdfunc.core.foreign.from_arrow import from_arrow, from_table, with_range_index
-from tdfunc.core.foreign.to_arrow import python_values, to_arrow
+from tdfunc.core.foreign.arrow_tables import from_arrow, from_table, python_values, to_arrow, with_range_index
 from tdfunc.core.join import cat_nodes
 from tdfunc.core.node import Node
 from tdfunc.core.traverse import batch_of, entries_of
@@ -17,9 +16,9 @@ from tdfunc.errors import MismatchError, StoreError
 from tdfunc.leaves.column import Column
 from tdfunc.leaves.constant import Constant
 from tdfunc.storage.codec.checks import UnsupportedError, converting, unreadable
+from tdfunc.storage.codec.decode import Request
 from tdfunc.storage.codec.descriptions import build_frozen, to_json
 from tdfunc.storage.formats.outline import Outliner, as_column, assemble
-from tdfunc.storage.formats.request import Request
 
 SUFFIXES = (".parquet", ".pq")
 _OUTLINE = b"tdfunc"

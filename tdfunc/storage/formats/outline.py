@@ -13,16 +13,14 @@ import torch
 from torch import Tensor
 
 from tdfunc.core.batch import lead_shape
-from tdfunc.core.foreign.to_arrow import portable
 from tdfunc.core.node import Node
 from tdfunc.core.traverse import entries_of
 from tdfunc.errors import StoreError, blame
-from tdfunc.leaves.blocks import FlatTable
 from tdfunc.leaves.column import Column, TypedColumn, as_type
 from tdfunc.leaves.column_types import type_described
 from tdfunc.leaves.constant import Constant, UnbatchedTensor
 from tdfunc.leaves.flat_rows import flat_rows, rows_from_flat
-from tdfunc.leaves.ragged import Ragged, is_dense, is_jagged
+from tdfunc.leaves.ragged import FlatTable, Ragged, is_dense, is_jagged
 from tdfunc.storage.codec.arrays import array_of, dtype_name, dtype_named
 from tdfunc.storage.codec.checks import converting
 from tdfunc.storage.codec.descriptions import (
@@ -117,36 +115,6 @@ def _unlisted(found: Description) -> Column:
     if "type" in found:
         return TypedColumn._from_parts(torch.tensor(found["codes"], dtype=torch.int64), found["type"], None)
     return Column._from_flat([from_json(value) for value in found["values"]], (len(found["values"]),))
-
-
-def has_plain_strings(column: Column) -> bool:
-    """Whether a column has only strings that survive as C strings in UTF-8."""
-    values = column._flat()
-    return set(map(type, values)) <= {str} and not re.search(r"[\x00\ud800-\udfff]", "".join(values))
-
-
-def as_arrays(leaves: Mapping[str, Any], strings: Callable[[Column], np.ndarray]) -> dict[str, Any]:
-    """The leaves from `Outliner.split` as nested dicts of NumPy arrays.
-
-    Ragged rows are `values` and `offsets`, and a column with a type is `values`. Both may have a mask, `gaps`.
-    """
-    arrays: dict[str, Any] = {}
-    for key, leaf in leaves.items():
-        try:
-            if isinstance(leaf, dict):
-                arrays[key] = as_arrays(leaf, strings)
-            elif isinstance(leaf, Ragged):
-                flat, _, gaps = flat_rows(leaf)
-                arrays[key] = {"values": portable(flat.values), "offsets": flat.bounds.numpy()}
-                arrays[key] |= {} if gaps is None else {"gaps": gaps.numpy()}
-            elif isinstance(leaf, TypedColumn):
-                arrays[key] = {"values": leaf.to_tensor(gap=0).numpy(), "gaps": leaf.isna().numpy()}
-            elif not isinstance(leaf, Constant):
-                arrays[key] = strings(leaf) if isinstance(leaf, Column) else portable(leaf)
-        except Exception as error:
-            blame(error, key)
-            raise
-    return arrays
 
 
 def as_column(leaf: Any, shape: Shape) -> Column:

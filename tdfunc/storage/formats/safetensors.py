@@ -16,11 +16,10 @@ from tdfunc.leaves.constant import Constant, UnbatchedTensor
 from tdfunc.leaves.ragged import is_dense
 from tdfunc.storage.codec.arrays import Array, dtype_name, dtype_named, write_array
 from tdfunc.storage.codec.checks import UnsupportedError, check_containers, field, read_json, reading, sizes
-from tdfunc.storage.codec.decode import Decoder
+from tdfunc.storage.codec.decode import Decoder, Request
 from tdfunc.storage.codec.descriptions import dumps
 from tdfunc.storage.codec.encode import Encoder
 from tdfunc.storage.files import check_space
-from tdfunc.storage.formats.request import Request
 from tdfunc.storage.mapped_tensor import OpenFile
 from tdfunc.storage.store.manifest import VERSION, check_version, load_json
 

@@ -16,8 +16,8 @@ from tdfunc.errors import KeyMismatchError, StoreError
 from tdfunc.keys import check_depth
 from tdfunc.leaves.constant import Constant
 from tdfunc.storage.codec.checks import converting, unreadable
+from tdfunc.storage.codec.decode import Request
 from tdfunc.storage.formats.outline import rebuilt
-from tdfunc.storage.formats.request import Request
 from tdfunc.tree.frozen import freeze
 
 

@@ -1,4 +1,4 @@
-"""pandas' frames and series as the entries of a tree."""
+"""pandas' frames and series as the entries of a tree, and back. Most columns go by way of Arrow."""
 
 import contextlib
 import datetime
@@ -9,12 +9,23 @@ import torch
 from torch import Tensor
 
 from tdfunc._extras import require
-from tdfunc.core.foreign.from_arrow import as_index, check_distinct, from_arrow
+from tdfunc.core.foreign.arrow_tables import (
+    UNNAMED_INDEX,
+    arrow_array,
+    as_index,
+    by_key,
+    check_distinct,
+    from_arrow,
+    portable,
+    rows_of,
+)
+from tdfunc.core.node import Node
 from tdfunc.errors import blame
 from tdfunc.keys import unravel_key
 from tdfunc.leaves.column import Column, TypedColumn
+from tdfunc.leaves.column_types import Categories, Integers
 from tdfunc.leaves.flat_rows import end_to_end, ragged, rows_from_flat
-from tdfunc.leaves.ragged import Ragged
+from tdfunc.leaves.ragged import Ragged, is_dense
 
 
 def _without_arrays(value: Any, pa: Any) -> Any:
@@ -109,3 +120,36 @@ def from_frame(frame: Any) -> dict[tuple[str, ...], Any]:
             entry = as_index(torch.from_numpy(entry) if isinstance(entry, np.ndarray) else entry)
         entries[_key(label)] = entry
     return entries
+
+
+def _series(entry: Any, rows: int, pa: Any, pandas: Any) -> Any:
+    """Children and feature dims keep Arrow's types, so that `freeze` gives them back as they were."""
+    if type(entry) is Column and len(entry.shape) == 1 and not entry._table.is_text:
+        values = entry._flat()
+        if set(map(type, values)) - {type(None)} != {str}:
+            series = pandas.Series(np.fromiter(values, object, rows), dtype=object)
+            return series if any([value is None for value in values]) else series.infer_objects()
+    if is_dense(entry) and entry.ndim == 1:
+        return pandas.Series(portable(entry), copy=True)
+    array = arrow_array(entry, rows, pa)
+    inner = array.type.value_type if pa.types.is_list(array.type) or pa.types.is_large_list(array.type) else array.type
+    if pa.types.is_nested(inner) or (isinstance(entry, TypedColumn) and entry._type.arrow):
+        return pandas.Series(array, dtype=pandas.ArrowDtype(array.type))
+    if isinstance(entry, TypedColumn) and entry._is(Categories):
+        labels = _series(entry._type.labels, len(entry._type.labels), pa, pandas)
+        labels = labels.astype(getattr(labels.dtype, "numpy_dtype", labels.dtype))
+        return pandas.Series(pandas.Categorical.from_codes(entry._codes.numpy(), labels, entry._type.ordered))
+    if isinstance(entry, TypedColumn) and entry._is(Integers) and (not entry._type.index or array.null_count):
+        return array.to_pandas(types_mapper=lambda _: pandas.api.types.pandas_dtype(str(entry._type)))
+    return array.to_pandas()
+
+
+def to_pandas(tree: Node, separator: str | None = None) -> Any:
+    """`Tree.to_pandas`."""
+    pandas, pa = require("pandas", "pandas"), require("pyarrow", "pandas")
+    flat = tree if separator is None else tree.flatten_keys(separator)  # type: ignore[attr-defined]
+    rows = rows_of(tree)
+    columns = by_key(flat, lambda entry: _series(entry, rows, pa, pandas))
+    frame = pandas.DataFrame(columns, pandas.RangeIndex(rows), copy=False)
+    levels = sorted(filter(UNNAMED_INDEX.fullmatch, columns))
+    return frame.set_index(levels).rename_axis([None] * len(levels)) if levels else frame
