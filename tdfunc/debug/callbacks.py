@@ -10,8 +10,8 @@ from torch import Tensor
 from tdfunc.errors import CheckError
 from tdfunc.tracing import context
 from tdfunc.tracing.checks import Place, fail_if, for_each_member, require
-from tdfunc.transforms.traced_loops import Leaves
-from tdfunc.tree.pytrees import PyTree, describe, map_structure
+from tdfunc.transforms.traced_loops import tensors_like, with_tensors
+from tdfunc.tree.pytrees import PyTree, describe, map_structure, protected
 
 
 class _Shown:
@@ -70,8 +70,8 @@ def callback(fn: Callable[..., object], *args: PyTree) -> None:
         raise TypeError(f"debug.callback takes a function and then its arguments, not {describe(fn)}.")
     if context.current.is_diagnosing:  # it has been called already
         return
-    values = Leaves(args)
-    for_each_member("callback", lambda _, own: fn(*values.with_tensors(own)), values.tensors())
+    args = protected(args)  # the caller may go on to change its mutable trees and dicts
+    for_each_member("callback", lambda _, own: fn(*with_tensors(args, own)), tensors_like(args, args))
 
 
 def print(format: str, *args: PyTree, **kwargs: PyTree) -> None:
@@ -120,9 +120,9 @@ def check(condition: Tensor | bool, message: str, /, **values: PyTree) -> None:
         raise TypeError(f"debug.check takes a boolean condition, not {describe(condition)}. Compare it, as in x > 0.")
     if torch.compiler.is_compiling():
         return require(valid, CheckError, message)
-    leaves = Leaves(values)
+    values = protected(values)
 
     def error(place: Place, own: list[Tensor]) -> CheckError:
-        return CheckError(f"{_formatted(message, **leaves.with_tensors(own)) if values else message}, {place}")
+        return CheckError(f"{_formatted(message, **with_tensors(values, own)) if values else message}, {place}")
 
-    fail_if(~valid.all(), error, leaves.tensors())
+    fail_if(~valid.all(), error, tensors_like(values, values))

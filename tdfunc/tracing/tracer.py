@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tdfunc import _torch
+from tdfunc.core.contents import is_plain_tensor
 from tdfunc.core.packed import own_views
 from tdfunc.graph import operations
 from tdfunc.graph.replay import ReplayedProgram
@@ -194,7 +195,7 @@ class Tracer(Recorder):
             raise refusals.refusal(
                 "a tensor is used that an earlier trace left behind", "Return such tensors rather than storing them."
             )
-        if type(real) not in (Tensor, torch.nn.Parameter) or real.layout != torch.strided or real.is_quantized:
+        if not is_plain_tensor(real):
             raise refusals.CannotTrace(f"it uses a {type(real).__name__} with the layout {real.layout}")
 
     def _run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

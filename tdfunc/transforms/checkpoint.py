@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from tdfunc import _torch
+from tdfunc.core.contents import is_plain_tensor
 from tdfunc.graph.replay import Replay
 from tdfunc.graph.steps import Buffer, View, pruned, tensors_among
 from tdfunc.tracing import context
@@ -22,10 +23,6 @@ from tdfunc.tree.pytrees import cloned_if_mutable, named_after
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-
-def _is_ordinary(x: Tensor) -> bool:
-    return type(x) in (Tensor, torch.nn.Parameter) and x.layout == torch.strided and not (x.is_nested or x.is_quantized)
 
 
 class _Kept(NamedTuple):
@@ -72,7 +69,7 @@ class _Tape(Recorder):
             self._versions.pop(buffer, None)
 
     def _own(self, x: Tensor, buffer: Buffer) -> Tensor:
-        if _is_ordinary(x) and fills_its_storage(x) and not x.is_conj():  # or else it is adopted when it is used
+        if is_plain_tensor(x) and fills_its_storage(x) and not x.is_conj():  # or else it is adopted when it is used
             self.bind(x, buffer)
         return x
 
@@ -82,14 +79,14 @@ class _Tape(Recorder):
         if (
             op.namespace == "profiler"
             or draws(op, args, kwargs)
-            or not all(map(_is_ordinary, tensors_among([args, kwargs])))
+            or not all(map(is_plain_tensor, tensors_among([args, kwargs])))
         ):
             return self._run_unrecorded(op, args, kwargs)
         return self.record(op, args, kwargs)
 
     def _run_unrecorded(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """What such an operation makes or writes counts as a tensor from outside, and so is kept."""
-        for x in filter(_is_ordinary, written_tensors(op, args, kwargs)):
+        for x in filter(is_plain_tensor, written_tensors(op, args, kwargs)):
             self._before_write(x)
             self.forget(x)
         return op(*args, **kwargs)
@@ -98,7 +95,7 @@ class _Tape(Recorder):
         """What autograd keeps in place of `x`."""
         layers = list(layers_of(x))
         plain = layers[-1][1]
-        buffer = self.buffer_of(plain) if _is_ordinary(plain) else None
+        buffer = self.buffer_of(plain) if is_plain_tensor(plain) else None
         if buffer is None or buffer in self._kept or any(layer.requires_grad for _, layer in layers[1:]):
             # Without its own history, or an output would keep its own autograd node alive.
             bare = x.detach() if len(layers) == 1 else _torch.as_saved(layers[1][1])

@@ -14,6 +14,7 @@ from tdfunc import _torch
 from tdfunc.errors import MismatchError
 from tdfunc.tracing import context
 from tdfunc.tracing.checks import any_member, only_present, require
+from tdfunc.tracing.flattening import first_difference, with_leaves
 from tdfunc.tracing.idle_members import OnlySomeMembers
 from tdfunc.tracing.refusals import CannotLoop, CannotTrace
 from tdfunc.transforms import traced_loops
@@ -21,7 +22,15 @@ from tdfunc.transforms.batching import where
 from tdfunc.transforms.grad import has_gradient
 from tdfunc.transforms.scan import in_order_of, own_tensors
 from tdfunc.transforms.stacking import NUMBERS
-from tdfunc.transforms.traced_loops import Leaves, Outcome, outcome_of
+from tdfunc.transforms.traced_loops import (
+    Outcome,
+    finished,
+    numbers_as_tensors,
+    outcome_of,
+    require_same_form,
+    tensors_like,
+    with_tensors,
+)
 from tdfunc.tree.pytrees import PyTree, cloned_if_mutable, describe, map_structure, map_tensors
 
 R = TypeVar("R")
@@ -58,35 +67,22 @@ def _for_some(is_present: Tensor, fn: Callable[..., R], *operands: PyTree) -> R:
 def _made_alike(outcomes: Sequence[Outcome], names: Sequence[str]) -> list[Outcome]:
     """Outcomes whose Python numbers are tensors wherever they differ. Raises unless they then have one form."""
     results = [outcome.result for outcome in outcomes]
-    for _ in range(1 + (len(results) > 2)):  # a number may become a tensor only once another has
-        for i, j in [(i, j) for i in range(len(results)) for j in range(len(results)) if i != j]:
-            if changes := results[i].numbers_as_tensors(results[j]):
-                results[i] = Leaves(results[i].rebuild(changes))
+    pairs = [(i, j) for i in range(len(results)) for j in range(len(results)) if i != j]
+    for i, j in pairs * (1 + (len(results) > 2)):  # a number may become a tensor only once another has
+        if changes := numbers_as_tensors(results[i], results[j]):
+            results[i] = with_leaves(results[i], changes, repack=True)
     for result, name in zip(results[1:], names[1:], strict=True):
-        results[0].check_same_form(result, (names[0], name), same_values=False)
-        if result.places != results[0].places:
-            raise MismatchError(
-                f"{names[0]} and {name} have the keys of a dict in different orders, so its order would depend on "
-                "values. Write the keys in one order."
-            )
+        require_same_form(results[0], result, (names[0], name), values=False)
     return [Outcome(result, outcome.hidden) for result, outcome in zip(results, outcomes, strict=True)]
 
 
 def _choose(flag: Tensor, if_true: Outcome, if_false: Outcome) -> Outcome:
     """For each member, one of two outcomes that have the same form."""
-
-    def choose(pairs: Any) -> list[Tensor]:
-        return [a if a is b else torch.where(flag, a, b) for a, b in pairs]
-
-    if if_true.result.differs_only_in_tensors(if_false.result):
-        return if_true.with_tensors(choose(zip(if_true.tensors(if_true), if_false.tensors(if_true), strict=True)))
-    result = where(flag, if_true.result.value, if_false.result.value)
-    return Outcome(Leaves(result), choose(zip(if_true.hidden, if_false.hidden, strict=True)))
-
-
-def _finished(outcome: Outcome) -> PyTree:
-    context.set_hidden_values(outcome.hidden)
-    return outcome.result.value
+    if first_difference(if_true.result, if_false.result) is not None:  # in Python values, which become a column
+        hidden = [torch.where(flag, a, b) for a, b in zip(if_true.hidden, if_false.hidden, strict=True)]
+        return Outcome(where(flag, if_true.result, if_false.result), hidden)
+    pairs = zip(tensors_like(if_true, if_true), tensors_like(if_true, if_false), strict=True)
+    return with_tensors(if_true, [a if a is b else torch.where(flag, a, b) for a, b in pairs])
 
 
 def _choose_among(is_taken: Sequence[Tensor], outcomes: Sequence[Outcome]) -> Outcome:
@@ -106,10 +102,10 @@ def _branch(index: Tensor, cases: Sequence[Callable[..., Any]], names: Sequence[
         with contextlib.suppress(CannotLoop):  # running all cases is right too
             scopes, traced = zip(*map(traced_loops.trace_case, for_takers if is_mapped else for_all), strict=True)
             alike = _made_alike(traced, names)
-            if not is_mapped and all([alike[0].result.differs_only_in_tensors(each.result) for each in alike]):
-                return _finished(traced_loops.one_of(index, scopes, alike))
+            if not is_mapped and not any([first_difference(alike[0].result, each.result) for each in alike[1:]]):
+                return finished(traced_loops.one_of(index, scopes, alike))
             each_alone = map(traced_loops.only_if, map(only_present, is_taken), scopes, alike)
-            return _finished(_choose_among(is_taken, list(each_alone)))
+            return finished(_choose_among(is_taken, list(each_alone)))
     outcomes: dict[int, Outcome] = {}
     for i, run in enumerate(for_takers):
         try:
@@ -120,10 +116,10 @@ def _branch(index: Tensor, cases: Sequence[Callable[..., Any]], names: Sequence[
                 raise
     if len(outcomes) < 2 <= len(cases):
         (only,) = outcomes.values()
-        value = map_structure(lambda leaf: torch.tensor(leaf) if isinstance(leaf, NUMBERS) else leaf, only.result.value)
-        return _finished(Outcome(Leaves(value), only.hidden))
+        value = map_structure(lambda leaf: torch.tensor(leaf) if isinstance(leaf, NUMBERS) else leaf, only.result)
+        return finished(Outcome(value, only.hidden))
     alike = _made_alike(list(outcomes.values()), [names[i] for i in outcomes])
-    return _finished(_choose_among([is_taken[i] for i in outcomes], alike))
+    return finished(_choose_among([is_taken[i] for i in outcomes], alike))
 
 
 def cond(pred: Tensor | bool, true_fn: Callable[..., R], false_fn: Callable[..., R], *operands: Any) -> R:
@@ -231,10 +227,10 @@ def while_loop(
         """One step for the members whose `flag` is true."""
         if isinstance(flag, bool) or not _torch.is_vmapped(flag):
             return advance(carry)
-        before = Outcome(Leaves(carry), context.hidden_values())
+        before = Outcome(carry, context.hidden_values())
         (next_flag, after), hidden = context.call_with_hidden(before.hidden, _for_some, flag, advance, carry)
-        outcomes = _made_alike([Outcome(Leaves(after), hidden), before], ["while_loop's next carry", "the last"])
-        return flag & next_flag, _finished(_choose(flag, *outcomes))
+        outcomes = _made_alike([Outcome(after, hidden), before], ["while_loop's next carry", "the last"])
+        return flag & next_flag, finished(_choose(flag, *outcomes))
 
     carry = cloned_if_mutable(init)
     flag = test(carry)

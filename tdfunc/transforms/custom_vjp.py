@@ -18,11 +18,13 @@ from torch import Tensor
 from tdfunc import _torch
 from tdfunc.errors import MismatchError, show
 from tdfunc.keys import Path
+from tdfunc.leaves.entry import unwrap
 from tdfunc.tracing import context
+from tdfunc.tracing.flattening import leaves_by_path
 from tdfunc.tracing.idle_members import OnlySomeMembers
 from tdfunc.tracing.wrappers import Kind, Transforms, at_level, kind_of, layers_of
 from tdfunc.transforms.grad import has_gradient
-from tdfunc.transforms.traced_loops import Leaves
+from tdfunc.transforms.traced_loops import tensors_by_path, tensors_like, with_tensors
 from tdfunc.transforms.vmap import vmap
 from tdfunc.tree.pytrees import PyTree, describe, map_tensors, protected, tensors_of
 
@@ -79,17 +81,19 @@ class CustomVJP(Generic[P, R]):
 
     def _with_backward(self, args: tuple[Any, ...], tracked: frozenset[int]) -> Any:
         assert self._rule is not None
-        (forward, backward), level, arguments = self._rule, max(tracked), Leaves(args)
+        (forward, backward), level = self._rule, max(tracked)
         inner = Transforms(floor=level)
-        inputs = list(map(context.captured, arguments.tensors()))
+        inputs = list(map(context.captured, tensors_like(args, args)))
         input_kinds = [_mapped_in(inner, [x]) for x in inputs]
         operands = inner.unwrap(inputs, input_kinds)[level]
         constants = inner.wrap([_constant_at(x, level) for x in operands], input_kinds)
-        pair = forward(*arguments.with_tensors(constants))
+        pair = forward(*with_tensors(args, constants))
         if not isinstance(pair, tuple) or len(pair) != 2:
             raise TypeError(f"the forward of {self._name} returns (result, residuals), not {describe(pair)}.")
-        result, residuals = Leaves(pair[0]), pair[1]
-        outputs, kept = [list(map(context.captured, each)) for each in (result.tensors(), tensors_of(residuals))]
+        result, residuals = pair
+        outputs, kept = [
+            list(map(context.captured, each)) for each in (tensors_like(result, result), tensors_of(residuals))
+        ]
         self._refuse_closed_over(outputs + kept, tracked - {level})
         present = context.present_members()
         kept += [] if present is None else [present]
@@ -98,18 +102,18 @@ class CustomVJP(Generic[P, R]):
         kept_kinds = [_mapped_in(inner, [x]) for x in kept]
         layouts = [(x.shape, x.dtype, x.device) for x in outputs]
         # Only their forms are needed later, and the tensors must not be kept alive.
-        result, arguments = [
-            Leaves(each.with_tensors(list(map(_form, each.tensors())), False)) for each in (result, arguments)
-        ]
-        residuals, has_idle_members = map_tensors(_form, residuals), present is not None
+        result_form, residuals, args = map_tensors(_form, (result, residuals, args))
+        has_idle_members = present is not None
 
         def for_one_member(*tensors: Tensor) -> list[Tensor]:
             gradients, own = tensors[: len(layouts)], iter(tensors[len(layouts) :])
             tracer = context.current.tracer
             with contextlib.nullcontext() if tracer is None else tracer.users_code():
                 with OnlySomeMembers(tensors[-1]).running() if has_idle_members else contextlib.nullcontext():
-                    found = backward(map_tensors(lambda _: next(own), residuals), result.with_tensors(gradients, False))
-                    return _checked_gradients(self._name, found, arguments)
+                    found = backward(
+                        map_tensors(lambda _: next(own), residuals), with_tensors(result_form, gradients, False)
+                    )
+                    return _checked_gradients(self._name, found, args)
 
         def backward_pass(saved: Sequence[Tensor], needed: Sequence[bool], given: Sequence[Tensor | None]) -> Any:
             if any([x is not None for x in given[len(layouts) :]]):
@@ -135,7 +139,9 @@ class CustomVJP(Generic[P, R]):
             parts = [x.clone() for x in parts]
             is_tracked = list(map(has_gradient, parts))
             parts = _torch.attach_backward(operands, parts, is_tracked, parts[len(outputs) :], backward_pass)
-        return result.with_tensors(inner.wrap(parts[: len(outputs)], output_kinds, track=lambda _, parts, kinds: parts))
+        return with_tensors(
+            result, inner.wrap(parts[: len(outputs)], output_kinds, track=lambda _, parts, kinds: parts)
+        )
 
 
 def _positional(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
@@ -166,26 +172,26 @@ def _form(x: Tensor) -> Tensor:
         return torch.zeros((), dtype=x.dtype, device=x.device).expand(x.shape)
 
 
-def _checked_gradients(name: str, found: PyTree, arguments: Leaves) -> list[Tensor]:
+def _checked_gradients(name: str, found: PyTree, args: tuple[Any, ...]) -> list[Tensor]:
     """A gradient for each of the arguments' tensors, from what `backward` has returned."""
-    count = len(arguments.value)
+    count = len(args)
     if not isinstance(found, (tuple, list)) or len(found) != count:
         raise MismatchError(
             f"the backward of {name} must return a tuple with a gradient for each of its {count} arguments, not "
             f"{describe(found)}. Give None for one that has none, and (g,) for a single one."
         )
-    given = Leaves(tuple(found)).by_path
-    nones = [path for path, leaf in given.items() if leaf is None]
+    given, own_leaves = leaves_by_path(tuple(found)), leaves_by_path(args)
+    nones = [path for path, leaf in given.items() if unwrap(leaf) is None]
 
     def refuse(path: Path, problem: str) -> MismatchError:
         place = f"argument {path[0]}" + (f" at {show(path[1:])}" if path[1:] else "")
         return MismatchError(f"the backward of {name} gives {place} {problem}. Match the argument, or give None.")
 
-    for path in given.keys() - arguments.by_path.keys():
-        if not any([own[: len(path)] == path for own in arguments.by_path if path in nones]):
+    for path in given.keys() - own_leaves.keys():
+        if not any([own[: len(path)] == path for own in own_leaves if path in nones]):
             raise refuse(path, "a gradient, but the argument has no tensor there")
     gradients = []
-    for path, x in zip(arguments.paths_of_tensors(), arguments.tensors(), strict=True):
+    for path, x in tensors_by_path(args).items():
         gradient = given.get(path)
         if not has_gradient(x) or any([path[: len(own)] == own for own in nones]):
             gradient = torch.zeros(x.shape, dtype=x.dtype, device=x.device)

@@ -164,8 +164,13 @@ def scan(
         return _python_loop(functools.partial(_take_step, fn, None), init, xs, size, dim, reverse, None)
     bar = ProgressBar(size, reverse) if progress else None
     if context.is_tracing():
+
+        def traced_step(carry: PyTree, x: PyTree) -> tuple[PyTree, PyTree]:
+            after, y = _take_step(fn, bar, carry, x)
+            return in_order_of(init, after), y
+
         try:
-            return traced_loops.scan(functools.partial(_take_step, fn, bar), init, xs, size, dim, reverse)
+            return traced_loops.scan(traced_step, init, xs, size, dim, reverse)
         except CannotLoop as reason:
             warn(f"tdfunc.jit: this scan is traced step by step, which is slow to compile, since {reason}.")
     outer_steps = context.current.steps

@@ -1,38 +1,31 @@
 """Loops, branches and checkpoints inside `jit`: from pytrees to the flat lists of tensors that are traced."""
 
-from collections.abc import Callable, Iterator, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
-from tdfunc.core.node import Node
-from tdfunc.core.packed import packed_as
-from tdfunc.core.traverse import batch_of, replace_leaves, walk
 from tdfunc.errors import MismatchError, show
 from tdfunc.keys import Path
+from tdfunc.leaves.coded import Coded
 from tdfunc.leaves.column import Column
-from tdfunc.leaves.constant import Constant, same_value
-from tdfunc.leaves.entry import Entry
+from tdfunc.leaves.constant import same_value
 from tdfunc.tracing import context
 from tdfunc.tracing.bodies import Schedule, TracedCase, trace_branch, trace_loop
 from tdfunc.tracing.checks import any_member
+from tdfunc.tracing.flattening import first_difference, leaves_by_path, with_leaves
 from tdfunc.tracing.refusals import CannotLoop
 from tdfunc.tracing.scope import Scope
 from tdfunc.tracing.tracer import Tracer
 from tdfunc.tracing.wrappers import kind_of
 from tdfunc.transforms.stacking import NUMBERS, clamped_dim, number_like, stack_outputs
 from tdfunc.transforms.vmap import has_rows, mapped_dim
-from tdfunc.tree.pytrees import (
-    PyTree,
-    cloned_if_mutable,
-    describe,
-    map_structure,
-    refuse_hidden_tensors,
-    zip_structures,
-)
+from tdfunc.tree.pytrees import PyTree, cloned_if_mutable, map_structure, refuse_hidden_tensors
 
-# Values that must keep their form: the carry of a compiled loop, and the results of two branches.
+#: Takes a carry and a row, and gives the next carry and a value to stack.
+Step: TypeAlias = Callable[[PyTree, PyTree], tuple[PyTree, PyTree]]
 
 _MISSED = (
     " A parameter had no gradient, which the optimizer records in its state. "
@@ -40,118 +33,75 @@ _MISSED = (
 )
 
 
-class Leaves:
-    """A pytree's leaves by path, those inside its trees included."""
-
-    def __init__(self, value: PyTree) -> None:
-        self.value = value
-        self.by_path: dict[Path, Any] = {}
-        #: How each tree and child is described in an error. Values of one form have equal texts.
-        self._trees: dict[Path, str] = {}
-        #: The paths of the trees and other leaves in the containers, in order.
-        self.places: list[Path] = []
-        zip_structures(self._collect, [value])
-
-    def _collect(self, path: Path, leaf: Any) -> None:
-        refuse_hidden_tensors(leaf)
-        self.places.append(path)
-        for place, entry in (
-            [(path, leaf), *walk(leaf, path, branches=True)] if isinstance(leaf, Node) else [(path, leaf)]
-        ):
-            if isinstance(entry, Node):
-                self._trees[place] = f"a tree with the batch size {list(batch_of(entry))}"
-            else:
-                self.by_path[place] = entry
-
-    def rebuild(self, changes: dict[Path, Any], repack: bool = True) -> PyTree:
-        """The pytree with some other leaves."""
-        leaves = self.by_path | changes
-
-        def fill(path: Path, leaf: Any) -> Any:
-            if not isinstance(leaf, Node):
-                return leaves[path]
-            tree = replace_leaves(leaf, leaves, path)
-            return packed_as(leaf, tree) if repack else tree
-
-        return zip_structures(fill, [self.value])
-
-    def _traced(self) -> Iterator[tuple[Path, Tensor | Column]]:
-        for path, leaf in self.by_path.items():
-            if isinstance(leaf, (Tensor, Column)):
-                yield path, leaf
-            elif isinstance(leaf, Entry) and not isinstance(leaf, Constant):
-                raise CannotLoop("it carries ragged rows. Pad them first")
-
-    def tensors(self, order: "Leaves | None" = None) -> list[Tensor]:
-        """The tensors and the codes of columns, in the order in which `order` has them."""
-        leaves = [self.by_path[path] for path, _ in (order or self)._traced()]
-        return [leaf if isinstance(leaf, Tensor) else leaf._codes for leaf in leaves]
-
-    def paths_of_tensors(self) -> list[Path]:
-        return [path for path, _ in self._traced()]
-
-    def with_tensors(self, tensors: Sequence[Tensor], repack: bool = True) -> PyTree:
-        """The inverse of `tensors`."""
-        pairs = zip(self._traced(), tensors, strict=True)
-        return self.rebuild({path: x if isinstance(old, Tensor) else old._with(x) for (path, old), x in pairs}, repack)
-
-    def numbers_as_tensors(self, other: "Leaves") -> dict[Path, Tensor]:
-        """A tensor for each Python number here whose place in `other` has a tensor or another number."""
-        changes = {}
-        for path, leaf in self.by_path.items():
-            theirs = other.by_path.get(path)
-            if isinstance(leaf, NUMBERS) and isinstance(theirs, (Tensor, *NUMBERS)) and not same_value(leaf, theirs):
-                changes[path] = number_like(leaf, torch.as_tensor(theirs))
-        return changes
-
-    def differs_only_in_tensors(self, other: "Leaves") -> bool:
-        """For two values of the same form, whether one can be made from the other's `tensors`."""
-        pairs = [(leaf, other.by_path[path]) for path, leaf in self.by_path.items()]
-        return all([type(a) is type(b) and _hold_the_same(a, b) for a, b in pairs if not isinstance(a, Tensor)])
-
-    def check_same_form(self, other: "Leaves", sides: tuple[str, str], *, same_values: bool) -> None:
-        """Raise unless both have one structure, and tensors of one shape, dtype and device.
-
-        Args:
-            other: The other value.
-            sides: What to call the two in an error.
-            same_values: Whether constants must be equal too, and columns have one table, as in a graph.
-        """
-        ours, theirs = self._trees | self.by_path, other._trees | other.by_path
-        for path in {**ours, **theirs}:
-            a, b = [
-                _form(side[path], path in trees, same_values) if path in side else "nothing"
-                for side, trees in [(ours, self._trees), (theirs, other._trees)]
-            ]
-            if a != b or (same_values and not _hold_the_same(ours[path], theirs[path])):
-                raise MismatchError(
-                    f"{f'at {show(path)}: ' if path else ''}{sides[0]} has {a}, but {sides[1]} has "
-                    f"{'another one' if a == b else b}. Give both the same structure, shapes and dtypes, and keep "
-                    "what differs in tensors." + _MISSED * ("missed" in path)
-                )
-        zip_structures(lambda *_: None, [self.value, other.value])
+def tensors_by_path(value: PyTree) -> dict[Path, Tensor]:
+    """The tensors of a pytree, and the codes of its columns."""
+    found = {}
+    for path, leaf in leaves_by_path(value).items():
+        if isinstance(leaf, (Tensor, Column)):
+            found[path] = leaf if isinstance(leaf, Tensor) else leaf._codes
+        else:
+            refuse_hidden_tensors(leaf)
+    return found
 
 
-def _form(leaf: Any, is_tree: bool, with_value: bool) -> str:
-    if is_tree:
-        return leaf
-    if isinstance(leaf, Tensor):
-        return describe(leaf) + ("" if leaf.is_cpu else f" on {leaf.device}")
-    if isinstance(leaf, (Constant, Column)) and not with_value:
-        return "Python values"
-    return describe(leaf.data if isinstance(leaf, Constant) else leaf)
+def tensors_like(model: PyTree, value: PyTree) -> list[Tensor]:
+    """The tensors of `value`, in the order that they have in `model`."""
+    own = tensors_by_path(value)
+    return list(own.values()) if model is value else [own[path] for path in tensors_by_path(model)]
 
 
-def _hold_the_same(a: Any, b: Any) -> bool:
-    if isinstance(a, Column):
-        return a._table is b._table and a.shape == b.shape
-    if isinstance(a, Entry) and not isinstance(a, Constant):
-        return False
-    return isinstance(a, Tensor) or (a == b if isinstance(a, Constant) else same_value(a, b))
+def with_tensors(model: PyTree, tensors: Iterable[Tensor], repack: bool = True) -> PyTree:
+    """The inverse of `tensors_like`."""
+    leaves = [(path, leaf) for path, leaf in leaves_by_path(model).items() if isinstance(leaf, (Tensor, Column))]
+    changes = {
+        path: x if isinstance(old, Tensor) else old._with(x) for (path, old), x in zip(leaves, tensors, strict=True)
+    }
+    return with_leaves(model, changes, repack=repack)
 
 
-#: Takes a carry and a row, and gives the next carry and a value to stack.
-Step: TypeAlias = Callable[[PyTree, PyTree], tuple[PyTree, PyTree]]
+def numbers_as_tensors(value: PyTree, other: PyTree) -> dict[Path, Tensor]:
+    """A tensor for each Python number in `value` whose place in `other` has a tensor or another number."""
+    numbers = {path: leaf for path, leaf in leaves_by_path(value).items() if isinstance(leaf, NUMBERS)}
+    others = leaves_by_path(other) if numbers else {}
+    return {
+        path: number_like(number, torch.as_tensor(others[path]))
+        for path, number in numbers.items()
+        if isinstance(others.get(path), (Tensor, *NUMBERS)) and not same_value(number, others[path])
+    }
+
+
+def require_same_form(ours: PyTree, theirs: PyTree, names: Sequence[str], *, values: bool) -> None:
+    """Raise at the `first_difference`. `names` says what to call the two."""
+    if (found := first_difference(ours, theirs, values=values)) is not None:
+        raise MismatchError(
+            f"{f'at {show(found.path)}: ' if found.path else ''}{names[0]} has {found.ours}, but {names[1]} has "
+            f"{found.theirs}. Give both the same structure, shapes and dtypes, and keep what differs in tensors."
+            + _MISSED
+            * ("missed" in found.path)
+        )
+
+
+def _tracer() -> Tracer:
+    assert context.current.tracer is not None
+    return context.current.tracer
+
+
+def _require_no_ragged_rows(value: PyTree) -> None:
+    if any([isinstance(leaf, Coded) and not isinstance(leaf, Column) for leaf in leaves_by_path(value).values()]):
+        raise CannotLoop("it carries ragged rows. Pad them first")
+
+
+@contextlib.contextmanager
+def keeping_state(what: str, fn: Callable[..., Any], *values: PyTree) -> Iterator[None]:
+    """A block around a body of the user's. A graph runs that without Python, so it must change no Python state."""
+    if torch.compiler.is_compiling() or context.current.tracer is None:
+        yield
+    else:
+        with context.current.tracer.watch.unchanged_by(what, fn, *values):
+            yield
+
+
+# Loops
 
 
 class _Retyped(BaseException):
@@ -159,11 +109,6 @@ class _Retyped(BaseException):
 
     def __init__(self, models: dict[Path, Tensor]) -> None:
         self.models = models
-
-
-def _tracer() -> Tracer:
-    assert context.current.tracer is not None
-    return context.current.tracer
 
 
 def _on_dims(fn: Callable[[Any], Any], value: PyTree) -> PyTree:
@@ -177,38 +122,38 @@ def _on_dims(fn: Callable[[Any], Any], value: PyTree) -> PyTree:
     return map_structure(apply, value)
 
 
-def _run(step: Step, init: PyTree, xs: PyTree, schedule: Schedule, verb: str) -> tuple[PyTree, Leaves, list[Tensor]]:
+def _run(step: Step, first: PyTree, xs: PyTree, schedule: Schedule, verb: str) -> tuple[PyTree, PyTree, list[Tensor]]:
     """Record a loop over the first dim of `xs`. Gives the last carry, one step's `y`, and its tensors stacked."""
-    tracer, first, hidden = _tracer(), Leaves(init), context.hidden_values()
-    rows, row = Leaves(xs), Leaves(_on_dims(lambda leaf: leaf[0], xs))
-    ys: list[Leaves] = []
+    _require_no_ragged_rows((first, xs))
+    hidden, row, ys = context.hidden_values(), _on_dims(lambda leaf: leaf[0], xs), []
 
     def body(carries: list[Tensor], x: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        carry = cloned_if_mutable(first.with_tensors(carries[:count], repack=False))
-        (carry, y), next_hidden = context.call_with_hidden(
-            carries[count:], step, carry, row.with_tensors(x, repack=False)
+        carry = cloned_if_mutable(with_tensors(first, carries[: len(init)], repack=False))
+        (after, y), next_hidden = context.call_with_hidden(
+            carries[len(init) :], step, carry, with_tensors(row, x, False)
         )
-        after = Leaves(carry)
-        if models := first.numbers_as_tensors(after):
+        _require_no_ragged_rows(y)
+        if models := numbers_as_tensors(first, after):
             raise _Retyped(models)
-        after = Leaves(after.rebuild(after.numbers_as_tensors(first), repack=False))
-        first.check_same_form(after, (f"inside jit, {verb}'s first carry", "the next"), same_values=True)
-        ys.append(Leaves(y))
-        return after.tensors(first) + next_hidden, ys[-1].tensors()
+        after = with_leaves(after, numbers_as_tensors(after, first), repack=False)
+        require_same_form(first, after, (f"inside jit, {verb}'s first carry", "the next"), values=True)
+        ys.append(y)
+        return tensors_like(first, after) + next_hidden, tensors_like(y, y)
 
     while True:
-        count = len(first.tensors())
+        init = tensors_like(first, first)
         try:
-            finals, stacks = trace_loop(tracer, body, first.tensors() + hidden, rows.tensors(), schedule)
+            finals, stacks = trace_loop(_tracer(), body, init + hidden, tensors_like(xs, xs), schedule)
             break
         except _Retyped as retyped:  # those tensors were made inside the body, so make them again out here
+            leaves = leaves_by_path(first)
             numbers = {
-                path: torch.full(model.shape, first.by_path[path], dtype=model.dtype, device=model.device)
+                path: torch.full(model.shape, leaves[path], dtype=model.dtype, device=model.device)
                 for path, model in retyped.models.items()
             }
-            first = Leaves(first.rebuild(numbers))
-    context.set_hidden_values(finals[count:])
-    return first.with_tensors(finals[:count]), ys[-1], stacks
+            first = with_leaves(first, numbers, repack=True)
+    context.set_hidden_values(finals[len(init) :])
+    return with_tensors(first, finals[: len(init)]), ys[-1], stacks
 
 
 def _is_mapped_and_tracked(x: Tensor) -> bool:
@@ -228,8 +173,10 @@ def scan(step: Step, init: PyTree, xs: PyTree, length: int, dim: int, reverse: b
     # autograd follows a write into a view by strides, which under vmap is right only if the members come first.
     stacks = [x.clone(memory_format=torch.contiguous_format) if _is_mapped_and_tracked(x) else x for x in stacks]
     # Stacking `y` as the eager loop would tells the structure, batch sizes and names. Its values are not used.
-    model = _on_dims(lambda leaf: leaf.unsqueeze(0).expand(length, *leaf.shape), y.with_tensors([x[0] for x in stacks]))
-    ys = Leaves(model).with_tensors(stacks)
+    model = _on_dims(
+        lambda leaf: leaf.unsqueeze(0).expand(length, *leaf.shape), with_tensors(y, [x[0] for x in stacks])
+    )
+    ys = with_tensors(model, stacks)
     ys = map_structure(lambda leaf: leaf if leaf is None or has_rows(leaf) else stack_outputs([leaf] * length), ys)
     return carry, _on_dims(lambda leaf: leaf.movedim(0, clamped_dim(dim, leaf.ndim - 1)), ys)
 
@@ -249,23 +196,24 @@ def while_loop(
     return last["flag"], last["carry"]
 
 
+# Branches
+
+
 class Outcome(NamedTuple):
     """What the code of one case of a branch gave: its result, and the hidden states that it left."""
 
-    result: Leaves
+    result: PyTree
     hidden: list[Tensor]
-
-    def tensors(self, order: "Outcome") -> list[Tensor]:
-        return self.result.tensors(order.result) + self.hidden
-
-    def with_tensors(self, tensors: Sequence[Tensor]) -> "Outcome":
-        count = len(tensors) - len(self.hidden)
-        return Outcome(Leaves(self.result.with_tensors(tensors[:count])), list(tensors[count:]))
 
 
 def outcome_of(fn: Callable[[], PyTree]) -> Outcome:
-    result, hidden = context.call_with_hidden(context.hidden_values(), fn)
-    return Outcome(Leaves(result), hidden)
+    return Outcome(*context.call_with_hidden(context.hidden_values(), fn))
+
+
+def finished(outcome: Outcome) -> PyTree:
+    """The result of the outcome that counts."""
+    context.set_hidden_values(outcome.hidden)
+    return outcome.result
 
 
 def trace_case(fn: Callable[[], PyTree]) -> tuple[Scope, Outcome]:
@@ -273,21 +221,21 @@ def trace_case(fn: Callable[[], PyTree]) -> tuple[Scope, Outcome]:
     tracer = _tracer()
     with tracer.inside(Scope(tracer, tracer.scope)) as scope, tracer.users_code():
         outcome = outcome_of(fn)
-        outcome.tensors(outcome)  # this gives up on what a graph cannot hold
+    _require_no_ragged_rows(outcome.result)
     return scope, outcome
 
 
 def one_of(index: Tensor, scopes: Sequence[Scope], outcomes: Sequence[Outcome]) -> Outcome:
     """The outcome of the one case that runs. `index` is not mapped, and the outcomes differ only in their tensors."""
-    return outcomes[0].with_tensors(_branch(index, scopes, [outcome.tensors(outcomes[0]) for outcome in outcomes]))
+    return with_tensors(outcomes[0], _branch(index, scopes, [tensors_like(outcomes[0], each) for each in outcomes]))
 
 
 def only_if(is_needed: Tensor, scope: Scope, outcome: Outcome) -> Outcome:
     """The outcome of a case that runs only if some member needs it. Otherwise it has zeros for what the case makes."""
-    tracer, tensors = _tracer(), outcome.tensors(outcome)
+    tracer, tensors = _tracer(), tensors_like(outcome, outcome)
     with tracer.inside(Scope(tracer, tracer.scope)) as skipped:
         zeros = [torch.zeros(x.shape, dtype=x.dtype, device=x.device) if scope.owns(x) else x for x in tensors]
-    return outcome.with_tensors(_branch(any_member(is_needed), [skipped, scope], [zeros, tensors]))
+    return with_tensors(outcome, _branch(any_member(is_needed), [skipped, scope], [zeros, tensors]))
 
 
 def _branch(index: Tensor, scopes: Sequence[Scope], tensors: Sequence[list[Tensor]]) -> list[Tensor]:
@@ -301,6 +249,4 @@ def _branch(index: Tensor, scopes: Sequence[Scope], tensors: Sequence[list[Tenso
 def once(fn: Callable[[], PyTree]) -> PyTree:
     """`fn()` as a branch with one case, so that a backward pass computes it again."""
     scope, outcome = trace_case(fn)
-    outcome = one_of(torch.zeros((), dtype=torch.int64), [scope], [outcome])
-    context.set_hidden_values(outcome.hidden)
-    return outcome.result.value
+    return finished(one_of(torch.zeros((), dtype=torch.int64), [scope], [outcome]))
