@@ -2,7 +2,7 @@
 
     torchrun --nproc-per-node 2 --master-addr 127.0.0.1 examples/sharded_ensemble.py --checkpoint ensemble
 
-Members do not depend on each other, so the ranks talk only before and after training. A member's initial weights,
+`shard` gives each rank some of the members, and gathers them once they are trained. A member's initial weights,
 training points and dropout masks all come from its key, so the result is the same for any number of ranks.
 """
 
@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 import tdfunc
 from tdfunc import nn, optim, random
-from tdfunc.distributed import all_gather, save_checkpoint, scatter
+from tdfunc.distributed import save_checkpoint, shard
 
 
 def make_model():
@@ -50,7 +50,7 @@ def train(members, steps, device="cpu"):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--members", type=int, default=7, help="at least as many as there are ranks")
+    parser.add_argument("--members", type=int, default=7)
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--checkpoint", help="a folder for the trained members and their optimizer state")
@@ -59,19 +59,16 @@ def main():
     if args.device == "cuda":
         torch.cuda.set_device(dist.get_node_local_rank())
     dist.init_process_group(dist.get_default_backend_for_device(args.device))
-    if args.members < dist.get_world_size():
-        parser.error("there are fewer members than ranks")
-    first = dist.get_rank() == 0
 
-    mine = scatter(make_members(args.members).to(args.device) if first else None)
-    mine = train(mine, args.steps, args.device)
+    def train_here(mine):
+        return train(mine, args.steps, args.device), torch.full([len(mine)], dist.get_rank())
+
+    members, ranks = shard(train_here)(make_members(args.members).to(args.device))
     if args.checkpoint:
-        save_checkpoint({"members": mine}, args.checkpoint, sharded=["members"])
-
-    scores = all_gather(mine.select("lr", "loss").set("rank", f"rank {dist.get_rank()}"))
-    if first:
-        for i, row in enumerate(scores):
-            print(f"member {i} on {row['rank']}: lr {row['lr']:.4f}, loss {row['loss']:.5f}")
+        save_checkpoint({"members": members}, args.checkpoint)
+    if dist.get_rank() == 0:
+        for i, member in enumerate(members):
+            print(f"member {i} on rank {ranks[i]}: lr {member['lr']:.4f}, loss {member['loss']:.5f}")
     dist.destroy_process_group()
 
 

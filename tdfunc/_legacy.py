@@ -18,6 +18,7 @@ _OLD_MODULES = {
         *("core.ragged", "core.registry", "core.spec", "core.tree", "tree.ragged_pytree"),
         *("facade.stores", "facade.tensorclass", "facade.tensordict", "transforms.autodiff", "transforms.mapping"),
         *("storage.checks", "storage.tensor", "storage.tensordict_layout", "transforms.partition"),
+        "storage.formats.tensordict",
     ],
     "tdfunc.nn": [
         *("nn.base", "nn.calling", "nn.ensemble", "nn.layers", "nn.params", "nn.routed_ensemble", "nn.state"),
@@ -32,10 +33,9 @@ _RENAMED = {
     "Column": "tdfunc:NonTensorStack",
     "Constant": "tdfunc:NonTensorData",
     "Context": "tdfunc:_Context",
-    "NotWritableError": "tdfunc.storage.formats.tensordict:NotWritableError",
+    "NotWritableError": "tdfunc:_NotWritableError",
     "ParamsList": "tdfunc.nn:_ParamsList",
     "ParamsTuple": "tdfunc.nn:_ParamsTuple",
-    "_Rows": "tdfunc.tree.registration:_Rows",
     "_do_nothing": "types:NoneType",  # calling it does nothing too
     "restore_column": "tdfunc:_restore_column",
     "restore_ragged": "tdfunc:_restore_ragged",

@@ -11,8 +11,8 @@ from tdfunc.mutable.placed import opened
 from tdfunc.mutable.tensordict import TensorDict
 from tdfunc.records.tensorclass import TensorClass, is_tensorclass
 from tdfunc.storage import formats
+from tdfunc.storage.codec.decode import Request
 from tdfunc.storage.files import absolute
-from tdfunc.storage.formats.request import Request
 from tdfunc.storage.mapped_tensor import Mode, is_writing
 from tdfunc.storage.store.saving import Exists, check_exists, create_store
 from tdfunc.tree.frozen import FrozenTensorDict, freeze
@@ -89,7 +89,7 @@ def allocate(
     path: FilePath | None, like: object, batch_size: BatchSize, *, sparse: bool = ..., exists: Exists = ...
 ) -> TensorDict: ...
 def allocate(
-    path: FilePath | None, like: object, batch_size: BatchSize, *, sparse: bool = False, exists: Exists = "replace"
+    path: FilePath | None, like: object, batch_size: BatchSize, *, sparse: bool = False, exists: Exists = "error"
 ) -> object:
     """A zeroed store for many rows, as a locked `TensorDict` or tensorclass whose in-place writes reach the files.
 
@@ -104,13 +104,13 @@ def allocate(
             refused, since they cannot be written in place.
         batch_size: The dims to put in front of those of `like`.
         sparse: Take disk space only as rows are written. If the disk is full then, the process dies of `SIGBUS`.
-        exists: What to do if the folder holds a store: `"replace"` it, raise an `"error"`, or `"open"` it as it is,
+        exists: What to do if the folder holds a store: raise an `"error"`, `"replace"` it, or `"open"` it as it is,
             which raises unless its tensors have just these keys, dtypes and shapes.
 
     Returns:
         The writable tree.
     """
-    row = like if isinstance(like, Node) else freeze(like)
+    row = like if isinstance(like, Node) else freeze(like, copy=False)
     rows = expand_to(row, row._batch, as_batch(batch_size) + row._batch)
     build = Builder(TensorDict, known=classes_in(row), writable=True)
     check_exists(exists)

@@ -1,8 +1,19 @@
 """Saving and restoring trees with `torch.distributed.checkpoint`."""
 
+import contextlib
 import dataclasses
+import datetime
+import decimal
 import functools
-from collections.abc import Callable, Collection, Mapping
+import hashlib
+import io
+import os
+import pickle
+import re
+import secrets
+import shutil
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -17,11 +28,12 @@ from torch.distributed.tensor import DTensor
 from tdfunc.core.node import Node
 from tdfunc.core.traverse import batch_of, entries_of, walk
 from tdfunc.distributed.collectives import all_gather
-from tdfunc.distributed.team import Alone, Team
+from tdfunc.distributed.team import Team, team_or_alone
 from tdfunc.distributed.wire import check_dense, fingerprint, open_pytree, outline, refill
-from tdfunc.errors import KeyMismatchError, MismatchError, show
+from tdfunc.errors import KeyMismatchError, MismatchError, StoreError, show
 from tdfunc.keys import Path
 from tdfunc.leaves.ragged import is_jagged
+from tdfunc.storage.files import absolute, locked, replacing, sync_folder
 from tdfunc.tree.base import Tree
 from tdfunc.tree.frozen import FrozenTensorDict
 from tdfunc.tree.pytrees import PyTree
@@ -69,11 +81,15 @@ class RowSaver(dcp.DefaultSavePlanner):
 
 
 class RowLoader(dcp.DefaultLoadPlanner):
-    """Reads only this rank's part of the tensors named in `rows`."""
+    """Reads only this rank's part of the tensors named in `rows`, and keeps other values pickled in `pickles`."""
 
     def __init__(self, rows: Mapping[str, RowRange]) -> None:
         super().__init__()
         self.rows = rows
+        self.pickles: dict[str, io.BytesIO] = {}
+
+    def load_bytes(self, read_item: dcp.ReadItem, value: io.BytesIO) -> None:
+        self.pickles[read_item.dest_index.fqn] = value
 
     def create_local_plan(self) -> dcp.LoadPlan:
         state, saved = self.state_dict, self.metadata.state_dict_metadata  # type: ignore[union-attr]
@@ -88,7 +104,124 @@ class RowLoader(dcp.DefaultLoadPlanner):
         return self.state_dict[index.fqn] if index.fqn in self.rows else super().lookup_tensor(index)
 
 
-# Saving and restoring trees with `torch.distributed.checkpoint`. The tensor at `("a", "b")` of the tree `"name"` is
+# The files. A save writes its shards into a new folder inside the checkpoint, and then replaces the one file that names
+# them. So the checkpoint is always whole, and torch's own tools read it.
+
+_METADATA = ".metadata"
+#: A folder of shards, or a shard where torch itself puts it.
+_SHARDS = re.compile(r"shards-[0-9a-f]{16}|__[0-9]+_[0-9]+\.distcp")
+#: What torch's metadata is made of, beside dtypes, paths and the classes of its module `metadata`.
+_METADATA_PARTS = {
+    ("torch", "Size"),
+    ("torch.serialization", "_get_layout"),
+    ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
+}
+#: What a tree's constants and columns may be made of, beside what `torch.load(weights_only=True)` accepts anyway.
+_VALUE_CLASSES: list[Any] = [
+    *(datetime.date, datetime.time, datetime.datetime, datetime.timedelta, datetime.timezone),
+    *(decimal.Decimal, bytes),
+]
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module in ("pathlib", "pathlib._local") and name.endswith("Path"):  # where it was first written
+            return lambda *parts: os.path.join(*parts or ".")
+        if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
+            return dtype
+        is_metadata = (
+            module == dcp.Metadata.__module__ and getattr(vars(dcp.metadata).get(name), "__module__", 0) == module
+        )
+        if not is_metadata and (module, name) not in _METADATA_PARTS:
+            raise pickle.UnpicklingError(f"it names {module}.{name}, which could run any code")
+        return super().find_class(module, name)
+
+
+class _Reader(dcp.FileSystemReader):
+    """Reads the metadata once, and unpickles nothing else with it."""
+
+    def __init__(self, folder: str) -> None:
+        super().__init__(folder)
+        with open(path := os.path.join(folder, _METADATA), "rb") as file:
+            pickled = file.read()
+        try:
+            self.saved: dcp.Metadata = _MetadataUnpickler(io.BytesIO(pickled)).load()
+            if not isinstance(self.saved, dcp.Metadata):
+                raise TypeError(f"it holds a {type(self.saved).__name__}")
+        except Exception as error:
+            raise StoreError(f"{path} is not the metadata of a checkpoint: {error}.") from error
+        self.saved.storage_meta = dcp.metadata.StorageMeta(load_id=self.load_id)
+        self.digest = hashlib.sha256(pickled).hexdigest()
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
+        return self.saved
+
+
+def _unpickled_values(name: str, pickled: io.BytesIO, allow_pickle: bool) -> Tree:
+    added = [cls for cls in _VALUE_CLASSES if cls not in torch.serialization.get_safe_globals()]
+    try:
+        with torch.serialization.safe_globals(added):
+            return torch.load(pickled, weights_only=not allow_pickle)[0]
+    except pickle.UnpicklingError as error:
+        raise StoreError(
+            f"load_checkpoint: {name!r} holds Python objects, and unpickling those can run any code. If you trust the "
+            "checkpoint, pass allow_pickle=True."
+        ) from error
+
+
+def _publish_shards(folder: str, shards: str) -> None:
+    """Make the checkpoint in the inner folder `shards` that of `folder`."""
+    saved = _Reader(inner := os.path.join(folder, shards)).saved
+    for place in {id(place): place for place in saved.storage_data.values()}.values():
+        place.relative_path = f"{shards}/{place.relative_path}"
+    os.unlink(os.path.join(inner, _METADATA))
+    sync_folder(inner)
+    sync_folder(folder)
+    with replacing(os.path.join(folder, _METADATA)) as draft, open(draft, "wb") as file:
+        pickle.dump(saved, file)
+
+
+def _discard_unused_shards(folder: str, own: str) -> None:
+    """If the metadata cannot be read, any shards but our `own` may be all that is left of a checkpoint."""
+    unused = {own}
+    with contextlib.suppress(OSError, StoreError):
+        used = {place.relative_path.partition("/")[0] for place in _Reader(folder).saved.storage_data.values()}
+        unused = set(filter(_SHARDS.fullmatch, os.listdir(folder))) - used
+    for name in unused:
+        with contextlib.suppress(OSError):
+            (shutil.rmtree if name.startswith("shards") else os.unlink)(os.path.join(folder, name))
+
+
+@contextlib.contextmanager
+def _new_shards(team: Team, path: FilePath) -> Iterator[str]:
+    """The folder into which all ranks write. It becomes the checkpoint at `path` if the block succeeds."""
+    is_first = team.rank == team.ranks[0]
+    with contextlib.ExitStack() as stack:
+        with team.together() as notes:
+            folder, notes.mine = absolute(path), f"shards-{secrets.token_hex(8)}"
+            if is_first:
+                os.makedirs(folder, exist_ok=True)
+                stack.enter_context(locked(os.path.join(folder, "tdfunc.lock")))
+                stack.callback(_discard_unused_shards, folder, notes.mine)
+        yield os.path.join(folder, notes.all[0])
+        with team.together():
+            if is_first:
+                _publish_shards(folder, notes.mine)
+                stack.close()
+
+
+@contextlib.contextmanager
+def _calling_torch() -> Iterator[None]:
+    """torch warns if there is no process group, and wraps the ranks' errors in one that is no `Exception`."""
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is")
+            yield
+    except dcp.CheckpointException as error:
+        raise next(iter(error.failures.values()))[0] from error
+
+
+# The trees. The tensor at `("a", "b")` of the tree `"name"` is
 # stored as `"name.a.b"`. A tree's other leaves are stored together, with the rows of all ranks, as `"name:values"`.
 
 T = TypeVar("T")
@@ -131,7 +264,7 @@ class _CheckedTrees:
 
     def __init__(self, verb: str, trees: Mapping[str, PyTree], path: Any, sharded: Collection[str], group: Any) -> None:
         call, saving = f"{verb}({str(path)!r}, sharded={sorted(sharded)})", verb == "save_checkpoint"
-        self.team = team = Team(call, group) if dist.is_initialized() else Alone(call)
+        self.team = team = team_or_alone(call, group)
         self.tensors: dict[str, tuple[Path, Tensor]] = {}
         self.trees: dict[str, Tree] = {}
         self.restore: dict[str, Callable[[Tree], PyTree]] = {}
@@ -217,7 +350,7 @@ def save_checkpoint(
 
     Args:
         trees: The trees, tensors or other pytrees by name, such as `{"params": params, "key": key}`.
-        path: A folder that all ranks see. Overwriting is not atomic, so use a new one each time.
+        path: A folder that all ranks see. Until the new checkpoint is complete, it keeps the one that it had.
         sharded: The names of the trees of which each rank has some rows of the first batch dim, as `scatter` leaves
             them. They are stored as `all_gather` would join them, though each rank writes only its own tensors.
         group: The process group, if not the default one.
@@ -230,7 +363,8 @@ def save_checkpoint(
         if walk(values := _without_tensors(checked.trees[name])):
             gathers = name in sharded and len(checked.team.ranks) > 1
             state[f"{name}:values"] = (all_gather(values, group=group) if gathers else values,)  # a tuple stays whole
-    dcp.save(state, checkpoint_id=path, planner=RowSaver(checked.rows), process_group=group)
+    with _new_shards(checked.team, path) as shards, _calling_torch():
+        dcp.save(state, checkpoint_id=shards, planner=RowSaver(checked.rows), process_group=group)
 
 
 def load_checkpoint(
@@ -239,10 +373,9 @@ def load_checkpoint(
     *,
     sharded: Collection[str] = (),
     group: dist.ProcessGroup | None = None,
+    allow_pickle: bool = False,
 ) -> dict[str, T]:
     """New trees with the contents that `save_checkpoint` wrote, on any number of ranks or without a process group.
-
-    Load only checkpoints that you trust: torch's format has pickles in it.
 
     >>> save_checkpoint({"params": tdfunc.freeze({"weight": [1.0, 2.0]})}, "step-1")
     >>> load_checkpoint("step-1", {"params": tdfunc.freeze({"weight": torch.zeros(2)})})["params"]["weight"]
@@ -256,21 +389,26 @@ def load_checkpoint(
         sharded: The names of the trees of which each rank takes as many rows as it has in `like`, in the order of the
             ranks. It does not matter how they were divided when they were saved.
         group: The process group, if not the default one.
+        allow_pickle: Read constants and columns that hold objects of any class, which can run any code.
 
     Returns:
         A new tree for each name in `like`.
     """
     checked = _CheckedTrees("load_checkpoint", like, path, sharded, group)
-    with checked.team.together():
-        saved = dcp.FileSystemReader(path).read_metadata()
+    with checked.team.together() as notes:
+        reader = _Reader(absolute(path))
+        saved, notes.mine = reader.saved, {"the metadata": reader.digest}
         checked.expect(saved)
         state: dict[str, Any] = {key: torch.empty_like(x) for key, (_, x) in checked.tensors.items()}
         state |= {key: None for name in like if (key := f"{name}:values") in saved.state_dict_metadata}
-    dcp.load(state, checkpoint_id=path, planner=RowLoader(checked.rows), process_group=group)
+    checked.team.compare(notes.all, "Give all ranks one folder, and load it when nobody is saving there.")
+    with _calling_torch():
+        dcp.load(state, storage_reader=reader, planner=(planner := RowLoader(checked.rows)), process_group=group)
     with checked.team.together():
         trees = {}
         for name, tree in checked.trees.items():
             leaves = {at[1:]: state[key] for key, (at, _) in checked.tensors.items() if at[0] == name}
-            (values,) = state.get(f"{name}:values", [FrozenTensorDict()])
+            pickled = planner.pickles.get(f"{name}:values")
+            values = FrozenTensorDict() if pickled is None else _unpickled_values(name, pickled, allow_pickle)
             trees[name] = checked.restore[name](_restore(name, tree, leaves, values, checked.shares.get(name)))
         return trees

@@ -29,8 +29,7 @@ from tdfunc.distributed.wire import (
 )
 from tdfunc.errors import MismatchError, show
 from tdfunc.keys import Path
-from tdfunc.leaves.column import Column
-from tdfunc.leaves.constant import Constant
+from tdfunc.leaves.entry import is_passed_over
 from tdfunc.leaves.ragged import Ragged, is_jagged
 from tdfunc.mutable.builder import classes_in
 from tdfunc.tree.base import Tree
@@ -88,6 +87,12 @@ def broadcast(tree: T | None = None, src: int = 0, *, group: dist.ProcessGroup |
         return decode(parcel, _classes(tree))
 
 
+def share_sizes(rows: int, ranks: int) -> list[int]:
+    """How many rows each rank gets. The first ones get what is left over."""
+    each, extra = divmod(rows, ranks)
+    return [each + (i < extra) for i in range(ranks)]
+
+
 def scatter(tree: T | None = None, src: int = 0, *, dim: int | str = 0, group: dist.ProcessGroup | None = None) -> T:
     """This rank's share of the rows of the tree of rank `src`. `all_gather` is the inverse.
 
@@ -114,8 +119,7 @@ def scatter(tree: T | None = None, src: int = 0, *, dim: int | str = 0, group: d
         if team.rank == src:
             require_tree(tree, team.call)
             assert tree is not None
-            each, extra = divmod(tree.size(dim), len(team.ranks))
-            shares = tree.split([each + (i < extra) for i in range(len(team.ranks))], dim)
+            shares = tree.split(share_sizes(tree.size(dim), len(team.ranks)), dim)
             parcels = {rank: _encoded(team, share) for rank, share in zip(team.ranks, shares, strict=True)}
     mine = parcels.pop(src, None) or _transfer(team, None, functools.partial(dist.recv, src=src, group=group))
     for rank, parcel in parcels.items():
@@ -235,7 +239,7 @@ _RULES: dict[torch.dtype, tuple[torch.dtype, tuple[str, ...]]] = {
 
 def _describe(op: str, leaf: Any) -> str:
     if type(leaf) is not Tensor:
-        if isinstance(leaf, (Constant, Column)):
+        if is_passed_over(leaf):
             return f"Python values with the digest {fingerprint(leaf)}"
         if isinstance(leaf, Ragged) or is_jagged(leaf):
             raise TypeError("ragged rows cannot be reduced across ranks. Use to_padded_tensor(), or exclude this key.")

@@ -13,11 +13,14 @@ from torch import Tensor
 
 from tdfunc._torch import transform_level
 from tdfunc.distributed.wire import as_bytes, as_tensor
-from tdfunc.errors import KeyMismatchError, MismatchError
+from tdfunc.errors import KeyMismatchError, MismatchError, StoreError
 from tdfunc.storage.codec.descriptions import dumps
 
 #: Another rank's error is raised here as the first of these types that it matches.
-_ERRORS = (KeyMismatchError, MismatchError, TypeError, IndexError, ValueError, FileNotFoundError, OSError, RuntimeError)
+_ERRORS = (
+    *(KeyMismatchError, MismatchError, StoreError),
+    *(TypeError, IndexError, ValueError, FileNotFoundError, OSError, RuntimeError),
+)
 
 
 @dataclasses.dataclass
@@ -143,3 +146,8 @@ class Alone(Team):
 
     def _exchange(self, value: Any) -> list[Any]:
         return [value]
+
+
+def team_or_alone(call: str, group: dist.ProcessGroup | None) -> Team:
+    """The ranks of a call that works without a process group too."""
+    return Team(call, group) if dist.is_initialized() else Alone(call)

@@ -16,15 +16,13 @@ from tdfunc.core.packed import is_packable, is_packed, pack_node, packed_as
 from tdfunc.core.traverse import batch_of, entries_of, replace_leaves, walk, with_entries
 from tdfunc.errors import blame
 from tdfunc.keys import Path
-from tdfunc.leaves.column import Column
+from tdfunc.leaves.column import Column, TypedColumn
 from tdfunc.leaves.constant import Constant
 from tdfunc.leaves.entry import Entry
 from tdfunc.leaves.ragged import Ragged, is_jagged, jagged_dim, restore_ragged
 from tdfunc.storage.codec.descriptions import dumps, from_json, to_json
 from tdfunc.tree.base import Tree
 from tdfunc.tree.pytrees import PyTree, as_tree, leaves_of
-
-# A tree as a JSON header and one flat buffer for each dtype and kind of device.
 
 DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 
@@ -86,6 +84,9 @@ class _Encoder:
             return self.node(entry)
         if isinstance(entry, Constant):
             return ["constant", self.values([entry.data])]
+        if isinstance(entry, TypedColumn):
+            codes, kind, categories = entry._parts()
+            return ["typed", self.tensor(codes), kind, None if categories is None else self.entry(categories)]
         if isinstance(entry, Column):
             return ["column", self.values(entry._flat()), entry.shape]
         if isinstance(entry, Ragged):
@@ -169,6 +170,8 @@ class _Decoder:
                 return self.node(*parts)
             case ["constant", values]:
                 return Constant(self.values(values)[0])
+            case ["typed", codes, kind, categories]:
+                return TypedColumn._from_parts(self.entry(codes), kind, categories and self.entry(categories))
             case ["column", values, shape]:
                 return Column._from_flat(self.values(values), tuple(shape))
             case ["ragged", blocks, codes, inner, jagged, flat]:

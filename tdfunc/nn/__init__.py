@@ -10,9 +10,9 @@ from tdfunc.modules.tensors import buffers, parameters
 from tdfunc.mutable.params import ParamsList as _ParamsList
 from tdfunc.mutable.params import ParamsTuple as _ParamsTuple
 from tdfunc.mutable.params import TensorDictParams
-from tdfunc.nn.composite import CompositeDistribution
 from tdfunc.nn.distributions import (
     AddStateIndependentNormalScale,
+    CompositeDistribution,
     Delta,
     NormalParamExtractor,
     OneHotCategorical,

@@ -15,8 +15,7 @@ from tdfunc.keys import NestedKey, as_path
 from tdfunc.leaves.constant import Constant
 from tdfunc.mutable.base import Mutable
 from tdfunc.mutable.tensordict import TensorDict
-from tdfunc.nn.composite import CompositeDistribution, renamed, statistic
-from tdfunc.nn.distributions import Delta
+from tdfunc.nn.distributions import CompositeDistribution, Delta, renamed, statistic
 from tdfunc.nn.distributions import NormalParamExtractor as NormalParamExtractor  # older pickles name it here
 from tdfunc.nn.routed import Keys, TensorDictModuleBase, as_keys, suffixed, write
 from tdfunc.nn.sequential import Step, TensorDictSequential
@@ -326,10 +325,10 @@ class ProbabilisticTensorDictSequential(TensorDictSequential):
             A new tree with the input's entries and those outputs, or the updated `tensordict_out`.
         """
         in_place = self._follows_tensordict and tensordict_out is None and not getattr(tensordict, "is_locked", True)
-        result = self._through(self._steps()[:-1], tensordict if in_place else tensordict.thaw())
+        result = self._through(self._steps()[:-1], tensordict if in_place else self._working_copy(tensordict))
         if tensordict_out is not None:
             return cast(T, tensordict_out.update(result))
-        return result.freeze() if tensordict._frozen else result
+        return result.freeze(copy=False) if tensordict._frozen else result
 
     def build_dist_from_params(self, tensordict: Tree) -> Distribution:
         """The distribution of the last probabilistic step, without running the steps before it.
@@ -344,7 +343,7 @@ class ProbabilisticTensorDictSequential(TensorDictSequential):
 
     def _composite(self, tensordict: Tree, keep_values: bool) -> CompositeDistribution:
         """Each distribution depends on the earlier values: new draws, or with `keep_values` those in the input."""
-        tree, parts, last = tensordict.thaw(), {}, self._samplers()[-1]
+        tree, parts, last = self._working_copy(tensordict), {}, self._samplers()[-1]
         for step in self:
             if not _is_probabilistic(step):
                 tree = self._through([step], tree)

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Literal, Self, TypeAlias
 
@@ -21,8 +20,6 @@ from tdfunc.mutable.base import Mutable
 from tdfunc.mutable.tensordict import TensorDict
 from tdfunc.nn.settings import IGNORED, kept_outputs
 from tdfunc.tree.base import Tree
-
-# The base of modules that read their inputs from a tree by key, and write their outputs back.
 
 #: One key, or several in a list.
 Keys: TypeAlias = NestedKey | Iterable[NestedKey]
@@ -148,7 +145,7 @@ class TensorDictModuleBase(Module):
         return self
 
     def reset_parameters_recursive(self, parameters: TensorDict | None = None) -> TensorDict | None:
-        """Call `reset_parameters` on every layer that has it. A warning says so if none does.
+        """Call `reset_parameters` on every layer that has it. It raises if that leaves all parameters as they are.
 
         Args:
             parameters: Tensors to reset in place of the module's own, as `from_module` gives them.
@@ -166,8 +163,8 @@ class TensorDictModuleBase(Module):
                 self.reset_parameters_recursive()
                 return TensorDict.from_module(self)
         resets = [(reset, layer) for layer in self.modules() if (reset := _initializer(layer)) is not None]
-        if not resets:
-            warnings.warn(f"no layer of {self._label()} has reset_parameters, so nothing was reset.", stacklevel=2)
+        if not resets and any(x.requires_grad for x in self.parameters()):
+            raise RuntimeError(f"no layer of {self._label()} has reset_parameters. Define it where the parameters are.")
         for reset, layer in resets:
             reset(layer)
         return None
@@ -200,6 +197,14 @@ class TensorDictModuleBase(Module):
     def _run(self, tree: Any) -> Any:
         done, kept = kept_outputs(self, tree)
         return tree if done else self._step(tree, kept)
+
+    def _hands_out_trees(self, tree: Tree) -> bool:
+        """Whether a step on `tree` may give a user's code a part of it as a mutable tree, and not only tensors."""
+        return any([isinstance(find(tree, as_path(key)), Tree) for key in self.in_keys])
+
+    def _working_copy(self, tree: Tree) -> Any:
+        """A mutable tree for a step to write into. No write into it changes a frozen `tree`."""
+        return tree.thaw(copy=tree._frozen and self._hands_out_trees(tree))
 
     def _gather(self, args: Sequence[object], kwargs: Mapping[str, object]) -> TensorDict:
         """Plain arguments as a tree with no batch dims."""
@@ -239,12 +244,12 @@ class TensorDictModuleBase(Module):
         in_place = self.inplace is True or self.inplace is None
         if target is None and not tree._frozen and self._selected is None and in_place:
             return self._run(tree)
-        result = self._run(tree.thaw())
+        result = self._run(self._working_copy(tree))
         if target is None:
             target = tree
             if batch_of(result) != batch_of(tree):  # an ensemble or several samples: keep the expanded inputs
                 target = result.select(*[key for key in tree.keys(True, True) if key in result])
-                target = target.freeze() if tree._frozen else target
+                target = target.freeze(copy=False) if tree._frozen else target
             elif self._may_remove and self._selected is None and in_place:
                 gone = [key for key in tree.keys(True) if key not in result]
                 target = tree.exclude(*gone) if gone else tree
@@ -336,8 +341,6 @@ class TensorDictModule(_Forwarding):
         if isinstance(in_keys, Mapping):
             sides = list(in_keys), list(in_keys.values())
             self._keywords, in_keys = sides[::-1] if out_to_in_map is False else sides
-        elif out_to_in_map is not None:
-            warnings.warn("out_to_in_map has no effect unless in_keys is a dict.", stacklevel=2)
         self.in_keys = as_keys(in_keys)
 
     def _label(self) -> str:
@@ -528,6 +531,19 @@ def _fresh(module: Module) -> Module:
     return member
 
 
+def _refuse_alike_members(stacked: Module) -> None:
+    """Parameters that a layer sets to one or two constants, as a norm does, may well start alike."""
+    trained = {name: x for name, x in stacked.named_parameters() if x.requires_grad and x.numel() and not x.is_meta}
+    alike = [name for name, x in trained.items() if torch.equal(x[0], x[1])]
+    if len(alike) < len(trained):
+        alike = [name for name in alike if len(trained[name][0].unique()) > 2]
+    if alike:
+        raise ValueError(
+            f"all members would start with the same {alike}, which no reset_parameters draws anew. Define that method, "
+            "or build the members yourself for nn.Ensemble."
+        )
+
+
 class EnsembleModule(TensorDictModuleBase):
     """An `Ensemble` of copies of a key-routed module, each initialized anew by its layers' `reset_parameters`.
 
@@ -535,8 +551,8 @@ class EnsembleModule(TensorDictModuleBase):
     >>> tdfunc.nn.EnsembleModule(critic, 3)(tdfunc.TensorDict(obs=torch.ones(5, 4), batch_size=5)).batch_size
     torch.Size([3, 5])
 
-    It returns a new tree, whose first batch dim goes over the copies. Frozen parameters keep their values. A warning
-    names any trainable ones that were random once, and that no layer draws again.
+    It returns a new tree, whose first batch dim goes over the copies. Frozen parameters keep their values. It raises
+    if all trainable ones would start alike, or any that were random once and that no layer draws again.
 
     Args:
         module: The key-routed module, which is left as it is.
@@ -567,21 +583,11 @@ class EnsembleModule(TensorDictModuleBase):
         in_dims = None if expand_input else 0
         self.ensemble = Ensemble(members, in_dims=in_dims, chunk_size=chunk_size, vectorize=vectorize)
         self.training = module.training
-        alike = [
-            name
-            for name, x in self.ensemble.stacked.named_parameters()
-            if num_copies > 1
-            and x.requires_grad
-            and not x.is_meta
-            and torch.equal(x[0], x[1])
-            and len(x[0].unique()) > 2
-        ]
-        if alike:
-            warnings.warn(
-                f"all members start with the same {alike}, which no reset_parameters draws anew. Define that method, "
-                "or build the members yourself for nn.Ensemble.",
-                stacklevel=2,
-            )
+        if num_copies > 1:
+            _refuse_alike_members(self.ensemble.stacked)
+
+    def _hands_out_trees(self, tree: Tree) -> bool:
+        return True
 
     def _gather(self, args: Sequence[object], kwargs: Mapping[str, object]) -> TensorDict:
         tree = super()._gather(args, kwargs)

@@ -258,6 +258,11 @@ class TensorDictSequential(TensorDictModule):
             return list(tree.keys())
         return super()._written(tree)
 
+    def _hands_out_trees(self, tree: Tree) -> bool:
+        return any(
+            [type(step).forward is not TensorDictModuleBase.forward or step._hands_out_trees(tree) for step in self]
+        )
+
     def _through(self, steps: list[Any], tree: Any) -> Any:
         for step in steps:
             if not self.partial_tolerant or all([key in tree for key in _keys(step, "in_keys")]):

@@ -3,9 +3,12 @@
 # ruff: noqa: F401  (the private names are the paths under which pickles find these objects)
 
 from tdfunc._public import publish as _publish
+from tdfunc.optim.composition import Accumulate as _Accumulate
 from tdfunc.optim.composition import Chain as _Chain
+from tdfunc.optim.composition import Ema as _Ema
 from tdfunc.optim.composition import Groups as _Groups
-from tdfunc.optim.composition import chain, clip_by_global_norm, global_norm, groups
+from tdfunc.optim.composition import SkipNonfinite as _SkipNonfinite
+from tdfunc.optim.composition import accumulate, chain, clip_by_global_norm, ema, global_norm, groups, skip_nonfinite
 from tdfunc.optim.custom_rule import Custom as _Custom
 from tdfunc.optim.custom_rule import custom
 from tdfunc.optim.hyper import Schedule as _Schedule
@@ -21,10 +24,6 @@ from tdfunc.optim.rules import Muon as _Muon
 from tdfunc.optim.rules import RAdam as _RAdam
 from tdfunc.optim.rules import RMSprop as _RMSprop
 from tdfunc.optim.rules import adafactor, adagrad, adam, adamw, lion, muon, radam, rmsprop, sgd
-from tdfunc.optim.wrapping import Accumulate as _Accumulate
-from tdfunc.optim.wrapping import Ema as _Ema
-from tdfunc.optim.wrapping import SkipNonfinite as _SkipNonfinite
-from tdfunc.optim.wrapping import accumulate, ema, skip_nonfinite
 
 __all__ = [
     "Optimizer",

@@ -12,7 +12,7 @@ from tdfunc.core.pairwise import map_nodes, pointwise
 from tdfunc.core.traverse import batch_of, walk
 from tdfunc.errors import KeyMismatchError, MismatchError
 from tdfunc.optim.hyper import evaluated, for_members
-from tdfunc.optim.members import as_wide, completed, with_leaves
+from tdfunc.optim.members import as_wide, completed, owned_by, with_leaves
 from tdfunc.optim.optimizer import Optimizer, Restore, State, dict_of, new_counter, trained_part, tree_like
 from tdfunc.transforms.vmap import vmap
 from tdfunc.tree.base import Tree
@@ -114,6 +114,9 @@ class Custom(Optimizer):
             new = with_parts(params, dict(parts_of(new)))
         else:
             new = with_leaves(params, {path: leaf for path, leaf in walk(new) if path not in missing})
+            before = tree_like(params, state)
+            waiting = {kept for path in missing for kept in owned_by(own, params, path)}
+            own = with_leaves(own, {kept: leaf for kept, leaf in walk(before) if kept in waiting})
         return new, {"step": state["step"] + 1} | dict_of(freeze(own, names=params.names))
 
     def _checked_step(self, params: Tree, grads: Tree, state: Tree, hyper: dict[str, Any]) -> tuple[Tree, Tree]:
@@ -149,7 +152,7 @@ def custom(
         init: `init(params)` returns a dict of the tensors and trees to keep, or `None`.
         step: `step(params, grads, state, **hyperparameters)` returns the new parameters and such a dict, with the same
             keys and shapes. `state["step"]` is the number of steps taken. A missing gradient is given as zeros, and
-            its parameter stays as it is.
+            its parameter stays as it is, and so does what the state's trees have under that parameter's key.
         hyperparameters: A tensor with a value for each member, or a schedule, reaches `step` as this member's value
             at this step, alone or in a tuple. Anything else reaches it as it is.
 

@@ -15,8 +15,6 @@ from tdfunc.errors import MismatchError
 from tdfunc.tracing.context import is_recording
 from tdfunc.typing import Shape
 
-# Hyperparameters: numbers, tensors with one value for each member, and functions of the step.
-
 #: One number for all members, or a tensor with a number for each.
 Value: TypeAlias = float | Tensor
 #: A value, or a function that gives one for the number of steps taken.
@@ -110,10 +108,20 @@ def misshapen(name: str, value: Tensor, batch: Shape) -> MismatchError:
     )
 
 
+def _check_dims(name: str, value: Tensor, batch: Shape) -> None:
+    """On a grid of members, fewer dims could mean the first ones, as for a mask, or the last ones, as in torch."""
+    if value.ndim < len(batch) and value.numel() != 1:
+        raise MismatchError(
+            f"{name} has the shape {list(value.shape)}, and the batch size {list(batch)} has more dims, so it is not "
+            "clear which are meant. Give it a size of 1 along the others, as in values[:, None] or values[None, :]."
+        )
+
+
 def for_members(name: str, value: Value, batch: Shape, device: torch.device) -> Value:
     """A number as it is, or a tensor expanded to the batch size. Floats come in double precision."""
     if not isinstance(value, Tensor):
         return value
+    _check_dims(name, value, batch)
     if not broadcasts(tuple(value.shape), batch):
         raise misshapen(name, value, batch)
     value = on_device(value, device)
@@ -137,6 +145,7 @@ def _argument(name: str, value: Hyper, step: Tensor) -> Value:
     value = evaluated(name, value, step)
     if not isinstance(value, Tensor):
         return value
+    _check_dims(name, value, tuple(step.shape))
     if any([a != b and 1 not in (a, b) for a, b in zip(value.shape[::-1], step.shape[::-1], strict=False)]):
         raise misshapen(name, value, tuple(step.shape))
     return precise(value)

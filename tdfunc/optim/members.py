@@ -26,8 +26,6 @@ from tdfunc.tree.base import Tree
 from tdfunc.tree.frozen import FrozenTensorDict
 from tdfunc.typing import Shape
 
-# Computing with trees whose batch dims count the members of a population, and with one value for each member.
-
 #: Takes a tensor with a value for each member, and gives the value for each row of a group of ragged rows.
 ForRows: TypeAlias = Callable[[Tensor], Tensor]
 _DENSE = (torch.strided, torch.jagged)
@@ -244,3 +242,13 @@ def check_made_for(params: Tree, kept: Tree, key: str) -> None:
             raise KeyMismatchError(
                 f"the state's {key!r} and the parameters differ at {show(path)}. Call init with these parameters."
             )
+
+
+def owned_by(state: Tree, params: Tree, path: Path) -> list[Path]:
+    """The leaves of a state that are kept for the parameter at `path`. Theirs end in its path, and in no longer one."""
+    paths = [at for at, _ in walk(params)]
+
+    def owner(kept: Path) -> Path:
+        return max([at for at in paths if len(at) < len(kept) and kept[-len(at) :] == at], key=len, default=())
+
+    return [kept for kept, _ in walk(state) if kept[-len(path) :] == path and owner(kept) == path]

@@ -8,13 +8,15 @@ from torch import Tensor
 
 from tdfunc.core.batch import rebatch
 from tdfunc.core.node import Node
-from tdfunc.core.packed import packed_as
-from tdfunc.core.traverse import batch_of, entries_of
-from tdfunc.errors import KeyMismatchError, MismatchError
+from tdfunc.core.packed import packed_alike, packed_as
+from tdfunc.core.sequence import sequence_kind
+from tdfunc.core.traverse import batch_of, entries_of, walk
+from tdfunc.errors import KeyMismatchError, MismatchError, show
+from tdfunc.keys import Path
 from tdfunc.tracing.history import warn_if_history_grows
-from tdfunc.transforms.grad import differentiable
+from tdfunc.transforms.grad import differentiable, has_gradient
 from tdfunc.tree.base import Tree, as_plain
-from tdfunc.tree.frozen import FrozenTensorDict
+from tdfunc.tree.frozen import FrozenTensorDict, freeze
 from tdfunc.tree.pytrees import as_tree, tensors_of
 
 P = TypeVar("P")
@@ -84,7 +86,8 @@ class Optimizer:
                 f"the state has the batch size {list(batch_of(state))}, and the parameters {list(batch_of(tree))}. "
                 "Index or stack both alike."
             )
-        new, entries = self._step(tree, gradient_tree(tree, grads), dict_of(frozen(state)), restore)
+        kept = state if state._frozen else freeze(state)  # the new state may hold some of its tensors
+        new, entries = self._step(tree, gradient_tree(tree, grads), dict_of(kept), restore)
         new_state = tree_like(tree, entries)
         warn_if_history_grows((tree, state), (new, new_state))
         return restore(new), new_state
@@ -139,11 +142,28 @@ def new_counter(params: Tree) -> Tensor:
     return torch.zeros(batch_of(params), dtype=torch.int64, device=tensors[0].device if tensors else params.device)
 
 
+def _check_lengths(params: Node, grads: Node, path: Path = ()) -> None:
+    """Refuse a list of gradients that is shorter than that of the parameters, since nothing tells which it lacks."""
+    if packed_alike([params, grads]):
+        return
+    ours, given = entries_of(params), entries_of(grads)
+    is_short = sequence_kind(grads) in (list, tuple) and len(given) < len(ours)
+    if is_short and any([has_gradient(leaf) for at, leaf in walk(params) if at[0] not in given]):
+        raise MismatchError(
+            f"{f'at {show(path)}: ' if path else ''}there are {len(given)} gradients for {len(ours)} parameters. Put "
+            "None in the place of each that is missing."
+        )
+    for key, grad in given.items():
+        if type(grad) is not Tensor and isinstance(grad, Node) and isinstance(param := ours.get(key), Node):
+            _check_lengths(param, grad, (*path, key))
+
+
 def gradient_tree(params: Tree, given: object) -> Tree:
     """The user's gradients as a tree with the batch size of `params`, so that both have the same members."""
     if isinstance(given, dict) and all([grad is None for grad in given.values()]):
         return tree_like(params, {})
     grads = given if isinstance(given, Tree) else as_tree(given)[0]
+    _check_lengths(params, grads)
     if batch_of(grads) == batch_of(params):
         return grads
     try:

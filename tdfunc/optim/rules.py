@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tdfunc._torch import fused_adam_, is_transformed
+from tdfunc.core.reduce import vector_norm
 from tdfunc.errors import MismatchError
 from tdfunc.leaves.entry import with_ndim
 from tdfunc.optim.hyper import Hyper, Value, at_step, checked, is_zero
@@ -449,7 +450,7 @@ def _require_real(name: str, param: Tensor) -> None:
 def _root_mean_square(x: Tensor, batch_dims: int) -> Tensor:
     """One number for each member, with as many dims as `x`."""
     size = math.prod(x.shape[batch_dims:])
-    norm = torch.linalg.vector_norm(x.reshape((*x.shape[:batch_dims], size)), dim=batch_dims)
+    norm = vector_norm(x.reshape((*x.shape[:batch_dims], size)), dim=[batch_dims])
     return with_ndim(norm / math.sqrt(size), x.ndim)
 
 
@@ -568,7 +569,7 @@ class Muon(Rule):
 
         linear, cubic, quintic = self._coefficients
         x = rounded(x)
-        x = rounded(x / rounded(torch.linalg.vector_norm(x, dim=(-2, -1), keepdim=True)).clamp_min(eps))
+        x = rounded(x / rounded(vector_norm(x, dim=[-2, -1], keepdim=True)).clamp_min(eps))
         for _ in range(self._iterations):
             gram = rounded(x @ x.mT)
             x = rounded(linear * x + rounded(cubic * gram + quintic * (gram @ gram)) @ x)

@@ -15,7 +15,7 @@ import sys
 import threading
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -30,12 +30,6 @@ PLATFORM: str = sys.platform
 #: What a file system answers to a call that it does not have.
 _NOT_SUPPORTED = (errno.ENOSYS, errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOLCK)
 _FAILED = ctypes.c_void_p(-1).value
-
-
-@functools.cache
-def warn_once(message: str) -> None:
-    """Tell of a guarantee that this file system cannot give, the first time that it matters."""
-    warn(message)
 
 
 @functools.cache
@@ -116,6 +110,14 @@ def changed_spans(address: int, size: int) -> list[tuple[int, int]] | None:
     except OSError:
         return None
     return spans
+
+
+def is_untouched(address: int, size: int) -> bool:
+    """Whether it is certain that no page of a mapping is in use in this process."""
+    try:
+        return not any(states.any() for _, states in _page_states(address, size))
+    except OSError:
+        return False
 
 
 def _read_at(fd: int, position: int, size: int) -> bytes:
@@ -199,7 +201,10 @@ def sync_folder(path: str) -> None:
     except OSError as error:
         if error.errno not in _NOT_SUPPORTED:
             raise
-        warn_once("this file system cannot sync folders. A save survives a kill, but may not survive a power loss.")
+        if PLATFORM == "linux":  # this file system cannot sync one folder, so it syncs all that it holds
+            _libc().syncfs(fd)
+        else:
+            os.sync()
     finally:
         os.close(fd)
 
@@ -240,7 +245,7 @@ def unlock(fd: int) -> None:
         fcntl.flock(fd, fcntl.LOCK_UN)
 
 
-# Paths, locks, and files that appear whole or not at all.
+# What is built on those calls, and is the same everywhere.
 
 #: `pathlib` drops the second slash, and one letter is a Windows drive.
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:/")
@@ -329,25 +334,76 @@ def locked(path: str) -> Iterator[None]:
         key, deadline = (found.st_dev, found.st_ino), deadline + _PATIENCE_SECONDS
         if _HOLDERS.get(key) == me:
             raise RuntimeError(f"this thread has a writer open on {os.path.dirname(path)}. Close that writer first.")
+        release: Callable[[], None] = functools.partial(unlock, file.fileno())
         while (taken := try_lock(file.fileno())) is False:
             if time.monotonic() > deadline:
                 warn(f"waiting for another writer to finish with {os.path.dirname(path)}.")
                 deadline = float("inf")
             time.sleep(0.01)
         if taken is None:
-            warn_once("this file system has no locks, so two writers of one store at once may damage it.")
+            release = _lock_by_creating(path + ".held", deadline)
         try:
             _HOLDERS[key] = me
             yield
         finally:
             if os.getpid() == me[0]:  # a forked child must leave its parent's lock alone
                 _HOLDERS.pop(key, None)
-                if taken:
-                    unlock(file.fileno())
+                release()
+
+
+def _lock_by_creating(path: str, deadline: float) -> Callable[[], None]:
+    """For a file system without locks: whoever creates `path` holds the lock. Returns the function that gives it up."""
+    holder = f"{_host()} {os.getpid()} {secrets.token_hex(8)}"
+    while not _create_with(path, holder):
+        if _has_died(other := _text_in(path)):
+            # Of all who find this holder dead, one at a time may look again and clear its file away.
+            if _create_with(turn := f"{path}.{other.split()[2]}", holder):
+                if _text_in(path) == other:
+                    os.unlink(path)
+                os.unlink(turn)
+                continue
+        if time.monotonic() > deadline:
+            raise BlockingIOError(
+                f"another writer has {os.path.dirname(path)}, whose file system has no locks to wait on. Try again "
+                f"once it is done. If it was killed, delete {path}."
+            )
+        time.sleep(0.01)
+    return lambda: os.unlink(path) if _text_in(path) == holder else None
+
+
+def _create_with(path: str, text: str) -> bool:
+    try:
+        with open(path, "x") as file:
+            file.write(text)
+    except FileExistsError:
+        return False
+    return True
+
+
+def _text_in(path: str) -> str:
+    try:
+        with open(path, errors="replace") as file:
+            return file.read(100)
+    except FileNotFoundError:
+        return ""
+
+
+def _has_died(holder: str) -> bool:
+    """Whether a lock's holder was a process of this machine that is gone. Windows has no harmless way to ask."""
+    if PLATFORM != "win32" and (match := re.fullmatch(_host() + r" ([0-9]{1,9}) [0-9a-f]{16}", holder)):
+        try:
+            os.kill(int(match[1]), 0)
+        except OSError as error:
+            return isinstance(error, ProcessLookupError)
+    return False
 
 
 def _host() -> str:
-    return f"{zlib.crc32(socket.gethostname().encode()):08x}"
+    """A name for this machine. Containers that cannot see each other's processes count as different ones."""
+    name = socket.gethostname()
+    with contextlib.suppress(OSError):
+        name += os.readlink("/proc/self/ns/pid")
+    return f"{zlib.crc32(name.encode()):08x}"
 
 
 def _discard(draft: str) -> None:

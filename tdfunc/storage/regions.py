@@ -27,7 +27,7 @@ from tdfunc.leaves.segments import is_untracked
 from tdfunc.storage import files
 from tdfunc.storage.codec.arrays import Array, array_of, write_array
 from tdfunc.storage.codec.checks import damaged
-from tdfunc.storage.codec.columns import READ_ONLY, StoredTable
+from tdfunc.storage.codec.decode import READ_ONLY, StoredTable
 from tdfunc.storage.files import check_space, open_file
 from tdfunc.typing import Shape
 
@@ -136,8 +136,6 @@ class Region:
         copied = flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
         for low, high in changed or ():
             ctypes.memmove(copied.data_ptr() + low - start, low, high - low)
-        if changed:
-            torch.autograd.graph.increment_version(copied)  # so that it is not sent as a reference to the file
         return copied
 
     def _copy_file(self, tensor: Tensor, file: str | Scratch) -> Tensor | None:
@@ -150,7 +148,13 @@ class Region:
 
     def _map_open(self, fd: int, dtype: torch.dtype) -> Tensor:
         buffer, start = files.map_bytes(fd, self.offset, self.size, self.shared) if self.size else (b"", 0)
-        return self.over(buffer, start, dtype)
+        data = self.over(buffer, start, dtype)
+        if self.shared and self.size:
+            self._before_writes(buffer, data.data_ptr())
+        return data
+
+    def _before_writes(self, buffer: Any, address: int) -> None:
+        """Called when the file has been mapped for writing, at `address`, for as long as `buffer` lives."""
 
     def over(self, buffer: Any, start: int, dtype: torch.dtype) -> Tensor:
         """The bytes as a flat tensor, given a buffer that maps them from `start` on."""
@@ -256,12 +260,17 @@ def _dressed(tensor: Tensor, cls: type, requires_grad: bool) -> Tensor:
     return tensor.requires_grad_(requires_grad) if cls is Tensor else cls(tensor, requires_grad)
 
 
+def _has_changed(tensor: Tensor) -> bool:
+    """Whether a tensor in a private mapping may differ from its file."""
+    return was_written(tensor) or bool(tensor.numel() and files.changed_spans(tensor.data_ptr(), _extent(tensor)))
+
+
 def _send(tensor: Tensor) -> Any:
     """How `multiprocessing` pickles a tensor. torch's own way would copy a whole mapping, and part it from its file."""
     region, like = region_of(tensor), (type(tensor), tensor.requires_grad)
     if region is None or not tensor.is_leaf:  # torch refuses the latter
         return reduce_tensor(tensor)
-    if (not region.shared and was_written(tensor)) or tensor.is_conj() or tensor.is_neg():  # the file has other values
+    if (not region.shared and _has_changed(tensor)) or tensor.is_conj() or tensor.is_neg():  # the file has other values
         return reduce_tensor(_dressed(tensor.detach().clone(), *like))
     layout = tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
     return _receive_view, (region, tensor.dtype, layout, is_labelled(tensor), like)
@@ -274,7 +283,7 @@ def _send_by_reference() -> None:
         reduction.register(cls, _send)
 
 
-# Mapped leaves whose store this process has saved over. They can be read as before, but refuse torch's writes. A
+# Mapped leaves whose store has been saved over. They can be read as before, but refuse torch's writes. A
 # mapped leaf is a plain tensor, whose operations we do not see. So it changes its class once its file is gone.
 
 #: The leaves whose writes reach a store, each with the folder of that store and the path of its file.
@@ -322,6 +331,15 @@ def mark_orphans(folder: str, used: Collection[str]) -> None:
     """Let the leaves of the store in `folder` refuse writes, unless their files are among the `used` ones."""
     for leaf in [reference() for reference in _WRITABLE.keyrefs()]:  # one step, since other threads may add leaves
         if leaf is not None and (place := _WRITABLE.get(leaf)) and place[0] == folder and place[1] not in used:
+            leaf.__class__ = OrphanedTensor
+
+
+def refresh(leaf: object) -> None:
+    """Let a leaf that a writable tree hands out refuse writes, if another process has taken its file from the store."""
+    if type(leaf) is Tensor and (region := region_of(leaf)) is not None and region.shared and region.size:
+        try:
+            region.check_current(leaf.untyped_storage().data_ptr())
+        except RuntimeError:
             leaf.__class__ = OrphanedTensor
 
 

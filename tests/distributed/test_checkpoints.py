@@ -1,5 +1,11 @@
 """Checkpoints written by some ranks and read by others, or by a process with no group."""
 
+import datetime
+import decimal
+import fractions
+import os
+import pickle
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -13,7 +19,6 @@ from tdfunc import freeze, optim
 from tdfunc.distributed import load_checkpoint, save_checkpoint
 from tdfunc.testing import assert_close
 
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 MEMBERS = ["params", "state", "notes"]
 
 
@@ -160,3 +165,52 @@ def test_sequences_and_other_pytrees(tmp_path):
     got = load_checkpoint(tmp_path, trees(2))
     assert_close(got, trees(1))
     assert type(got["plain"]) is type(got["tree"]["layers"]) is list and got["tree"]["layers"][1][1] == "run 1"
+
+
+def _disk_is_full(self, item):
+    raise OSError("the disk is full")
+
+
+@on_ranks(2)
+def fail_on_one_rank_while_saving_over(path):
+    save_members(path, [3, 2])
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(OSError, match="disk is full"):
+        if dist.get_rank() == 1:
+            patch.setattr(dcp.DefaultSavePlanner, "resolve_data", _disk_is_full)
+        save_checkpoint(share(run(1), [3, 2]), path, sharded=MEMBERS)
+
+
+def test_saving_over_a_checkpoint_is_all_or_nothing(tmp_path):
+    dcp.save({"old": torch.ones(1)}, checkpoint_id=tmp_path)
+    fail_on_one_rank_while_saving_over(path=tmp_path)
+    assert_close(load_checkpoint(tmp_path, run(1, 0)), run())
+    save_checkpoint(run(2), tmp_path)
+    assert_close(load_checkpoint(tmp_path, run(1, 0)), run(2))
+    assert len(list(tmp_path.rglob("*.distcp"))) == 1
+
+
+class Planted:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+def test_loading_runs_no_foreign_code(tmp_path):
+    trees = {"notes": freeze({"x": torch.ones(1), "note": tdfunc.NonTensorData(Planted(tmp_path / "ran"))})}
+    save_checkpoint(trees, path := tmp_path / "c")
+    with pytest.raises(tdfunc.StoreError, match="allow_pickle"):
+        load_checkpoint(path, trees)
+    (path / ".metadata").write_bytes(pickle.dumps(Planted(tmp_path / "ran")))
+    with pytest.raises(tdfunc.StoreError, match="mkdir"):
+        load_checkpoint(path, trees, allow_pickle=True)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_python_values(tmp_path):
+    values = [b"", b"\xff", decimal.Decimal("0.1"), datetime.datetime.now(datetime.UTC), {"a": (None, 2**70)}]
+    for extra, allow_pickle in ([], False), ([fractions.Fraction(1, 3)], True):
+        trees = {"notes": freeze({"values": tdfunc.column(values + extra)})}
+        save_checkpoint(trees, tmp_path)
+        assert load_checkpoint(tmp_path, trees, allow_pickle=allow_pickle)["notes"]["values"].tolist() == values + extra

@@ -334,11 +334,34 @@ def test_reset_parameters_recursive():
     before = own.clone()
     assert (net.reset_parameters_recursive(outside) == outside).all() and outside.all() and (own == before).all()
     assert net.reset_parameters_recursive() is None and (own != before).all()
-    with pytest.warns(UserWarning, match="nothing was reset"):
-        pair().reset_parameters_recursive()
+    with pytest.raises(RuntimeError, match="has reset_parameters"):
+        TensorDictModule(Scaled(), ["x"], ["y"]).reset_parameters_recursive()
+
+
+class Scaled(nn.Module):
+    def __init__(self, size=1):
+        super().__init__()
+        self.scale = nn.Parameter(torch.randn(size))
+
+
+@pytest.mark.parametrize("layers", [[Scaled()], [nn.LayerNorm(3)], [nn.Linear(3, 3), Scaled(3)]])
+def test_an_ensemble_whose_members_would_start_alike_is_refused(layers):
+    with pytest.raises(ValueError, match="start with the same"):
+        tdfunc.nn.EnsembleModule(TensorDictModule(nn.Sequential(*layers), ["x"], ["y"]), 2)
 
 
 @pytest.mark.parametrize("wrap", [tdfunc.nn.WrapModule, TensorDictSequential])
 def test_a_function_that_declares_no_keys_may_write_any(wrap):
     net = TensorDictSequential(wrap(lambda tree: tree.set("h", X)), step("h", "y"), step("y", "z"))
     assert list(net(tdfunc.freeze({})).keys()) == ["h", "y", "z"] and len(net.select_subsequence(out_keys=["y"])) == 2
+
+
+def test_a_step_that_writes_in_place_leaves_a_frozen_input_alone():
+    tree = tdfunc.freeze({"obs": {"x": torch.zeros(2)}}, [2])
+    inner = tdfunc.nn.TensorDictModule(lambda obs: obs.add_(1)["x"], ["obs"], ["y"])
+    for module in (
+        inner,
+        tdfunc.nn.TensorDictSequential(inner),
+        tdfunc.nn.TensorDictSequential(lambda tree: tree.add_(1)),
+    ):
+        assert module(tree).sum(reduce=True) == 2 and not tree["obs", "x"].any()

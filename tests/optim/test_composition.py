@@ -262,7 +262,7 @@ def test_a_custom_rule_can_be_adam():
         first, second = [1 - beta ** (state["step"].double() + 1) for beta in betas]
         return params - mean / first / ((square / second).sqrt() + 1e-8) * lr, state.update({"m": mean, "v": square})
 
-    settings = {"lr": optim.linear_warmup(RATES, 2), "betas": (0.9, 0.9 + RATES)}
+    settings = {"lr": optim.linear_warmup(RATES[None], 2), "betas": (0.9, 0.9 + RATES[None])}
     opt = optim.custom(lambda p: {"m": p * 0, "v": p * 0}, step, style="plain", **settings)
     params, *gradients = [tdfunc.stack([population(), population()]) for _ in range(4)]
     assert_close(run(opt, params, gradients)[0], run(optim.adam(**settings), params, gradients)[0])
@@ -366,3 +366,53 @@ def test_a_custom_step_that_returns_no_pair_is_told_so(result):
 @pytest.mark.parametrize("make", [optim.adam, optim.adafactor, optim.muon])
 def test_a_parameter_may_have_no_elements(make):
     assert run(make(), torch.ones(2, 0), [torch.ones(2, 0)])[0].shape == (2, 0)
+
+
+def test_the_global_norm_of_ten_million_elements():
+    tree = tdfunc.pack(tdfunc.freeze({str(i): torch.full((1_000_000,), 0.01) for i in range(10)}))
+    assert optim.global_norm(tree).item() == pytest.approx(0.01 * 1e7**0.5, rel=1e-5)
+
+
+@pytest.mark.parametrize("make", [optim.sgd, lambda lr: optim.sgd(optim.linear_warmup(lr, 1))])
+def test_on_a_grid_a_rate_says_which_dim_it_means(make):
+    params, rates = tdfunc.freeze({"w": torch.zeros(2, 2)}, [2, 2]), torch.tensor([0.0, 1.0])
+    with pytest.raises(tdfunc.MismatchError, match="not clear which"):
+        make(rates).step(params, params + 1, make(rates).init(params))
+    opt = make(rates[:, None])
+    assert opt.step(params, params + 1, opt.init(params))[0]["w"].tolist() == [[0, 0], [-1, -1]]
+
+
+@pytest.mark.parametrize(
+    "hold", [list, lambda xs: {"layers": tuple(xs)}, lambda xs: tdfunc.freeze({"layers": tuple(xs)})]
+)
+def test_a_shorter_list_of_gradients_is_refused(hold):
+    opt, params = optim.sgd(1.0), hold([torch.ones(2), torch.ones(2), torch.arange(2)])
+    with pytest.raises(tdfunc.MismatchError, match="1 gradients for 3 parameters"):
+        opt.step(params, hold([torch.ones(2)]), opt.init(params))
+    grads = tdfunc.grad(lambda p: torch.utils._pytree.tree_leaves(p)[1].sum())(params)
+    stepped = opt.step(params, grads, opt.init(params))[0]
+    assert [x.tolist() for x in torch.utils._pytree.tree_leaves(stepped)] == [[1, 1], [0, 0], [0, 1]]
+
+
+@pytest.mark.parametrize("form", [tdfunc.freeze, tdfunc.pack])
+def test_accumulating_passes_over_a_parameter_without_gradients_as_torch_does(form):
+    params = form(tdfunc.freeze({"w": torch.ones(2), "head": {"w": torch.ones(2)}}))
+    theirs = {key: x.clone().requires_grad_() for key, x in params.items(True, True)}
+    opt, reference = optim.accumulate(optim.adamw(0.1), 2), torch.optim.AdamW(theirs.values(), 0.1)
+    state = opt.init(params)
+    for step, has_gradient in enumerate([1, 1, 0, 0, 1, 0, 0, 0, 0, 1]):
+        grads = (params * 0 + step + 1).exclude(*[] if has_gradient else ["w"])
+        params, state = opt.step(params, grads, state)
+        for key, grad in grads.items(True, True):
+            theirs[key].backward(grad / 2)
+        if step % 2:
+            reference.step()
+            reference.zero_grad()
+    torch.testing.assert_close(dict(params.items(True, True)), theirs)
+
+
+def test_a_custom_rule_keeps_the_averages_of_a_parameter_without_a_gradient():
+    opt = optim.custom(lambda p: {"mean": p * 0 + 1}, lambda p, g, s: (p - g, {"mean": s["mean"].lerp(g, 0.5)}))
+    params = tdfunc.freeze({"w": torch.ones(1), "head": {"w": torch.ones(1)}})
+    mean = opt.step(params, (params * 3).exclude("w"), opt.init(params))[1]["mean"]
+    assert (mean["w"].item(), mean["head", "w"].item()) == (1, 2)

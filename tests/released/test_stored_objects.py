@@ -87,7 +87,6 @@ def test_later_trees_values_and_errors():
         assert_close(loaded["distributions"][name].log_prob(value), fresh.log_prob(value))
 
 
-@pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_a_distributed_checkpoint():
     trees = {name: later.trees()[name] for name in ("stored", "sequences", "shared values")}
     like = {name: tree * 0 for name, tree in trees.items()}

@@ -99,9 +99,9 @@ def test_a_store_that_began_with_empty_lists_takes_any_rows(tmp_path):
     assert (tree["n"].dtype, tree["s"].tolist(), tdfunc.verify_store(tmp_path)) == (torch.int64, ["a"], [])
 
 
-def test_an_update_warns_of_a_list_with_another_number_of_rows(tmp_path):
+def test_an_update_refuses_a_list_with_another_number_of_rows(tmp_path):
     tdfunc.save(freeze({"x": [1, 2]}, [2]), tmp_path)
-    with pytest.warns(UserWarning, match="at 'label': a list of 3"):
+    with pytest.raises(tdfunc.MismatchError, match="at 'label': a list of 3"):
         tdfunc.update_store(tmp_path, {"label": ["a", "b", "c"]})
 
 

@@ -11,7 +11,7 @@ import types
 
 import pytest
 import torch
-from store_tools import documents, in_child, whole_rows
+from store_tools import FORK, documents, in_child, whole_rows
 
 import tdfunc
 from tdfunc.storage import files
@@ -26,7 +26,7 @@ def use_every_writer(folder):
     tdfunc.update_store(folder / "s", {"n": torch.arange(3)})
     tdfunc.allocate(folder / "b", {"x": torch.ones(2)}, 3)[1] = {"x": 4.0}
     tdfunc.load(folder / "b")["x"].add_(1)
-    tdfunc.save(tdfunc.load(folder / "b"), folder / "b.safetensors")
+    tdfunc.export(tdfunc.load(folder / "b"), folder / "b.safetensors")
     tdfunc.MemoryMappedTensor.ones(2, filename=folder / "raw")
     assert whole_rows(folder / "s") == 3 and tdfunc.load(folder / "b.safetensors")["x"].sum() == 8
 
@@ -38,19 +38,38 @@ def refuse(number):
     return call
 
 
-def test_a_file_system_that_lacks_calls_saves_and_warns_once(tmp_path, monkeypatch):
+def test_a_file_system_that_lacks_calls_saves(tmp_path, monkeypatch):
     monkeypatch.setattr(fcntl, "flock", refuse(errno.ENOSYS))
     monkeypatch.setattr(os, "posix_fallocate", refuse(errno.EOPNOTSUPP))
     monkeypatch.setattr(os, "link", refuse(errno.EPERM))
     monkeypatch.setattr(os, "fsync", lambda fd: stat.S_ISDIR(os.fstat(fd).st_mode) and refuse(errno.EINVAL)())
-    files.warn_once.cache_clear()
-    with pytest.warns(UserWarning) as caught:
-        use_every_writer(tmp_path)
-    assert ["no locks" in str(caught[0].message), "power loss" in str(caught[1].message), len(caught)] == [
-        True,
-        True,
-        2,
-    ]
+    syncs = []
+    monkeypatch.setattr(files._libc(), "syncfs", syncs.append)
+    use_every_writer(tmp_path)
+    assert syncs and not list(tmp_path.rglob("*.held"))
+
+
+def test_without_locks_writers_take_turns_and_outlive_a_killed_one(tmp_path, monkeypatch):
+    def append(kill):
+        with tdfunc.writer(tmp_path, "open") as out:
+            out.append(documents([len(out)]))
+            if kill:
+                os._exit(1)
+
+    def refused():
+        with pytest.raises(BlockingIOError, match="another writer"):
+            append(False)
+
+    monkeypatch.setattr(fcntl, "flock", refuse(errno.ENOSYS))
+    assert in_child(append, True) == 1
+    children = [FORK.Process(target=append, args=(False,)) for _ in range(4)]
+    for step in ("start", "join"):
+        for child in children:
+            getattr(child, step)()
+    assert whole_rows(tmp_path) == 4
+    monkeypatch.setattr(files, "_PATIENCE_SECONDS", 0)
+    with tdfunc.writer(tmp_path, "open"):
+        assert in_child(refused) == 0
 
 
 def test_a_failing_disk_is_not_mistaken_for_a_missing_call(tmp_path, monkeypatch):

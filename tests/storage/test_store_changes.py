@@ -1,6 +1,7 @@
 """Updating and verifying stores, finding them again, and what format version 2 keeps."""
 
 import codecs
+import contextlib
 import datetime
 import decimal
 import json
@@ -8,6 +9,7 @@ import os
 import pathlib
 import resource
 import shutil
+import sys
 import tracemalloc
 import zoneinfo
 
@@ -97,11 +99,70 @@ def test_a_changed_byte_in_any_file_is_found_and_its_key_named(tmp_path):
         tdfunc.verify_store(tmp_path)
 
 
-def test_leaves_that_were_opened_for_writing_have_no_checksum(tmp_path):
+def test_leaves_that_were_written_have_no_checksum(tmp_path):
     tdfunc.save(documents(range(3)), tmp_path)
     tdfunc.load(tmp_path, "r+")["n"].add_(1)
     tdfunc.update_store(tmp_path, {"later": torch.ones(3)})
-    assert tdfunc.verify_store(tmp_path) == ["n", "ids"]
+    assert tdfunc.verify_store(tmp_path) == ["n"]
+
+
+def flip_last_bit(path):
+    data = path.read_bytes()
+    path.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, nothing tells that a mapping was never touched")
+def test_leaves_that_were_only_opened_keep_their_checksums(tmp_path):
+    tdfunc.save({"x": torch.ones(2), "y": torch.ones(2)}, tmp_path)
+    tree = tdfunc.load_memmap(tmp_path)
+    assert tdfunc.verify_store(tmp_path) == []
+    tree["x"].numpy()[0] = 5
+    assert tdfunc.verify_store(tmp_path) == ["x"]
+    del tree
+    assert tdfunc.verify_store(tmp_path) == ["x"]
+    flip_last_bit(next(tmp_path.rglob("1.npy")))
+    with pytest.raises(tdfunc.StoreError, match="at 'y'"):
+        tdfunc.verify_store(tmp_path)
+    tdfunc.save({"z": torch.ones(1)}, tmp_path)
+    assert len(list(tmp_path.glob("*/*"))) == 1
+
+
+def test_a_forked_child_that_writes_late_is_not_taken_for_damage(tmp_path):
+    tdfunc.save({"x": torch.ones(2)}, tmp_path)
+    trees, closed = [tdfunc.load_memmap(tmp_path)], FORK.Event()
+    (child := FORK.Process(target=lambda: closed.wait() and trees[0].add_(1))).start()
+    trees.clear()
+    closed.set()
+    child.join()
+    assert tdfunc.verify_store(tmp_path) == ["x"]
+
+
+@pytest.mark.parametrize("is_committed", [True, False])
+def test_a_write_beside_a_writer_that_copies_a_linked_file_raises(tmp_path, is_committed):
+    tdfunc.save(tdfunc.freeze({"a": torch.zeros(4)}, [4]), path := tmp_path / "s")
+    shutil.copytree(path, tmp_path / "backup", copy_function=os.link)
+    early = tdfunc.load(path, "r+")
+    leaf = early["a"]
+    with contextlib.suppress(ZeroDivisionError), tdfunc.writer(path, "open") as out:
+        out.append({"a": torch.zeros(1)})
+        for target in (early, leaf, tdfunc.load(path, "r+")):
+            with pytest.raises(RuntimeError, match="would be lost"):
+                target.add_(1)
+        1 / is_committed
+    tdfunc.load(path, "r+").add_(1)
+    assert tdfunc.load(path)["a"].tolist() == [1] * (4 + is_committed)
+
+
+@pytest.mark.parametrize(
+    "like", [{"x": torch.ones(2)}, {"x": torch.ones(2, 1), "unit": "m"}, {"x": torch.ones(2), "unit": "s"}]
+)
+def test_memmap_like_drops_nothing(tmp_path, like):
+    stored = {"x": torch.ones(2), "unit": "m"}
+    tdfunc.save(tdfunc.freeze(stored, [2]), tmp_path)
+    with pytest.raises(tdfunc.MismatchError, match="would be lost"):
+        tdfunc.TensorDict(like, [2]).memmap_like(tmp_path)
+    tdfunc.TensorDict(stored | {"new": torch.ones(2)}, [2]).memmap_like(tmp_path)
+    assert_close(tdfunc.load(tmp_path), tdfunc.freeze(stored | {"new": torch.zeros(2)}, [2]))
 
 
 def moved_and_saved_over(folder):
@@ -163,12 +224,11 @@ def test_ranks_and_restarts_find_the_same_buffer(tmp_path):
 def test_allocate_refuses_a_store_with_another_layout(tmp_path):
     tdfunc.allocate(tmp_path, {"n": {"x": 0.0}}, 2, exists="error")[0] = {"n": {"x": 1.0}}
     with pytest.raises(FileExistsError, match="exists="):
-        tdfunc.allocate(tmp_path, {"n": {"x": 0.0}}, 2, exists="error")
+        tdfunc.allocate(tmp_path, {"n": {"x": 0.0}}, 2)
     with pytest.raises(ValueError, match=r"at \('n', 'x'\).*float32\[2\], and int64\[2\]"):
         tdfunc.allocate(tmp_path, {"n": {"x": 0}}, 2, exists="open")
-    assert (
-        tdfunc.load(tmp_path)["n", "x"].sum() == 1 and not tdfunc.allocate(tmp_path, {"n": {"x": 0}}, 2)["n", "x"].any()
-    )
+    assert tdfunc.load(tmp_path)["n", "x"].sum() == 1
+    assert not tdfunc.allocate(tmp_path, {"n": {"x": 0}}, 2, exists="replace")["n", "x"].any()
 
 
 def test_a_store_made_of_links_opens_on_request(tmp_path):
@@ -252,7 +312,8 @@ def test_a_packed_run_resumes_bit_for_bit(name, hold, tmp_path):
     opt = tdfunc.optim.adamw(0.1)
     params = tdfunc.pack(freeze({"layers": tuple({"w": torch.randn(n, 3)} for n in (5, 7, 11))}))
     params, state = train(params, opt.init(params))
-    tdfunc.save(hold(params=params, state=state), tmp_path / name)
+    write = tdfunc.export if "." in name else tdfunc.save
+    write(hold(params=params, state=state), tmp_path / name)
     run = tdfunc.load(tmp_path / name)
     assert is_packed(run["params"]) and type(run["params"]["layers"]) is tuple
     assert_close(train(run["params"], run["state"]), train(params, state), rtol=0, atol=0)

@@ -93,7 +93,9 @@ def test_two_writers_and_a_reader(worker, tmp_path):
     assert_close(early, version(0))
 
 
-@pytest.mark.parametrize("act", [tdfunc.save, lambda tree, path: tdfunc.allocate(path, tree[0], len(tree))])
+@pytest.mark.parametrize(
+    "act", [tdfunc.save, lambda tree, path: tdfunc.allocate(path, tree[0], len(tree), exists="replace")]
+)
 def test_running_out_of_room_raises_and_keeps_the_old_tree(act, tmp_path):
     def cramped():
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
@@ -109,7 +111,7 @@ def test_running_out_of_room_raises_and_keeps_the_old_tree(act, tmp_path):
 def test_what_cannot_fit_is_refused_at_once(tmp_path):
     tdfunc.save(version(1), tmp_path)
     with pytest.raises(OSError, match=str(tmp_path)) as caught:
-        tdfunc.allocate(tmp_path, {"x": 1}, shutil.disk_usage(tmp_path).total)
+        tdfunc.allocate(tmp_path, {"x": 1}, shutil.disk_usage(tmp_path).total, exists="replace")
     assert caught.value.errno == errno.ENOSPC and whole(tmp_path) == 1
 
 

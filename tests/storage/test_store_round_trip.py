@@ -68,7 +68,7 @@ def test_every_dtype_keeps_its_bits_and_numpy_reads_them(dtype, tmp_path):
 @pytest.mark.parametrize("piece", [1, 24, 100])
 def test_views_are_written_piece_by_piece(piece, monkeypatch):
     monkeypatch.setattr(arrays, "PIECE_BYTES", piece)
-    monkeypatch.setattr("tdfunc.storage.codec.columns._ROWS_AT_ONCE", 2)
+    monkeypatch.setattr("tdfunc.storage.codec.encode._ROWS_AT_ONCE", 2)
     z = torch.randn(3, 4, 5, dtype=torch.complex64)
     views = {"conj": z.conj(), "neg": z.conj().imag, "wide": z[:, :1].expand(3, 7, 5), "gaps": z.mT[:, ::2]}
     tree = freeze(views | {"grad": torch.ones(3, requires_grad=True) * 2, "s": ["", "bé", "c"]}, [3])

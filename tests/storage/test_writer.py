@@ -23,6 +23,7 @@ from test_store_round_trip import KINDS, version_1_tree
 import tdfunc
 from tdfunc import freeze, ragged
 from tdfunc.storage.codec import arrays
+from tdfunc.storage.store.writer import _finish_writers
 from tdfunc.testing import assert_close, trees
 
 
@@ -276,9 +277,19 @@ def test_a_writer_is_neither_waited_for_by_its_own_thread_nor_used_by_a_child(tm
         with pytest.raises(RuntimeError, match="writer open"):
             tdfunc.save(documents([5]), tmp_path)
         assert in_child(use) == 0
-    with pytest.warns(UserWarning, match="never closed"):
-        tdfunc.writer(tmp_path, "open").append(documents([5]))
-    assert len(written(tmp_path, [documents([1])], "open")) == whole_rows(tmp_path) == 2
+    assert whole_rows(tmp_path) == 1
+
+
+def test_a_writer_that_is_never_closed_keeps_its_rows_but_replaces_no_store(tmp_path, monkeypatch):
+    tdfunc.writer(tmp_path).append(documents([0]))
+    kept = tdfunc.writer(tmp_path, "open")
+    kept.append(documents([1]))
+    _finish_writers()  # as at the end of the program
+    assert whole_rows(tmp_path) == 2
+    monkeypatch.setattr(sys, "unraisablehook", lambda raised: told.append(str(raised.exc_value)))
+    told = []
+    tdfunc.writer(tmp_path, "replace").append(documents([0]))
+    assert whole_rows(tmp_path) == 2 and "never closed" in told[0]
 
 
 def test_an_append_writes_the_batch_and_no_more(tmp_path):

@@ -16,8 +16,9 @@ from tdfunc.storage.codec.descriptions import Description, arrays_in, dumps
 from tdfunc.storage.codec.encode import Write
 from tdfunc.storage.files import check_space, copy_mode, locked, naming, sync_file, sync_folder, sync_path
 from tdfunc.storage.regions import mark_orphans
-from tdfunc.storage.store.manifest import MANIFEST, VERSION, WRITTEN, Manifest
+from tdfunc.storage.store.manifest import MANIFEST, VERSION, Manifest
 from tdfunc.storage.store.reader import Mapper
+from tdfunc.storage.store.write_marks import WHOLE_GENERATION, marked_file
 
 _DRAFT, _LOCK = "manifest.draft", "tdfunc.lock"
 #: Room in a manifest for its fields, and for the checksum of each file.
@@ -110,9 +111,11 @@ class Change:
             if last is None and generation != self.generation:
                 continue
             for name in os.listdir(inner) if os.access(inner, os.R_OK) else ():
-                number = NUMBERED.fullmatch(name)
+                number = NUMBERED.fullmatch(file := marked_file(name) or name)
                 ours = number and (match[1] is None or int(number[1]) < int(match[1]))
-                unused = (ours and (generation, name) not in used) or (name == WRITTEN and generation not in alive)
+                unused = (
+                    generation not in alive if name == WHOLE_GENERATION else ours and (generation, file) not in used
+                )
                 if unused or name == _DRAFT:
                     with contextlib.suppress(OSError):
                         os.unlink(os.path.join(inner, name))
@@ -178,10 +181,11 @@ class Change:
         sums = {file: manifest.checksums[file] for file in files if file in manifest.checksums}
         found = {"format": "tdfunc", "version": VERSION, "generation": manifest.generation, "tree": manifest.tree}
         found["checksums"] = {"tree": zlib.crc32(dumps(manifest.tree)), **sums}
+        found |= {name: value for name in ("growing", "leaving") if (value := getattr(manifest, name))}
         os.makedirs(inner := os.path.join(self.folder, self.generation), exist_ok=True)
         with naming(draft := os.path.join(inner, _DRAFT)), open(draft, "wb") as file:
             copy_mode(manifest.path, draft)
-            file.write(dumps(found | {"growing": True} if manifest.growing else found))
+            file.write(dumps(found))
             file.flush()
             with contextlib.suppress(OSError):  # the kernel's own clock is too coarse to tell quick commits apart
                 os.utime(draft, ns=(time.time_ns(),) * 2)
@@ -194,15 +198,27 @@ class Change:
         self.last = manifest
         sync_folder(self.folder)
 
-    def allow_growth(self) -> None:
-        """Tell readers that the files of the last commit may go on past their ends, before any does."""
-        if self.last is not None and not self.last.growing:
-            self._publish(self.last._replace(growing=True))
+    def announce_growth(self, tree: Description | None) -> None:
+        """Tell readers, before it happens, that files may go on past their ends, and which ones `tree` will replace.
+
+        Without `tree`, no more are replaced than were announced before.
+        """
+        last = self.last
+        assert last is not None
+        leaving = last.leaving
+        if tree is not None:
+            kept = self.draft(tree).places()
+            names = {array["file"] for _, array in arrays_in(last.tree)}
+            leaving = tuple(sorted([name for name in names if last.place(name) not in kept]))
+            mark_orphans(self.folder, {last.locate(name) for name in names.difference(leaving)})
+        if not last.growing or leaving != last.leaving:
+            self._publish(last._replace(growing=True, leaving=leaving))
 
     def end_growth(self) -> None:
         """Cut each file to its last commit, and give it the header for that length, so that NumPy reads it."""
         if not self._holds_folder() or (last := self._read()) is None or not last.growing:
             return
+        growing = False
         for _, array in arrays_in(last.tree):
             stored, path = Stored.described(array), last.locate(array["file"])
             with open(path, "rb") as file:
@@ -210,10 +226,12 @@ class Change:
                 if status.st_size == stored.end and file.read(len(stored.header)) == stored.header:
                     continue
             if status.st_nlink > 1:  # the store that shares this file may have committed more of it
-                return
+                growing = True
+                continue
             with open(path, "r+b") as writable:
                 writable.write(stored.header)
                 if status.st_size != stored.end:
                     writable.truncate(stored.end)
             sync_path(path, last=False)
-        self._publish(last._replace(growing=False))
+        if last.leaving or not growing:
+            self._publish(last._replace(growing=growing, leaving=()))

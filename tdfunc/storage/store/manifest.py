@@ -12,8 +12,6 @@ from tdfunc.storage.files import open_file
 
 VERSION = 3
 MANIFEST = "manifest.json"
-#: An empty file in a generation whose tensors were opened for writing in place, and so have no checksums.
-WRITTEN = "written"
 
 #: Differs between any two manifests that a folder has had.
 Stamp: TypeAlias = tuple[int, int, int]
@@ -55,6 +53,8 @@ class Manifest(NamedTuple):
     #: Whether files may go on past what `tree` says, since a writer is at work or was killed.
     growing: bool = False
     stamp: Stamp | None = None
+    #: The files of which a writer is making copies for its next commit, so that a write into them would be lost.
+    leaving: tuple[str, ...] = ()
 
     @classmethod
     def read(cls, folder: str, follow: bool = False) -> "Manifest":
@@ -65,7 +65,8 @@ class Manifest(NamedTuple):
             if not GENERATION.fullmatch(generation := field(found, "generation", str)):
                 raise ValueError(f"it names the folder {generation!r}, which is outside its own generations")
             checksums = field(found, "checksums", dict) if "checksums" in found else {}
-            return cls(folder, generation, field(found, "tree", dict), checksums, "growing" in found, stamp)
+            leaving = tuple(map(str, field(found, "leaving", list))) if "leaving" in found else ()
+            return cls(folder, generation, field(found, "tree", dict), checksums, "growing" in found, stamp, leaving)
 
     @property
     def path(self) -> str:
@@ -94,4 +95,4 @@ class Manifest(NamedTuple):
         for _, array in arrays_in(tree):
             array["file"] = renamed(array["file"])
         checksums = {renamed(file): value for file, value in self.checksums.items() if file != "tree"}
-        return self._replace(generation=generation, tree=tree, checksums=checksums)
+        return self._replace(generation=generation, tree=tree, checksums=checksums, leaving=())

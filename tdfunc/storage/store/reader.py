@@ -14,7 +14,6 @@ from torch import Tensor
 from tdfunc.core.node import Node
 from tdfunc.errors import StoreError, show
 from tdfunc.keys import NestedKey, Path, unravel_key
-from tdfunc.storage import files
 from tdfunc.storage.codec import arrays
 from tdfunc.storage.codec.arrays import Stored
 from tdfunc.storage.codec.checks import damaged, reading
@@ -23,15 +22,17 @@ from tdfunc.storage.codec.descriptions import Build, Description, arrays_in, bui
 from tdfunc.storage.files import absolute, check_folder, open_file
 from tdfunc.storage.mapped_tensor import map_tensor
 from tdfunc.storage.regions import Region, watch
-from tdfunc.storage.store.manifest import MANIFEST, WRITTEN, Manifest, Stamp, stamp_of
+from tdfunc.storage.store.manifest import MANIFEST, Manifest, Stamp, stamp_of
+from tdfunc.storage.store.write_marks import WHOLE_GENERATION, mark_while_mapped, marks_in
 from tdfunc.typing import FilePath
 
 T = TypeVar("T")
 
 
 @functools.lru_cache(8)
-def _places(folder: str, stamp: Stamp) -> set[tuple[str, str]]:
-    return Manifest.read(folder).places()
+def _writable_places(folder: str, stamp: Stamp) -> set[tuple[str, str]]:
+    manifest = Manifest.read(folder)
+    return manifest.places() - set(map(manifest.place, manifest.leaving))
 
 
 @dataclasses.dataclass(eq=False)
@@ -41,6 +42,11 @@ class StoreRegion(Region):
     manifest: str = ""
     #: The stamp of the last manifest that was found to name the file.
     stamp: Stamp | None = None
+    has_checksum: bool = False
+
+    def _before_writes(self, buffer: Any, address: int) -> None:
+        if self.has_checksum:
+            mark_while_mapped(str(self.file), self, buffer, address, self.size)
 
     def check_current(self, address: int) -> None:
         try:
@@ -53,12 +59,13 @@ class StoreRegion(Region):
             folder, generation = os.path.split(inner)
             with contextlib.suppress(OSError, StoreError):
                 stamp = stamp_of(os.stat(manifest := os.path.join(folder, MANIFEST)))
-                if (generation, name) in _places(folder, stamp):
+                if (generation, name) in _writable_places(folder, stamp):
                     self.file, self.manifest, self.stamp = path, manifest, stamp
                     return
         raise RuntimeError(
-            f"{os.path.dirname(self.manifest)} was saved again, moved or deleted since this tree was opened, so a "
-            "write would be lost. Load it again, or write into a clone()."
+            f"{os.path.dirname(self.manifest)} was saved again, moved or deleted since this tree was opened, or a "
+            "writer is copying this leaf, so a write would be lost. Load it again once no writer is open, or write "
+            "into a clone()."
         )
 
 
@@ -89,32 +96,25 @@ class Mapper:
     def fetch(self, stored: Stored) -> Tensor:
         manifest, path = self.manifest, self.checked_path(stored)
         fields = len(stored.header), stored.nbytes, self.shared, self.follow, None
-        region = StoreRegion(path, *fields, manifest.path, manifest.stamp)
+        stamp = None if manifest.leaving else manifest.stamp
+        region = StoreRegion(path, *fields, manifest.path, stamp, stored.file in manifest.checksums)
         leaf = map_tensor(region, stored.dtype, stored.shape, functools.partial(_check_file, manifest, stored))
         if self.shared:
             watch(leaf, manifest.folder, path)
         return leaf
 
+    def _decoder(self, build: Build) -> Decoder:
+        return Decoder(self.fetch, build, self.manifest.folder, self.manifest.checksums)
+
     def tree(self, build: Build) -> Node:
         """The whole tree. This uses up the manifest's description, whose lists become those of the constants."""
         with reading(self.manifest.path):
-            tree = Decoder(self.fetch, build).tree(self.manifest.tree, pack=not self.shared)
-        self._mark_written()
-        return tree
+            return self._decoder(build).tree(self.manifest.tree, pack=not self.shared)
 
     def entry(self, found: Description) -> Any:
         """One entry, frozen and not packed."""
         with reading(self.manifest.path):
-            entry = Decoder(self.fetch, build_frozen).entry(copy.deepcopy(found), 0)
-        self._mark_written()
-        return entry
-
-    def _mark_written(self) -> None:
-        for inner in self.folders if self.shared else ():
-            if not os.access(marker := inner + os.sep + WRITTEN, os.F_OK):
-                with contextlib.suppress(OSError):  # the files may be writable although their folder is not
-                    open(marker, "xb").close()
-                    files.sync_folder(inner)
+            return self._decoder(build_frozen).entry(copy.deepcopy(found), 0)
 
 
 def _on_one_commit(folder: str, follow: bool, read: Callable[[Manifest], T]) -> T:
@@ -163,12 +163,17 @@ def _verify(manifest: Manifest, follow: bool) -> list[NestedKey]:
         except (StoreError, FileNotFoundError) as error:
             problems.append(f"at {show(path)}: {error}")
             continue
-        is_column = (entry_at(manifest.tree, path) or {}).get("kind") in ("column", "typed")  # never written in place
-        written = not is_column and os.path.exists(os.path.join(os.path.dirname(file), WRITTEN))
-        if written or stored.file not in manifest.checksums:
+        if stored.file not in manifest.checksums:
             unchecked[path] = None
         elif checksum != manifest.checksums[stored.file]:
-            problems.append(f"at {show(path)}: {damaged(file, 'its bytes differ from those that were written')}")
+            is_column = (entry_at(manifest.tree, path) or {}).get("kind") in (
+                "column",
+                "typed",
+            )  # never written in place
+            if not is_column and marks_in(os.path.dirname(file)) & {WHOLE_GENERATION, os.path.basename(file)}:
+                unchecked[path] = None
+            else:
+                problems.append(f"at {show(path)}: {damaged(file, 'its bytes differ from those that were written')}")
     if problems:
         raise StoreError("\n".join(problems))
     mapper.entry(manifest.tree)
@@ -181,7 +186,7 @@ def verify_store(path: FilePath, *, follow_links: bool = False) -> list[NestedKe
     >>> tdfunc.save({"x": torch.arange(3)}, "checked")
     >>> tdfunc.verify_store("checked")
     []
-    >>> _ = tdfunc.load("checked", mode="r+")
+    >>> tdfunc.load("checked", mode="r+")["x"] += 1
     >>> tdfunc.verify_store("checked")
     ['x']
 
@@ -190,7 +195,7 @@ def verify_store(path: FilePath, *, follow_links: bool = False) -> list[NestedKe
         follow_links: Read a store whose files are links.
 
     Returns:
-        The keys that have no checksum: of leaves that were opened for writing in place, or written in format version 1.
+        The keys that could not be checked: of leaves that were written in place, or that never had a checksum.
 
     Raises:
         StoreError: If a file is missing or differs. The message names each such key.

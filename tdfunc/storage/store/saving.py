@@ -13,7 +13,7 @@ from tdfunc.core.index import normalize
 from tdfunc.core.node import Node
 from tdfunc.core.numbers import exact_numbers
 from tdfunc.core.traverse import batch_of, entries_of, walk
-from tdfunc.errors import MismatchError, blame, missing, show, warn
+from tdfunc.errors import MismatchError, blame, missing, show
 from tdfunc.keys import NestedKey, Path, as_path, is_key
 from tdfunc.leaves.constant import Constant
 from tdfunc.storage.codec.decode import Decoder
@@ -27,8 +27,6 @@ from tdfunc.storage.store.manifest import MANIFEST, Manifest
 from tdfunc.storage.store.reader import Mapper, open_store
 from tdfunc.tree.frozen import freeze
 from tdfunc.typing import FilePath, Index
-
-# Writing a whole store, and making a writable one.
 
 #: What to do if there is a store already.
 Exists: TypeAlias = Literal["error", "open", "replace"]
@@ -82,6 +80,13 @@ def write_store(tree: Node, folder: str, rows: Tensor | None = None, progress: b
             change.commit(found)
 
 
+def _summary(entry: Description) -> str:
+    """All of a leaf's description but where its values lie."""
+    if "file" in entry:
+        return f"{entry['dtype']}{entry['shape']}"
+    return f"the constant {entry['value']!r}" if "value" in entry else entry.get("kind", "nothing")
+
+
 def _layout(tree: Description, path: Path = ()) -> dict[Path, Any]:
     """What must agree, under each key, for a store to serve in the place of another."""
     found: dict[Path, Any] = {path: f"the batch size {tree['batch_size']}"}
@@ -89,7 +94,7 @@ def _layout(tree: Description, path: Path = ()) -> dict[Path, Any]:
         if entry["kind"] == "tree":
             found |= _layout(entry, (*path, key))
         elif entry["kind"] != "constant":
-            found[(*path, key)] = f"{entry['dtype']}{entry['shape']}" if "file" in entry else entry["kind"]
+            found[(*path, key)] = _summary(entry)
     return found
 
 
@@ -105,14 +110,19 @@ def _check_layout(wanted: Description, stored: Description, folder: str) -> None
             raise error
 
 
-def _keep_tensors(wanted: Description, stored: Description) -> None:
-    """Let each tensor of `wanted` take the file of the one in `stored` that has its key, dtype and shape."""
-    for key, entry in wanted["entries"].items():
-        old = stored["entries"].get(key, {})
-        if entry["kind"] == old.get("kind") == "tree":
-            _keep_tensors(entry, old)
-        elif "file" in entry and all([entry[name] == old.get(name) for name in ("kind", "dtype", "shape")]):
+def _keep_leaves(wanted: Description, stored: Description, folder: str, path: Path = ()) -> None:
+    """Let `wanted` take each leaf of `stored`. It raises if that would drop one, or if one is not as is asked for."""
+    for key, old in stored["entries"].items():
+        entry = wanted["entries"].get(key, {})
+        if old["kind"] == entry.get("kind") == "tree":
+            _keep_leaves(entry, old, folder, (*path, key))
+        elif _summary(entry) == _summary(old):
             wanted["entries"][key] = old
+        else:
+            raise MismatchError(
+                f"at {show((*path, key))}: {folder} has {_summary(old)}, and {_summary(entry)} is asked for, so that "
+                'would be lost. Use another folder, tdfunc.update_store, or tdfunc.allocate with exists="replace".'
+            )
 
 
 def create_store(
@@ -125,7 +135,7 @@ def create_store(
 ) -> Node:
     """A writable store, temporary if there is no `folder`, that holds `tree` or, if `blank`, zeros like it.
 
-    With `exists="keep"`, the tensors of the store that is there keep their values if their dtype and shape agree.
+    With `exists="keep"`, the store that is there keeps its leaves, and gains those that only `tree` has.
     """
     found = (encoder := Encoder(blank)).entry(tree)
     if folder is None:
@@ -142,7 +152,7 @@ def create_store(
         else:
             stored = change.go_on() if change.last is not None and exists == "keep" else None
             if stored is not None:
-                _keep_tensors(found, stored)
+                _keep_leaves(found, stored, folder)
             if found != stored:
                 new = {array["file"] for _, array in arrays_in(found)}
                 change.write([write for write in encoder.writes if write.stored.file in new], sparse, checksums=False)
@@ -204,9 +214,9 @@ def _update(change: Change, stored: Description, entries: Any, blank: bool = Fal
     after, kept = before.update(entries), dict(walk(before))
     for path, leaf in walk(after):
         if isinstance(leaf, Constant) and leaf._listed and leaf is not kept.get(path) and batch_of(after):
-            warn(
-                f"at {show(path)}: a list of {len(leaf.data)} does not fit the batch size {list(batch_of(after))}, so "
-                "it is stored as one value that all rows share. If that is meant, wrap it in tdfunc.NonTensorData."
+            raise MismatchError(
+                f"at {show(path)}: a list of {len(leaf.data)} does not fit the batch size {list(batch_of(after))}. Give "
+                "an item for each row, or wrap it in tdfunc.NonTensorData for one value that all rows share."
             )
     check_limits(found := _merged(stored, after, encoder, kept, ()))
     change.write(encoder.writes)
@@ -241,7 +251,7 @@ def update_store(path: FilePath, entries: object = None, remove: NestedKey | Ite
         Nothing. Trees that are open keep what they had, so load the store again.
     """
     if not isinstance(entries, (Node, Mapping)):
-        entries = {} if entries is None else freeze(entries)
+        entries = {} if entries is None else freeze(entries, copy=False)
     with _changing(absolute(path)) as change:
         stored = change.go_on()
         for key in _paths(remove, stored):

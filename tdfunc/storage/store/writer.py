@@ -1,8 +1,10 @@
 """Appending rows to a store."""
 
+import atexit
 import contextlib
 import functools
 import os
+import weakref
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -15,9 +17,9 @@ from tdfunc.core.foreign import is_foreign
 from tdfunc.core.node import Node
 from tdfunc.core.numbers import from_numbers
 from tdfunc.core.traverse import batch_of, walk
-from tdfunc.errors import blame, warn
+from tdfunc.errors import blame
 from tdfunc.keys import as_path
-from tdfunc.leaves.column import column
+from tdfunc.leaves.column import column, listed_numbers
 from tdfunc.leaves.flat_rows import cast_exactly, listed_rows
 from tdfunc.leaves.ragged import Ragged
 from tdfunc.storage.codec.append import Appender
@@ -29,6 +31,15 @@ from tdfunc.storage.store.saving import Exists, taken
 from tdfunc.tree.frozen import freeze
 
 _NO_ROWS: Description = {"kind": "tree", "batch_size": [0], "names": None, "entries": {}}
+_WRITERS: "weakref.WeakSet[Writer]" = weakref.WeakSet()
+
+
+@atexit.register
+def _finish_writers() -> None:
+    """By the time that Python drops the last objects, too little of it is left to commit."""
+    with contextlib.ExitStack() as stack:  # which goes on after an error
+        for writer in list(_WRITERS):
+            stack.callback(writer._finish)
 
 
 def _from_list(values: list[Any], stored: Description | None) -> Any:
@@ -45,7 +56,9 @@ def _from_list(values: list[Any], stored: Description | None) -> Any:
         elif rows.is_floating_point():
             rows = torch.tensor(values, dtype=torch.float64)
     if rows is None:
-        return column(values)
+        dtype = torch.float64 if float in map(type, values) else None
+        with_gaps = listed_numbers(column(values), dtype) if values and stored is None else None
+        return column(values) if with_gaps is None else with_gaps
     array = stored and stored.get("values", stored)
     if not array or "dtype" not in array or not all(array["shape"]):
         return rows
@@ -72,7 +85,7 @@ def _as_batch(batch: Any, stored: Description | None) -> Node:
     """What a user appends, as a tree. Anything but a tree gets as many batch dims as the store has, or one."""
     if not isinstance(batch, Node):
         is_plain = isinstance(batch, Mapping) and not is_foreign(batch)
-        loose = freeze(_with_lists_converted(batch, stored) if is_plain else batch)
+        loose = freeze(_with_lists_converted(batch, stored) if is_plain else batch, copy=False)
         first = next(filter(None, [lead_shape(leaf) for _, leaf in walk(loose)]), ())
         batch = freeze(loose, batch_of(loose) or first[: len(stored["batch_size"]) if stored else 1])
     if not batch_of(batch):
@@ -108,9 +121,12 @@ class Writer:
             if change.last is not None and exists == "open":
                 self._resume(change.go_on())
         except BaseException:
+            self._is_open = False
             change.close()
             raise
         self._goes_on, change.growing = self._tree is not None, True
+        self._replaced = change.last if exists == "replace" else None
+        _WRITERS.add(self)
 
     def _resume(self, tree: Description) -> None:
         if not tree["batch_size"]:
@@ -156,11 +172,12 @@ class Writer:
         appender = Appender(self._files, Mapper(change.draft({})).entry, self._fixed)
         # The copy is not packed. A packed store would be read into memory.
         tree = appender.entry(batch._copy()) if self._tree is None else appender.extend(batch, self._tree)
-        if any([write.is_new for write in appender.writes]) or self._tree is None:
+        has_new_files = any([write.is_new for write in appender.writes])
+        if has_new_files or self._tree is None:
             check_limits(tree)
         self._files = appender.files
         if self._goes_on:
-            change.allow_growth()
+            change.announce_growth(tree if has_new_files else None)
         checksums = change.checksums
         try:
             change.write(appender.writes)
@@ -205,9 +222,21 @@ class Writer:
                 if self._goes_on or (last is not None and last.generation == self._change.generation):
                     self._change.end_growth()
 
-    def __del__(self) -> None:
-        if self._is_open and self._tree is not None and not self._is_committed and os.getpid() == self._process:
-            warn(f"a writer on {self._change.folder} was never closed, so its last rows are lost. Use a with block.")
+    def _finish(self) -> None:
+        """A writer that nobody closed keeps its rows, as a file does. An error may be why, so it replaces no store."""
+        if not self._is_open or os.getpid() != self._process:
+            return
+        is_replacing = self._replaced is not None and self._change.last is self._replaced
+        if self._tree is not None and not is_replacing:
+            return self.close()
+        self._release()
+        if self._tree is not None:
+            raise RuntimeError(
+                f"a writer on {self._change.folder} was never closed, so the store that it was to replace stays. Use a "
+                "with block."
+            )
+
+    __del__ = _finish
 
     def __enter__(self) -> Self:
         return self
