@@ -20,7 +20,7 @@ requirements:
     - pip
   run:
     - python >=3.11
-    - pytorch >=2.9,<2.15
+    - pytorch >=2.9
     - numpy >=2
     - optree >=0.17
 

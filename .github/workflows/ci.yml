@@ -29,7 +29,7 @@ jobs:
         os: [ubuntu-latest, macos-latest, windows-latest]
         versions:
           - {python: "3.11", torch: "2.9"}
-          - {python: "3.14", torch: "2.14"}
+          - {python: "3.14", torch: "2.16"}
     runs-on: ${{ matrix.os }}
     steps:
       - uses: actions/checkout@v4
@@ -50,6 +50,7 @@ jobs:
       - run: make test
         env:
           HYPOTHESIS_PROFILE: thorough
+      - run: make hunt
 
   benchmarks:
     if: github.event_name == 'pull_request'

@@ -215,8 +215,8 @@ def _update(change: Change, stored: Description, entries: Any, blank: bool = Fal
     for path, leaf in walk(after):
         if isinstance(leaf, Constant) and leaf._listed and leaf is not kept.get(path) and batch_of(after):
             raise MismatchError(
-                f"at {show(path)}: a list of {len(leaf.data)} does not fit the batch size {list(batch_of(after))}. Give "
-                "an item for each row, or wrap it in tdfunc.NonTensorData for one value that all rows share."
+                f"at {show(path)}: a list of {len(leaf.data)} does not fit the batch size {list(batch_of(after))}. "
+                "Give an item for each row, or wrap it in tdfunc.NonTensorData for one value that all rows share."
             )
     check_limits(found := _merged(stored, after, encoder, kept, ()))
     change.write(encoder.writes)
