@@ -1,6 +1,6 @@
 """Comparing trees."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -73,10 +73,17 @@ def _compare(actual: Any, expected: Any, path: tuple[Any, ...], options: dict[st
             _compare(*pair, (*path, i), options)
     elif isinstance(actual, Tensor) or (isinstance(actual, float) and isinstance(expected, float)):
         torch.testing.assert_close(actual, expected, msg=lambda text: _place(path) + text, **options)
+    elif _is_numpy_numbers(actual) and _is_numpy_numbers(expected):
+        tensors = [torch.from_numpy(np.array(x, x.dtype.newbyteorder("="), order="C")) for x in (actual, expected)]
+        _compare(tensors[0], tensors[1], path, {"equal_nan": True} | options)
     elif isinstance(actual, np.ndarray) or isinstance(expected, np.ndarray):
         np.testing.assert_array_equal(actual, expected, err_msg=_place(path), strict=True)
     else:
         _expect("got", actual, expected, path)
+
+
+def _is_numpy_numbers(value: Any) -> bool:
+    return (type(value) is np.ndarray or isinstance(value, np.generic)) and value.dtype.char in "?bhilqBHILQefdFD"
 
 
 def _opened(actual: object, expected: object, path: tuple[Any, ...]) -> tuple[Any, Any]:
@@ -90,7 +97,9 @@ def _opened(actual: object, expected: object, path: tuple[Any, ...]) -> tuple[An
     return actual, expected
 
 
-def assert_close(actual: object, expected: object, **options: Any) -> None:
+def assert_close(
+    actual: object, expected: object, *, msg: str | Callable[[str], str] | None = None, **options: Any
+) -> None:
     """Raise an `AssertionError` that names the first path at which two trees or pytrees differ.
 
     >>> tdfunc.testing.assert_close(tdfunc.freeze({"n": {"word": "a"}}), tdfunc.freeze({"n": {"word": "b"}}))
@@ -103,6 +112,13 @@ def assert_close(actual: object, expected: object, **options: Any) -> None:
     Args:
         actual: Trees and tensors, alone or in tuples, lists, dicts, dataclasses and classes registered as pytrees.
         expected: What they should be.
-        options: `rtol`, `atol`, `equal_nan` and the other keywords of `torch.testing.assert_close`.
+        msg: Text to put before the message, or a function that makes another message from it.
+        options: `rtol`, `atol`, `equal_nan` and the other keywords of `torch.testing.assert_close`. They apply to
+            tensors, floats and NumPy's numbers. In NumPy's, NaN equals NaN by default.
     """
-    _compare(actual, expected, (), options)
+    try:
+        _compare(actual, expected, (), options)
+    except AssertionError as error:
+        if msg is None:
+            raise
+        raise AssertionError(msg(str(error)) if callable(msg) else f"{msg}: {error}") from None

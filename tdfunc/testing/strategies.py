@@ -1,9 +1,17 @@
-"""Hypothesis strategies for trees and their indices."""
+"""Hypothesis strategies for tensors, trees and their indices."""
 
+import dataclasses
+import functools
+import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+import re
+import sys
+import types
+import typing
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,16 +19,18 @@ from tdfunc._extras import require
 from tdfunc.core.node import Node
 from tdfunc.core.packed import packed_as
 from tdfunc.core.sequence import as_sequence
-from tdfunc.core.traverse import entries_of, with_entries
+from tdfunc.core.traverse import entries_of, walk, with_entries
+from tdfunc.errors import show
+from tdfunc.keys import Path, as_path
 from tdfunc.leaves.column import Column
+from tdfunc.leaves.constant import Constant
 from tdfunc.leaves.entry import Entry, take
 from tdfunc.leaves.ragged import Ragged, is_jagged
+from tdfunc.tree.as_code import as_code
 from tdfunc.tree.base import Tree
 from tdfunc.tree.frozen import freeze
-from tdfunc.tree.pytrees import leaves_of, map_structure
+from tdfunc.tree.pytrees import leaves_of, zip_structures
 from tdfunc.typing import Index, Shape
-
-# Hypothesis strategies for trees.
 
 if TYPE_CHECKING:
     from hypothesis.strategies import SearchStrategy
@@ -58,8 +68,22 @@ def batch_sizes(
     return st.lists(sides, min_size=min_batch_dims, max_size=max(min_batch_dims, max_batch_dims)).map(tuple)
 
 
-def _tensor(draw: Draw, shape: Shape, dtype: torch.dtype) -> Tensor:
-    """Small multiples of 1/4, so that sums and products are exact. They come from a seed, since only shapes shrink."""
+class _Exact:
+    def __repr__(self) -> str:
+        return "tdfunc.testing.exact"
+
+
+#: For `elements=`: multiples of 1/4 up to 8, and integers up to 32, whose sums and products are exact.
+exact = _Exact()
+
+#: A strategy for single numbers, `exact`, or `None` for the default.
+Elements: TypeAlias = "SearchStrategy[Any] | _Exact | None"
+#: The dtype in which the values of a dtype that NumPy lacks are drawn.
+_DRAWN_AS = {torch.bfloat16: torch.float32, torch.complex32: torch.complex64}
+
+
+def _exact_tensor(draw: Draw, shape: Shape, dtype: torch.dtype) -> Tensor:
+    """The values come from a seed, so they do not shrink."""
     generator = torch.Generator().manual_seed(draw(hypothesis_strategies().integers(0, 1000)))
     whole = torch.randint(
         -32 if dtype.is_signed or dtype == torch.bool else 0, 33, shape, generator=generator, device="cpu"
@@ -69,38 +93,143 @@ def _tensor(draw: Draw, shape: Shape, dtype: torch.dtype) -> Tensor:
     return (whole / 4 if dtype.is_floating_point or dtype.is_complex else whole).to(dtype)
 
 
-def _leaf(draw: Draw, batch: Shape, kinds: Sequence[str], dtypes: Sequence[torch.dtype]) -> Any:
+def _numpy_dtype(dtype: torch.dtype) -> np.dtype:
+    is_8_bit_float = dtype.is_floating_point and dtype.itemsize == 1
+    return (
+        torch.empty(0, dtype=torch.float32 if is_8_bit_float else _DRAWN_AS.get(dtype, dtype), device="cpu")
+        .numpy()
+        .dtype
+    )
+
+
+@functools.cache
+def _any_number(dtype: torch.dtype) -> "SearchStrategy[Any]":
+    """Finite numbers of every magnitude. Hypothesis favours extremes, so ordinary ones get a share of their own."""
     st = hypothesis_strategies()
-    kind, rows, words = draw(st.sampled_from(kinds)), math.prod(batch), st.sampled_from(["a", "b", "", "é", "xyz"])
-    if kind == "constant":
-        return draw(words)
-    if kind == "column":
-        return Column._from_flat(draw(st.lists(words, min_size=rows, max_size=rows)), batch)
-    features, dtype = draw(batch_sizes(0, 2, 1, 3)), draw(st.sampled_from(dtypes))
-    if kind == "tensor" or not batch:
-        return _tensor(draw, batch + features, dtype)
-    lengths = draw(st.lists(st.integers(0, 3), min_size=rows, max_size=rows))
-    pieces = _tensor(draw, (sum(lengths), *features), dtype).split(lengths) if rows else []
-    return Ragged._from_rows(pieces, batch)
+    if dtype == torch.bool:
+        return st.booleans()
+    if dtype.is_complex:
+        return st.builds(complex, *[_any_number(dtype.to_real())] * 2)
+    if not dtype.is_floating_point:
+        return st.integers(torch.iinfo(dtype).min, torch.iinfo(dtype).max) | st.integers(-8 * dtype.is_signed, 8)
+    most, width = torch.finfo(dtype).max, 8 * _numpy_dtype(dtype).itemsize
+    return st.floats(-most, most, width=width) | st.floats(-8, 8, width=width) | st.integers(-8, 8).map(float)
 
 
-def _shaped_like(draw: Draw, entry: Any) -> Any:
+def _rounded(dtype: torch.dtype, number: Any) -> Any:
+    """A user's number as a tensor of this dtype holds it, or `None` if it is to be passed over.
+
+    That is one which is out of range, or a fraction that would round to a whole number, which may be an open bound.
+    """
+    if dtype == torch.bool:
+        return bool(number)
+    if dtype.is_complex:
+        return complex(_numpy_dtype(dtype).type(number))
+    if not dtype.is_floating_point:
+        return round(number) if torch.iinfo(dtype).min <= number <= torch.iinfo(dtype).max else None
+    held = torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype).item()
+    if held == number or number != number:
+        return held
+    return None if not math.isfinite(held) or (held % 1 == 0 and abs(held) < 2) else held
+
+
+def _tensor(draw: Draw, shape: Shape, dtype: torch.dtype, elements: Any) -> Tensor:
+    if elements is exact:
+        return _exact_tensor(draw, shape, dtype)
+    st, arrays = hypothesis_strategies(), require("hypothesis.extra.numpy", "testing").arrays
+    if elements is None:
+        numbers = _any_number(dtype)
+    elif isinstance(elements, st.SearchStrategy):
+        numbers = elements.map(functools.partial(_rounded, dtype)).filter(lambda number: number is not None)
+    else:
+        raise TypeError(f"elements is a hypothesis strategy or testing.exact, not {elements!r}. Try st.just.")
+    return torch.tensor(draw(arrays(_numpy_dtype(dtype), shape, elements=numbers, fill=numbers)), device="cpu").to(
+        dtype
+    )
+
+
+@functools.cache
+def _print_tensors_as_code() -> None:
+    """A tensor's own text rounds its values and leaves some out, so a failing example could not be run again."""
+    register = require("hypothesis.vendor.pretty", "testing").for_type_by_name
+    register("torch", "Tensor", lambda x, printer, cycle: printer.text(as_code(x)))
+
+
+def tensors(
+    shape: "int | Sequence[int] | SearchStrategy[Any]", dtype: torch.dtype = torch.float32, elements: Elements = None
+) -> "SearchStrategy[Tensor]":
+    """Tensors on the CPU, whose values shrink.
+
+    >>> from hypothesis import find
+    >>> find(tdfunc.testing.tensors((2,)), lambda x: x.exp().isinf().all())
+    tensor([89., 89.])
+
+    Args:
+        shape: A shape, or a strategy for one, such as `batch_sizes()`.
+        dtype: The dtype.
+        elements: A strategy for the numbers, which are rounded to `dtype`, or `exact`. By default they are finite and
+            of every magnitude, with zeros and repeats.
+
+    Returns:
+        A hypothesis strategy.
+    """
+    st = hypothesis_strategies()
+    _print_tensors_as_code()
+
+    def tensor(draw: Draw) -> Tensor:
+        sizes: Any = draw(shape) if isinstance(shape, st.SearchStrategy) else shape
+        return _tensor(draw, (sizes,) if isinstance(sizes, int) else tuple(sizes), dtype, elements)
+
+    return st.composite(tensor)()
+
+
+class _ElementsByKey:
+    """The `elements` of `trees`. What a mapping has for a child holds for all its leaves."""
+
+    def __init__(self, elements: Any) -> None:
+        self.by_path = dict(self._flattened(elements, ()))
+
+    def _flattened(self, elements: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+        if not isinstance(elements, Mapping):
+            yield path, elements
+            return
+        for key, inner in elements.items():
+            yield from self._flattened(inner, path + as_path(str(key) if isinstance(key, int) else key))
+
+    def at(self, path: Path) -> Any:
+        return next((self.by_path[path[:n]] for n in range(len(path), -1, -1) if path[:n] in self.by_path), None)
+
+    def check_found(self, paths: Sequence[Path]) -> None:
+        """Refuse a key that leads to none of these leaves, since its values would silently be the default ones."""
+        for key in self.by_path:
+            if key and not any([path[: len(key)] == key for path in paths]):
+                known = ", ".join([show(path) for path in paths[:20]]) or "drawn at random. Give like= or cls="
+                raise KeyError(f"elements has the key {show(key)}, and the keys of the examples are {known}.")
+
+
+def _shaped_like(draw: Draw, entry: Any, path: Path, elements: _ElementsByKey) -> Any:
     """An entry with the same structure, shapes, dtypes and devices, and new values."""
     if isinstance(entry, Node):
-        return packed_as(entry, with_entries(entry, {k: _shaped_like(draw, v) for k, v in entries_of(entry).items()}))
+        drawn = {key: _shaped_like(draw, e, (*path, key), elements) for key, e in entries_of(entry).items()}
+        return packed_as(entry, with_entries(entry, drawn))
     if isinstance(entry, Column):
-        values = entry._flat()
-        return Column._from_flat([draw(hypothesis_strategies().sampled_from(values)) for _ in values], entry.shape)
+        st, given, rows = hypothesis_strategies(), elements.by_path.get(path) if path else None, entry.shape.numel()
+        if isinstance(given, st.SearchStrategy):
+            return entry._fitted(Column._from_flat([draw(given) for _ in range(rows)], entry.shape))
+        chosen = torch.tensor([draw(st.integers(0, rows - 1)) for _ in range(rows)], dtype=torch.int64)
+        return take(entry, tuple(entry.shape), chosen.view(entry.shape))
     if isinstance(entry, Entry):
-        return entry._map(lambda x: _shaped_like(draw, x))
+        return entry._map(lambda x: _shaped_like(draw, x, path, elements))
     if is_jagged(entry):
-        drawn = torch.empty_like(entry)
-        drawn.values().copy_(_shaped_like(draw, entry.values()))
-        return drawn
-    return _tensor(draw, tuple(entry.shape), entry.dtype).to(entry.device) if isinstance(entry, Tensor) else entry
+        jagged = torch.empty_like(entry)
+        jagged.values().copy_(_shaped_like(draw, entry.values(), path, elements))
+        return jagged
+    if isinstance(entry, Tensor):
+        return _tensor(draw, tuple(entry.shape), entry.dtype, elements.at(path)).to(entry.device)
+    return entry
 
 
-def _trees_like(like: object, batch_size: Sequence[int] | None) -> "SearchStrategy[Any]":
+def _trees_like(like: object, batch_size: Sequence[int] | None, elements: _ElementsByKey) -> "SearchStrategy[Any]":
     if not leaves_of(like):
         raise TypeError(f"like takes a tree or a pytree of tensors, not {like!r}.")
     if batch_size is not None:
@@ -108,7 +237,171 @@ def _trees_like(like: object, batch_size: Sequence[int] | None) -> "SearchStrate
             raise TypeError("with batch_size, like must be a tree that has at least one row.")
         rows = torch.arange(math.prod(batch_size)).reshape(tuple(batch_size)) % like.numel()
         like = take(like.rename(None), tuple(like.batch_size), rows)
-    return hypothesis_strategies().composite(lambda draw: map_structure(lambda x: _shaped_like(draw, x), like))()
+    paths: list[Path] = []
+
+    def note(path: Path, leaf: Any) -> Any:
+        paths.extend([below for below, _ in walk(leaf, path)] if isinstance(leaf, Node) else [path])
+        return leaf
+
+    zip_structures(note, [like])
+    elements.check_found(paths)
+
+    def example(draw: Draw) -> Any:
+        return zip_structures(lambda path, x: _shaped_like(draw, x, path, elements), [like])
+
+    return hypothesis_strategies().composite(example)()
+
+
+def _annotation(rule: Any) -> Any:
+    """A field's annotation without `| None`, and evaluated if it is text. `None` if it offers a choice."""
+    hint = rule.declared.type
+    if isinstance(hint, str):
+        try:
+            hint = eval(hint, dict(vars(sys.modules[rule.module])), dict(rule.local_names))
+        except (NameError, SyntaxError):  # annotations may hold any text
+            return None
+    options = typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else [hint]
+    options = [option for option in options if option is not type(None)]
+    return options[0] if len(options) == 1 else None
+
+
+def _dims(hint: Any) -> list[str] | None:
+    """The dims of a jaxtyping annotation, without the marks that only widen what it accepts."""
+    if not isinstance(text := getattr(hint, "dim_str", None), str):
+        return None
+    return [re.sub(r"^(\w+=)?[#?]*(\*?)[#?]*", r"\2", dim).replace("...", "*_") for dim in text.split()]
+
+
+def _shared_dims(cls: Any) -> int | None:
+    """How many named dims lead all the annotations of a tensorclass, or `None` if they leave room for any number."""
+    shapes = [dims for rule in cls._fields.values() if (dims := _dims(_annotation(rule))) is not None]
+    fixed = [dims for dims in shapes if not dims or not dims[0].startswith("*")]
+    shared = [len(set(names)) == 1 and names[0].isidentifier() for names in zip(*fixed, strict=False)]
+    return [*shared, False].index(False) if fixed else None
+
+
+def _field_paths(cls: Any, seen: tuple[Any, ...] = ()) -> list[Path]:
+    paths: list[Path] = []
+    for name, rule in cls._fields.items():
+        is_nested = hasattr(hint := _annotation(rule), "from_tensordict") and hint not in (cls, *seen)
+        paths += [(name, *path) for path in _field_paths(hint, (cls, *seen))] if is_nested else [(name,)]
+    return paths
+
+
+@dataclasses.dataclass
+class _Example:
+    """Draws one tree, with the options of `trees`."""
+
+    draw: Draw
+    elements: _ElementsByKey
+    dtypes: Sequence[torch.dtype]
+    kinds: Sequence[str]
+    min_keys: int
+    max_keys: int
+    max_depth: int
+    max_side: int
+    finer: bool
+    #: The sizes that the names in annotations stand for, and the dtype for each set of dtypes that they allow.
+    settled: dict[Any, Any] = dataclasses.field(default_factory=dict)
+
+    def entries(self, batch: Shape, path: Path, keys: Sequence[str] | None = None) -> dict[str, Any]:
+        st = hypothesis_strategies()
+        if keys is None:
+            key, most = st.text("abcxyz", min_size=1, max_size=2), max(self.min_keys, self.max_keys)
+            keys = self.draw(st.lists(key, min_size=self.min_keys, max_size=most, unique=True))
+        return {key: self._entry(batch, (*path, key)) for key in keys}
+
+    def _entry(self, batch: Shape, path: Path) -> Any:
+        st, draw, may_nest = hypothesis_strategies(), self.draw, len(path) <= self.max_depth
+        if "sequence" in self.kinds and may_nest and draw(st.integers(0, 2)) == 2:
+            positions = [str(i) for i in range(draw(st.integers(1, max(self.max_keys, 1))))]
+            return as_sequence(
+                freeze(self.entries(batch, path, positions), batch), draw(st.sampled_from([tuple, list]))
+            )
+        if may_nest and draw(st.integers(0, 2)) == 2:
+            own = batch + (draw(batch_sizes(0, 1, 1, 3)) if self.finer else ())
+            return freeze(self.entries(own, path), own)
+        kinds = [kind for kind in self.kinds if kind != "sequence"] or ["tensor"]
+        return self._leaf(batch, path, draw(st.sampled_from(kinds)))
+
+    def _leaf(self, batch: Shape, path: Path, kind: str) -> Any:
+        st, draw, rows = hypothesis_strategies(), self.draw, math.prod(batch)
+        words = st.sampled_from(["a", "b", "", "é", "xyz"])
+        if kind == "constant":
+            return draw(words)
+        if kind == "column":
+            return Column._from_flat(draw(st.lists(words, min_size=rows, max_size=rows)), batch)
+        features, dtype = draw(batch_sizes(0, 2, 1, 3)), draw(st.sampled_from(self.dtypes))
+        if kind == "tensor" or not batch:
+            return _tensor(draw, batch + features, dtype, self.elements.at(path))
+        lengths = draw(st.lists(st.integers(0, 3), min_size=rows, max_size=rows))
+        pieces = _tensor(draw, (sum(lengths), *features), dtype, self.elements.at(path)).split(lengths) if rows else []
+        return Ragged._from_rows(pieces, batch)
+
+    def fields(self, cls: Any, batch: Shape, path: Path, within: tuple[Any, ...] = ()) -> dict[str, Any]:
+        """The entries of a tensorclass, which lies `within` records of other classes."""
+        st, hints = hypothesis_strategies(), {name: _annotation(rule) for name, rule in cls._fields.items()}
+        shapes = {name: self._after_batch(dims, batch) for name, h in hints.items() if (dims := _dims(h)) is not None}
+        for dim in itertools.chain(*shapes.values()):  # before any size that is worked out from the named ones
+            if dim.lstrip("*").isidentifier():
+                self._sizes(dim)
+        data: dict[str, Any] = {}
+        for name, hint in hints.items():
+            at, declared = (*path, name), cls._fields[name].declared
+            if name in shapes:
+                shape = batch + tuple([size for dim in shapes[name] for size in self._sizes(dim)])
+                data[name] = _tensor(self.draw, shape, self._dtype(hint.dtypes), self.elements.at(at))
+            elif hasattr(hint, "from_tensordict"):
+                if hint not in (cls, *within):
+                    data[name] = hint.from_tensordict(freeze(self.fields(hint, batch, at, (cls, *within)), batch))
+            elif cls._fields[name].static or hint in (str, int, float, bool):
+                if (given := self.elements.by_path.get(at)) not in (None, exact):
+                    data[name] = Constant(self.draw(given))
+                elif declared.default is not dataclasses.MISSING:
+                    data[name] = Constant(declared.default)
+                else:
+                    data[name] = Constant(self.draw(st.from_type(hint)))
+            else:
+                data[name] = self._entry(batch, at)
+        return data
+
+    def _after_batch(self, dims: list[str], batch: Shape) -> list[str]:
+        """The dims that follow the batch dims. An annotation that has no room for those describes one row."""
+        if dims and dims[0].startswith("*"):
+            self.settled[dims[0]] = batch
+            return dims[1:]
+        settled = dict(self.settled)
+        for dim, size in zip(dims, batch, strict=False):
+            if dim != str(size) and not (
+                dim.isidentifier() and (dim[0] == "_" or settled.setdefault(dim, size) == size)
+            ):
+                return dims
+        if len(dims) < len(batch):
+            return dims
+        self.settled = settled
+        return dims[len(batch) :]
+
+    def _sizes(self, dim: str) -> Shape:
+        """What one dim of an annotation stands for: a number, a name, `*name`, or an expression such as `time+1`."""
+        if not dim.lstrip("*").isidentifier():
+            return (eval(dim, {}, self.settled),)
+        if dim not in self.settled or dim.lstrip("*")[0] == "_":
+            sides = (
+                batch_sizes(0, 2, 1, 3) if dim[0] == "*" else hypothesis_strategies().integers(1, max(self.max_side, 1))
+            )
+            self.settled[dim] = self.draw(sides)
+        return self.settled[dim] if dim[0] == "*" else (self.settled[dim],)
+
+    def _dtype(self, allowed: Any) -> torch.dtype:
+        """Fields that allow the same dtypes get the same one, so that they can be multiplied."""
+        if allowed not in self.settled:
+            options = list(self.dtypes)
+            if isinstance(allowed, tuple):
+                named = [getattr(torch, name) for name in allowed if isinstance(name, str) and hasattr(torch, name)]
+                usual = [dtype for dtype in (torch.uint8, torch.complex64) if dtype in named]
+                options = [dtype for dtype in options if dtype in named] or usual or named[-1:]
+            self.settled[allowed] = self.draw(hypothesis_strategies().sampled_from(options))
+        return self.settled[allowed]
 
 
 def trees(
@@ -127,6 +420,7 @@ def trees(
     names: bool = False,
     cls: type[Tree] | None = None,
     like: object = None,
+    elements: "Elements | Mapping[Any, Any]" = None,
 ) -> "SearchStrategy[Any]":
     """Trees of any structure, which are frozen unless `cls` says otherwise.
 
@@ -142,7 +436,7 @@ def trees(
         max_batch_dims: The most batch dims.
         min_side: The least size of a batch dim.
         max_side: The greatest size of a batch dim.
-        dtypes: The dtypes of tensors. Their values are finite and small.
+        dtypes: The dtypes of tensors.
         kinds: The kinds of leaf, out of `"tensor"`, `"constant"`, `"column"` and `"ragged"`. With `"sequence"`, some
             children are tuples and lists.
         min_keys: The fewest keys in a node.
@@ -150,53 +444,39 @@ def trees(
         max_depth: How deep children nest. 0 gives flat trees.
         finer: Let children have more batch dims than their parents.
         names: Name some batch dims.
-        cls: `TensorDict` or a subclass, or a tensorclass, whose fields are then the top-level keys.
+        cls: `TensorDict` or a subclass, or a tensorclass, whose fields are then the top-level keys. They follow
+            their jaxtyping annotations: dtypes, fixed sizes, and named sizes that agree across the fields.
         like: A tree, or any pytree, whose types, keys, shapes, dtypes, devices and constants every example has. Only
-            the values are drawn, those of a column from its own. `batch_size` gives a tree other batch dims, and the
-            other options do not apply.
+            the values are drawn, those of a column from its own. `batch_size` gives a tree other batch dims, and of
+            the other options only `elements` applies.
+        elements: The values of the tensors, as for `tensors`. With `like` or `cls` it may be a mapping from keys to
+            strategies, and the other keys get the default.
 
     Returns:
-        A hypothesis strategy.
+        A hypothesis strategy. A failing example prints as code that rebuilds it.
     """
     st = hypothesis_strategies()
     if not kinds or set(kinds) - set(_KINDS):
         raise ValueError(f"kinds are some of {_KINDS}, not {kinds!r}.")
+    _print_tensors_as_code()
+    by_key, is_record = _ElementsByKey(elements), hasattr(cls, "_fields")
     if like is not None:
-        return _trees_like(like, batch_size)
-    leaf_kinds = [kind for kind in kinds if kind != "sequence"] or ["tensor"]
-    any_keys = st.lists(
-        st.text("abcxyz", min_size=1, max_size=2), min_size=min_keys, max_size=max(min_keys, max_keys), unique=True
-    )
-    fields = getattr(cls, "_fields", None)
-
-    def node(draw: Draw, batch: Shape, depth: int, keys: Sequence[str]) -> dict[str, Any]:
-        data = {}
-        for key in keys:
-            if "sequence" in kinds and depth < max_depth and draw(st.integers(0, 2)) == 2:
-                positions = [str(i) for i in range(draw(st.integers(1, max(max_keys, 1))))]
-                items = freeze(node(draw, batch, depth + 1, positions), batch)
-                data[key] = as_sequence(items, draw(st.sampled_from([tuple, list])))
-            elif depth < max_depth and draw(st.integers(0, 2)) == 2:
-                own = batch + (draw(batch_sizes(0, 1, 1, 3)) if finer else ())
-                data[key] = freeze(node(draw, own, depth + 1, draw(any_keys)), own)
-            else:
-                data[key] = _leaf(draw, batch, leaf_kinds, dtypes)
-        return data
+        return _trees_like(like, batch_size, by_key)
+    by_key.check_found(_field_paths(cls) if is_record else [])
+    if is_record and (room := _shared_dims(cls)) is not None:
+        max_batch_dims = min(max_batch_dims, room)
 
     def tree(draw: Draw) -> Any:
         sizes = batch_sizes(min_batch_dims, max_batch_dims, min_side, max_side)
         batch = draw(sizes) if batch_size is None else tuple(batch_size)
         labels = [draw(st.sampled_from([None, f"dim{i}"])) for i in range(len(batch))] if names else None
-        frozen = freeze(node(draw, batch, 0, draw(any_keys) if fields is None else list(fields)), batch, names=labels)
-        return frozen if cls is None else cls(frozen) if fields is None else cls.from_tensordict(frozen)  # type: ignore[attr-defined,call-arg]
+        example = _Example(draw, by_key, dtypes, kinds, min_keys, max_keys, max_depth, max_side, finer)
+        frozen = freeze(
+            example.fields(cls, batch, ()) if is_record else example.entries(batch, ()), batch, names=labels
+        )
+        return frozen if cls is None else cls.from_tensordict(frozen) if is_record else cls(frozen)  # type: ignore[attr-defined,call-arg]
 
     return st.composite(tree)()
-
-
-# The hypothesis strategy for indices.
-
-if TYPE_CHECKING:
-    from hypothesis.strategies import SearchStrategy
 
 
 def indices(batch_size: Sequence[int], *, advanced: bool = True) -> "SearchStrategy[Index]":
