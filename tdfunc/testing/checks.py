@@ -160,8 +160,23 @@ def _slopes(terms_at: Callable[[float], Tensor], x: float, middle: Tensor) -> It
             yield min(finite), max(finite), 16 * torch.finfo(torch.float64).eps * float(middle.abs().sum()) / step
 
 
+def _other_slope(
+    slope: float, measured: Iterator[tuple[float, float, float]], rtol: float, atol: float
+) -> float | None:
+    """What finite differences give, if that refutes `slope`. At a kink, all between the two sides are right."""
+    others: list[float] = []
+    for least, most, noise in measured:
+        margin, other = atol + rtol * abs(slope) + noise, (least + most) / 2
+        is_telling = not others or noise < abs(slope) / 100  # or the noise of a short step would excuse anything
+        if is_telling and least - margin <= slope <= most + margin:
+            return None
+        if len(others) == 2 and abs(other) > 50 * max(abs(others[-1]), noise):  # a jump, which has no slope
+            return None
+        others.append(other)
+    return others[0] if others else None
+
+
 def _check_slopes(fn: Callable[..., Any], args: PyTree, what: str, rtol: float, atol: float) -> None:
-    """A gradient is right if it lies between the slopes on the two sides, as it may anywhere at a kink."""
     paths, floats = zip(*_floats(args), strict=True)
     middle = _terms(fn(*_with_floats(args, floats))).detach()
     for n, gradient in enumerate(_gradients(fn, args)):
@@ -175,19 +190,9 @@ def _check_slopes(fn: Callable[..., Any], args: PyTree, what: str, rtol: float, 
                 return _terms(fn(*_with_floats(args, [*floats[:n], moved, *floats[n + 1 :]]))).detach()
 
             slope = float(flat[i])
-            tried: list[float] = []
-            for least, most, noise in _slopes(terms_at, float(_elements(floats[n])[i]), middle):
-                margin = atol + rtol * abs(slope) + noise
-                is_telling = not tried or noise < abs(slope) / 100  # or a short step would excuse anything
-                if is_telling and least - margin <= slope <= most + margin:
-                    break
-                tried.append((least + most) / 2)
-            else:
-                if tried:
-                    raise AssertionError(
-                        f"{where} is wrong in element {i}: autograd gives {slope:.6g}, and finite differences give "
-                        f"{tried[0]:.6g}."
-                    )
+            found = _other_slope(slope, _slopes(terms_at, float(_elements(floats[n])[i]), middle), rtol, atol)
+            if found is not None:
+                raise AssertionError(f"{where} is wrong in element {i}: it is {slope:.6g}, and the slope {found:.6g}.")
 
 
 def check_grads(fn: Callable[..., Any], *args: Any, order: int = 1, rtol: float = 1e-4, atol: float = 1e-6) -> None:
@@ -196,7 +201,7 @@ def check_grads(fn: Callable[..., Any], *args: Any, order: int = 1, rtol: float 
     >>> tdfunc.testing.check_grads(lambda t: t["x"].sin(), tdfunc.freeze({"x": [1.0, 2.0]}), order=2)
     >>> tdfunc.testing.check_grads(lambda t: t["x"] * t["x"].detach(), tdfunc.freeze({"x": 3.0}))
     Traceback (most recent call last):
-    AssertionError: the gradient of argument 0 at 'x' is wrong in element 0: autograd gives 3, and finite differences give 6.
+    AssertionError: the gradient of argument 0 at 'x' is wrong in element 0: it is 3, and the slope 6.
 
     A result with several numbers is summed with fixed random weights. Up to 32 elements of each tensor are moved. At a
     kink, any gradient between the two slopes is right. A gradient that is NaN or infinite is always wrong.
@@ -210,7 +215,7 @@ def check_grads(fn: Callable[..., Any], *args: Any, order: int = 1, rtol: float 
 
     Raises:
         AssertionError: With the argument and the path of the first wrong gradient.
-    """  # noqa: E501
+    """
     if order < 1:
         raise ValueError(f"order is 1 or more, not {order}.")
     wide = [x.detach().to(torch.promote_types(x.dtype, torch.float64)) for _, x in _floats(args)]
