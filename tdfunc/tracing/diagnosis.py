@@ -13,37 +13,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from tdfunc import _torch
+from tdfunc.graph.bounds import invalid_values
 from tdfunc.graph.operations import FAILED_CHECK
 from tdfunc.graph.steps import map_arguments, tensors_among
 from tdfunc.tracing import context
 from tdfunc.tracing.checks import Place, for_each_member, require
 from tdfunc.tracing.idle_members import can_fail
-
-
-def _out_of_range(index: Tensor, size: int, wraps: bool) -> Tensor:
-    return ((index < -size * wraps) | (index >= size)).any()
-
-
-def _failures(op: Any, given: dict[str, Any]) -> Iterator[Tensor]:
-    """Booleans, one of which is true if this call of one of torch's operators will fail on an index or a divisor."""
-    name, source = op.__name__.partition(".")[0], given.get("self")
-    if name == "embedding":
-        yield _out_of_range(given["indices"], len(given["weight"]), wraps=False)
-    elif name.startswith("nll_loss") and "total_weight" not in given:
-        target = torch.where(given["target"] == given["ignore_index"], 0, given["target"])
-        yield _out_of_range(target, given["self"].shape[min(1, given["self"].ndim - 1)], wraps=False)
-    elif not isinstance(source, Tensor):
-        return
-    elif isinstance(given.get("indices"), list):
-        for size, index in zip(source.shape, given["indices"], strict=False):
-            if index is not None and index.dtype in (torch.int64, torch.int32):
-                yield _out_of_range(index, size, wraps=True)
-    elif isinstance(index := given.get("index"), Tensor):
-        size = source.shape[given["dim"]] if "dim" in given and source.ndim else source.numel()
-        yield _out_of_range(index, size, wraps="dim" not in given or name.startswith("index_fill"))
-    elif can_fail(op) and isinstance(divisor := given.get("other"), Tensor) and given.get("rounding_mode", True):
-        if not (source.is_floating_point() or divisor.is_floating_point()):
-            yield (divisor == 0).any()
 
 
 class _BeforeFailures(_torch.TorchDispatchMode):
@@ -55,7 +30,8 @@ class _BeforeFailures(_torch.TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op.namespace == "aten":
-            self.failures += _failures(op, _torch.named_arguments(op, args, kwargs or {}))
+            found = invalid_values(op, _torch.named_arguments(op, args, kwargs or {}))
+            self.failures += [each.is_invalid.any() for each in found]
         return op(*args, **(kwargs or {}))
 
 

@@ -29,6 +29,8 @@ from tdfunc.graph.steps import (
 from tdfunc.tracing.refusals import user_line
 
 aten = torch.ops.aten
+#: In training these update their running statistics without declaring it, and have no twin that does.
+_VENDOR_BATCH_NORMS = frozenset({aten.cudnn_batch_norm.default, aten.miopen_batch_norm.default})
 
 
 @functools.cache
@@ -69,12 +71,15 @@ def draws(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
 def _written_in_call(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[int | str, Any]:
     """The arguments that a call writes into, by position or keyword."""
     given: dict[int | str, Any] = dict([*enumerate(args), *kwargs.items()])
-    return {place: given[place] for places in _written_places(op) for place in places if place in given}
+    written = {place: given[place] for places in _written_places(op) for place in places if place in given}
+    if op in _VENDOR_BATCH_NORMS and args[3] is not None and args[5]:
+        written |= {3: args[3], 4: args[4]}
+    return written
 
 
 def written_tensors(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
     """The tensors that a call writes into."""
-    return list(tensors_among(_written_in_call(op, args, kwargs))) if _written_places(op) else []
+    return list(tensors_among(_written_in_call(op, args, kwargs))) if _written_places(op) or op in _VENDOR_BATCH_NORMS else []
 
 
 def declaring_its_writes(op: Any, args: Sequence[Any]) -> Any:
