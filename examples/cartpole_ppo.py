@@ -13,9 +13,9 @@ from matplotlib import figure
 from tqdm import tqdm
 
 import tdfunc
-from tdfunc import nn, optim, random
+from tdfunc import debug, nn, optim, random
 
-SEEDS, UPDATES = 8, 50
+SEEDS, UPDATES, LOG_EVERY = 8, 50, 10
 CARTS, STEPS, LONGEST_EPISODE = 16, 128, 500  # each update plays this many carts for this many steps
 EPOCHS, MINIBATCHES, LEARNING_RATE = 4, 4, 2e-3
 DISCOUNT, TRACE_DECAY, CLIP, ENTROPY_BONUS = 0.99, 0.95, 0.2, 0.01
@@ -127,22 +127,28 @@ def update(agent, key):
     return (params, state, carts), carts["last_return"].float().mean()
 
 
-def train(key):
-    """The whole experiment for one seed. Returns the trained parameters, and the return after each update."""
+def log(seed, number, mean_return):
+    if (number + 1) % LOG_EVERY == 0:
+        tqdm.write(f"update {number + 1:3}, seed {seed}: return {mean_return:.0f}")
+
+
+def train(key, seed=None):
+    """The whole experiment for one seed. Returns the trained parameters, and the return after each update.
+
+    Given the seed's number, it shows a progress bar and logs its returns while it runs.
+    """
+
+    def step(agent, row):
+        key, number = row
+        agent, mean_return = update(agent, key)
+        if seed is not None:
+            debug.callback(log, seed, number, mean_return)
+        return agent, mean_return
+
     start_key, update_key = random.split(key)
-    (params, _, _), returns = tdfunc.scan(update, start(start_key), random.split(update_key, UPDATES))
+    rows = random.split(update_key, UPDATES), torch.arange(UPDATES)
+    (params, _, _), returns = tdfunc.scan(step, start(start_key), rows, progress=seed is not None)
     return params, returns
-
-
-def train_with_progress(keys):
-    """`jit(vmap(train))(keys)`, with the loop over updates in Python, so that it can show how far it has come."""
-    start_keys, update_keys = random.split(keys).unbind(1)
-    agents, step, history = tdfunc.vmap(start)(start_keys), tdfunc.jit(tdfunc.vmap(update)), []
-    for keys in (bar := tqdm(random.split(update_keys, UPDATES).unbind(1), desc=f"{SEEDS} seeds")):
-        agents, returns = step(agents, keys)
-        history.append(returns)
-        bar.set_postfix(median_return=f"{returns.median():.0f}")
-    return agents[0], torch.stack(history, 1)
 
 
 def plot(returns, path):
@@ -159,13 +165,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--plot", default="cartpole_ppo.png", metavar="PATH", help="where to save the learning curves")
     parser.add_argument("--seed", type=int, default=0, help="the seed from which those of the agents are made")
-    parser.add_argument("--one-call", action="store_true", help="compile the loop over updates too; no progress bar")
     parser.add_argument("--threads", type=int, default=1, help="CPU threads; several are slow on busy cores")
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
 
     keys, began = random.split(random.key(args.seed), SEEDS), time.perf_counter()
-    _, returns = tdfunc.jit(tdfunc.vmap(train))(keys) if args.one_call else train_with_progress(keys)
+    _, returns = tdfunc.jit(tdfunc.vmap(train))(keys, torch.arange(SEEDS))
     print(f"{SEEDS * UPDATES * CARTS * STEPS:,} steps in {time.perf_counter() - began:.0f} s, compiling included")
     plot(returns, args.plot)
     print(f"learning curves: {args.plot}")

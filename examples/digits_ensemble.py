@@ -32,6 +32,13 @@ def make_model(seed):
     return torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.ReLU(), torch.nn.Linear(64, 10))
 
 
+def finished_at():
+    """The time once the device has done all that it was given."""
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
 def train_together(models, rates, train, rows, compiled):
     """Returns the stacked parameters, the losses `[steps, members]`, the seconds to compile, and those of a step."""
     params = tdfunc.stack([nn.parameters(model) for model in models])
@@ -50,15 +57,15 @@ def train_together(models, rates, train, rows, compiled):
 
     run = tdfunc.jit(take_steps) if compiled else take_steps
     carry, parts = (params, opt.init(params)), rows.split(STEPS_PER_CALL)
-    start = time.perf_counter()
+    start = finished_at()
     for length in {len(part) for part in parts} if compiled else ():  # a first call compiles; its result is dropped
         run(carry, rows[:length])
-    compiling, history, seconds = time.perf_counter() - start, [], []
+    compiling, history, seconds = finished_at() - start, [], []
     with tqdm(total=len(rows), desc=f"{len(models)} members") as bar:
         for part in parts:
-            start = time.perf_counter()
+            start = finished_at()
             carry, losses = run(carry, part)
-            seconds.append((time.perf_counter() - start) / len(part))
+            seconds.append((finished_at() - start) / len(part))
             history.append(losses)
             bar.update(len(part))
     return carry[0], torch.cat(history), compiling, seconds
@@ -69,12 +76,12 @@ def train_in_a_loop(models, rates, train, rows):
     optimizers = [torch.optim.Adam(m.parameters(), float(lr), fused=True) for m, lr in zip(models, rates, strict=True)]
     x, y, seconds = train["x"], train["y"], []
     for step_rows in rows:
-        start = time.perf_counter()
+        start = finished_at()
         for model, optimizer, own in zip(models, optimizers, step_rows, strict=True):
             optimizer.zero_grad()
             cross_entropy(model(x[own]), y[own]).backward()
             optimizer.step()
-        seconds.append(time.perf_counter() - start)
+        seconds.append(finished_at() - start)
     return seconds[1:]
 
 
@@ -102,16 +109,19 @@ def main():
     if args.steps < 2:
         parser.error("--steps must be at least 2, since the first step is not timed")
 
-    train, test = load_data()
-    models, rates = [make_model(seed) for seed in range(MEMBERS)], torch.logspace(-3, -1.5, MEMBERS)
-    rows = torch.randint(len(train), (args.steps, MEMBERS, ROWS))
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    train, test = [part.to(device) for part in load_data()]
+    models = [make_model(seed).to(device) for seed in range(MEMBERS)]
+    rates = torch.logspace(-3, -1.5, MEMBERS, device=device)
+    rows = torch.randint(len(train), (args.steps, MEMBERS, ROWS)).to(device)
     params, losses, compiling, together = train_together(models, rates, train, rows, not args.eager)
     looped = train_in_a_loop(models, rates, train, rows[:30])
-    plot(losses, rates, args.plot)
+    plot(losses.cpu(), rates.cpu(), args.plot)
 
     votes = tdfunc.vmap(lambda p: nn.call(models[0], p, test["x"]).softmax(-1))(params)
     each = (votes.argmax(-1) == test["y"]).float().mean(1)
     fast, slow = (1e3 * torch.tensor(seconds).median() for seconds in (together, looped))
+    print(f"device: {device}")
     print(f"loss curves: {args.plot}")
     if not args.eager:
         print(f"compile time: {compiling:.1f} s")

@@ -38,7 +38,7 @@ from tdfunc.mutable.tensordict import TensorDict, from_module, is_tensor_collect
 from tdfunc.records.fields import field
 from tdfunc.records.tensorclass import TensorClass, is_tensorclass, tensorclass
 from tdfunc.storage.formats import export, save, writer
-from tdfunc.storage.formats.tensordict import NotWritableError as _NotWritableError  # noqa: F401
+from tdfunc.storage.formats.tensordict_stores import NotWritableError as _NotWritableError  # noqa: F401
 from tdfunc.storage.mapped_tensor import MemoryMappedTensor
 from tdfunc.storage.store.reader import verify_store
 from tdfunc.storage.store.saving import update_store

@@ -79,7 +79,11 @@ def _written_in_call(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> di
 
 def written_tensors(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
     """The tensors that a call writes into."""
-    return list(tensors_among(_written_in_call(op, args, kwargs))) if _written_places(op) or op in _VENDOR_BATCH_NORMS else []
+    return (
+        list(tensors_among(_written_in_call(op, args, kwargs)))
+        if _written_places(op) or op in _VENDOR_BATCH_NORMS
+        else []
+    )
 
 
 def declaring_its_writes(op: Any, args: Sequence[Any]) -> Any:

@@ -167,7 +167,9 @@ def test_nothing_is_called_back_after_a_failure_and_an_endless_loop_ends(cuda):
     assert len(seen) == 2
 
 
-@pytest.mark.parametrize("fault, reason", [("waiting_operations", "not permitted"), ("lost_operations", "other values")])
+@pytest.mark.parametrize(
+    "fault, reason", [("waiting_operations", "not permitted"), ("lost_operations", "other values")]
+)
 def test_a_capture_that_fails_or_differs_is_not_used(cuda, fault, reason):
     def f(x):
         return tdfunc.scan(lambda c, _: (c.sin() + 1, c), x, length=60)
