@@ -32,3 +32,10 @@ def caches_parametrizations() -> bool:
 
 #: The attributes that every module has.
 MODULE_ATTRIBUTES = frozenset(vars(torch.nn.Module()))
+#: The tables of the hooks that apply to every module.
+GLOBAL_MODULE_HOOKS = tuple(
+    vars(torch.nn.modules.module)[f"_global{name}"]
+    for name in (FORWARD_HOOKS, FORWARD_PRE_HOOKS, BACKWARD_HOOKS, BACKWARD_PRE_HOOKS)
+)
+#: Where a transform of `torch.distributions` remembers its inverse.
+INVERSE_TRANSFORM = "_inv"

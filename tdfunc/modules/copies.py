@@ -162,6 +162,8 @@ class Rebinder:
     def attribute(self, value: Any, name: str) -> Any:
         """`rebind` for what a module holds directly. It may have cached results there, and may write there."""
         kind = type(value)
+        if kind is list and not torch.compiler.is_compiling() and ATOMS.issuperset(map(type, value)):
+            return value.copy()
         if isinstance(value, Tensor) and id(value) not in self.replaced and is_derived(value, *self.sources):
             return Refused(
                 f"{name} is a view of the module's own tensors or was computed from them, so it would not follow other "

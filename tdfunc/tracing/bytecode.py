@@ -10,7 +10,10 @@ from typing import Any, NamedTuple, TypeAlias
 #: What code does with a value straight after loading it: `config["a"][0].b` takes `[("item", "a"), ("item", 0),
 #: ("attribute", "b")]`. Only what is left at the end can go anywhere else.
 Route: TypeAlias = tuple[tuple[str, Any], ...]
+#: In a route, the key of `table[variable]`.
+ANY_KEY = object()
 
+_LOAD_VARIABLE = ("LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_FAST_CHECK", "LOAD_DEREF", "LOAD_GLOBAL")
 _READ_GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 _WRITE_GLOBAL = ("STORE_GLOBAL", "DELETE_GLOBAL")
 _READ_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
@@ -24,17 +27,24 @@ class Uses(NamedTuple):
     closure: list[tuple[str, Route]]
     #: By the offset of the instruction that reads an attribute, its name and the route from there.
     attributes: dict[int, tuple[str, Route]]
+    #: The modules that it imports, without the dots of a relative import.
+    imports: list[str]
     #: All names and strings in it.
     words: frozenset[str]
+
+
+def _is_new_subscript(instruction: dis.Instruction) -> bool:
+    return instruction.opname == "BINARY_OP" and instruction.argrepr == "[]"  # from Python 3.14 on
 
 
 def _route(following: list[dis.Instruction]) -> Route:
     if following and following[0].opname in _READ_ATTRIBUTE:
         return (("attribute", following[0].argval), *_route(following[1:]))
-    if len(following) > 1 and following[0].opname in ("LOAD_CONST", "LOAD_SMALL_INT"):
-        is_subscript = following[1].opname == "BINARY_SUBSCR" or following[1].argrepr == "[]"
-        if is_subscript and type(following[0].argval) in (str, int):
+    if len(following) > 1 and (following[1].opname == "BINARY_SUBSCR" or _is_new_subscript(following[1])):
+        if following[0].opname in ("LOAD_CONST", "LOAD_SMALL_INT") and type(following[0].argval) in (str, int):
             return (("item", following[0].argval), *_route(following[2:]))
+        if following[0].opname in _LOAD_VARIABLE:
+            return (("item", ANY_KEY), *_route(following[2:]))
     return ()
 
 
@@ -43,7 +53,7 @@ def uses_of(code: CodeType) -> Uses:
     """Read the instructions of `code`."""
     instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
     strings = [constant for constant in code.co_consts if type(constant) is str]
-    uses = Uses([], [], {}, frozenset([*code.co_names, *strings]))
+    uses = Uses([], [], {}, [], frozenset([*code.co_names, *strings]))
     for i, each in enumerate(instructions):
         is_read = each.opname.startswith("LOAD_")
         use = each.argval, _route(instructions[i + 1 : i + 17]) if is_read else ()
@@ -53,6 +63,8 @@ def uses_of(code: CodeType) -> Uses:
             uses.closure.append(use)
         elif each.opname in _READ_ATTRIBUTE:
             uses.attributes[each.offset] = use
+        elif each.opname == "IMPORT_NAME":
+            uses.imports.append(each.argval)
     return uses
 
 

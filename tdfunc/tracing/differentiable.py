@@ -14,6 +14,9 @@ from torch import Tensor
 from tdfunc import _torch
 from tdfunc.graph.steps import Backend, Buffer, Graph, Step, View, pruned, without_draws
 from tdfunc.graph.verifier import checked
+from tdfunc.tracing.flattening import form_of
+from tdfunc.tracing.layouts import Outputs, as_input, strides_of
+from tdfunc.tracing.python_state import Watch
 from tdfunc.tracing.refusals import CannotTrace
 from tdfunc.tracing.tracer import Tracer
 from tdfunc.tracing.wrappers import Kind
@@ -21,24 +24,15 @@ from tdfunc.tracing.wrappers import Kind
 _tracing_backward = threading.RLock()
 
 
-def as_input(x: Tensor) -> Tensor:
-    """`x` as a program takes it: contiguous, and with its values as they are in memory."""
-    if _torch.is_zero_tensor(x):
-        return torch.zeros(x.shape, dtype=x.dtype, device=x.device)
-    if x.is_contiguous() and not x.is_conj() and not x.is_neg():
-        return x
-    return x.detach().resolve_conj().resolve_neg().contiguous()
-
-
 class Differentiable:
-    """Some steps of a trace, compiled.
+    """Some steps of a trace, as a function of real tensors. `build` must be called before it is.
 
     Args:
         tracer: The trace.
-        steps: The steps.
+        steps: The steps that come before the tracer's present ones.
         inputs: The buffers that they read, each with its placeholder if it has one.
         outputs: The fake tensors to compute.
-        backend: Compiles the steps, and those of each backward pass.
+        written: The positions of the inputs that the steps write into.
     """
 
     def __init__(
@@ -47,31 +41,56 @@ class Differentiable:
         steps: list[Step],
         inputs: dict[Buffer, Tensor | None],
         outputs: list[Tensor],
-        backend: Backend,
+        written: Sequence[int] = (),
     ) -> None:
-        self.tracer, self.inputs, self.outputs, self.backend = tracer, inputs, outputs, backend
-        views = [tracer.view(x) for x in outputs]
+        self.tracer, self.inputs, self.outputs, self.written = tracer, inputs, outputs, written
+        self.watch = tracer.watch
+        placeholders = list(inputs.values())
+        self._strides = [None if x is None else strides_of(x) for x in placeholders]
+        self._outputs = Outputs(tracer, outputs, placeholders)
+        new_values = [tracer.view(x) for i in written if (x := placeholders[i]) is not None]
         steps = steps + tracer.take_steps()
         self.is_tracked = any(x.requires_grad for x in outputs)
         self.repeatable, self.draws = without_draws(steps) if self.is_tracked else ([], [])
-        self.program = backend(_graph(list(inputs), steps, views + [draw.whole for draw in self.draws]))
+        self.graph = _graph(list(inputs), steps, self._outputs.views + new_values + [draw.whole for draw in self.draws])
+        #: Whether the program alone does all that a call must, given plain contiguous tensors.
+        self.is_direct = self._outputs.are_plain and not (self.is_tracked or written or any(self._strides))
         self._backward_passes: dict[tuple[bool, ...], _BackwardPass] = {}
 
+    def build(self, backend: Backend) -> None:
+        """Compile the steps. The back end is also used for each backward pass."""
+        self.backend, self.program = backend, backend(self.graph)
+
     def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        return _Run.apply(self, *inputs) if self.is_tracked else self.program(list(map(as_input, inputs)))
+        if not self.is_tracked:
+            return self.run(inputs, inputs)[0]
+        kept = list(inputs)
+        for i in self.written:  # the backward pass needs the values from before
+            kept[i] = inputs[i].clone()
+        return _Run.apply(self, tuple(inputs), *kept)
+
+    def run(self, inputs: Sequence[Tensor], originals: Sequence[Tensor]) -> tuple[list[Tensor], Sequence[Tensor]]:
+        """The outputs and the random draws. Writes go into `originals`, and outputs may be views of those."""
+        taken = list(map(as_input, inputs, self._strides))
+        computed, count = self.program(taken), len(self._outputs.views)
+        if self.written:
+            with torch.no_grad():
+                for i, value in zip(self.written, computed[count:], strict=False):
+                    originals[i].copy_(value)
+                    taken[i] = as_input(originals[i], self._strides[i])
+        return self._outputs(taken, computed[:count]), computed[count + len(self.written) :]
 
     def backward_pass(self, is_given: tuple[bool, ...], create_graph: bool) -> "_BackwardPass":
         """The program for when just these outputs have a gradient."""
         with _tracing_backward:
-            if (*is_given, create_graph) not in self._backward_passes:
+            found = self._backward_passes.get((*is_given, create_graph))
+            if found is None or not found.is_current():
                 try:
-                    self._backward_passes[*is_given, create_graph] = _BackwardPass(self, is_given, create_graph)
+                    found = self._backward_passes[*is_given, create_graph] = _BackwardPass(self, is_given, create_graph)
                 except CannotTrace as reason:
-                    message = (
-                        f"tdfunc.jit cannot trace this function's backward pass, since {reason}. Call it without jit."
-                    )
-                    raise RuntimeError(message) from None
-            return self._backward_passes[*is_given, create_graph]
+                    message = f"tdfunc.jit cannot trace this function's backward pass, since {reason}."
+                    raise RuntimeError(f"{message} Or call it without jit.") from None
+            return found
 
 
 def _graph(inputs: list[Buffer], steps: list[Step], outputs: list[View]) -> Graph:
@@ -83,8 +102,26 @@ def _graph(inputs: list[Buffer], steps: list[Step], outputs: list[View]) -> Grap
     return checked(Graph(inputs, steps, outputs), after="tracing")
 
 
+class ClosedOver:
+    """The real tensors that a graph reads without being passed them."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self.tensors, self._forms = tensors, self._forms_of(tensors)
+
+    @staticmethod
+    def _forms_of(tensors: list[Tensor]) -> list[object]:
+        return [*map(form_of, tensors), *map(strides_of, tensors)]
+
+    def still_fit(self) -> bool:
+        """Whether they have their shapes, types and strides, which `module.double()` changes in place."""
+        return not self.tensors or self._forms_of(self.tensors) == self._forms
+
+
 class _BackwardPass:
-    """Takes the inputs and random draws of a forward call and its outputs' gradients, and gives those of the inputs."""
+    """Takes the inputs and random draws of a forward call and its outputs' gradients, and gives those of the inputs.
+
+    Hooks and custom backward functions run only now, so the state that they read has a watch of its own.
+    """
 
     def __init__(self, forward: Differentiable, is_given: tuple[bool, ...], create_graph: bool) -> None:
         tracer = forward.tracer
@@ -93,28 +130,40 @@ class _BackwardPass:
         kind = Kind(tracked=frozenset([0] if create_graph else []))
         gradients = [tracer.root.placeholder(x, kind) for x in outputs]
         inputs = forward.inputs | dict.fromkeys(forward.draws) | {tracer.view(x).buffer: x for x in gradients}
-        with tracer.running(), _torch.without_autocast():
+        self._watch = tracer.watch = Watch()
+        tracer.take_steps()  # those of an attempt that failed
+        with self._watch.tracing([], forward.watch), tracer.running(), _torch.without_autocast():
             found = torch.autograd.grad(
                 outputs, list(tracked.values()), gradients, True, create_graph, allow_unused=True
             )
             results = {i: x.clone() for i, x in zip(tracked, found, strict=True) if x is not None}
-        closed = {buffer: real for buffer, (_, real) in tracer.inputs.items() if buffer not in inputs}
-        self.positions, self.closed = list(results), [real for real in closed.values() if real is not None]
-        inputs |= dict.fromkeys(closed)
-        self.function = Differentiable(tracer, forward.repeatable, inputs, list(results.values()), forward.backend)
+        closed = {
+            buffer: pair for buffer, pair in tracer.inputs.items() if buffer not in inputs and pair[1] is not None
+        }
+        if any(tracer.buffer_of(x) is not buffer for buffer, (x, _) in closed.items()):
+            raise CannotTrace("a hook or a custom backward writes into a tensor that it closes over. Return the value")
+        inputs |= {buffer: placeholder.detach() for buffer, (placeholder, _) in closed.items()}
+        self.positions, self.closed = list(results), ClosedOver([real for _, real in closed.values()])  # type: ignore[misc]
+        self.function = Differentiable(tracer, forward.repeatable, inputs, list(results.values()))
+        self.function.build(forward.backend)
+
+    def is_current(self) -> bool:
+        return self._watch.change is None and self._watch.is_current() and self.closed.still_fit()
 
 
 class _Run(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, function: Differentiable, *inputs: Tensor) -> tuple[Tensor, ...]:
-        results, count = function.program(list(map(as_input, inputs))), len(function.outputs)
+    def forward(
+        ctx: Any, function: Differentiable, originals: tuple[Tensor, ...], *inputs: Tensor
+    ) -> tuple[Tensor, ...]:
+        results, draws = function.run(inputs, originals)
         ctx.function = function
-        ctx.save_for_backward(*inputs, *results[count:])
+        ctx.save_for_backward(*inputs, *draws)
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(
-            *[x for x, fake in zip(results, function.outputs, strict=False) if not fake.requires_grad]
+            *[x for x, fake in zip(results, function.outputs, strict=True) if not fake.requires_grad]
         )
-        return tuple(results[:count])
+        return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -123,6 +172,6 @@ class _Run(torch.autograd.Function):
         if any(is_given):
             backward = ctx.function.backward_pass(is_given, torch.is_grad_enabled())
             given = [gradient for gradient in gradients if gradient is not None]
-            found = backward.function([*ctx.saved_tensors, *given, *backward.closed])
+            found = backward.function([*ctx.saved_tensors, *given, *backward.closed.tensors])
             results = dict(zip(backward.positions, found, strict=True))
-        return None, *[results.get(i) for i in range(len(ctx.function.inputs))]
+        return None, None, *[results.get(i) for i in range(len(ctx.function.inputs))]

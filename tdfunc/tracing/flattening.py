@@ -1,6 +1,5 @@
 """Taking a pytree apart into the tensors that are traced and a static rest, and putting it together again."""
 
-import copy
 import operator
 import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -168,10 +167,11 @@ class Flat:
         return rebuilder(self.value, ())(iter(tensors), ())
 
 
-def rebuilder(value: PyTree, tables: Sequence[Table]) -> Rebuild:
+def rebuilder(value: PyTree, tables: Sequence[Table], copy: Callable[[Any], Any] = lambda value: value) -> Rebuild:
     """The inverse of `Flat(value)`, which is quick to call and keeps none of the tensors.
 
-    A column whose table is among `tables` gets the one that is given in that position.
+    A column whose table is among `tables` gets the one that is given in that position. Static values outside
+    trees go through `copy`.
     """
     if isinstance(value, Tensor):
         return lambda tensors, _: next(tensors)
@@ -184,9 +184,8 @@ def rebuilder(value: PyTree, tables: Sequence[Table]) -> Rebuild:
     if isinstance(value, Coded):
         raise refusals.CannotTrace("it takes or returns ragged rows, whose shapes are data. Pad them first")
     if isinstance(value, Constant) or (container := _open(value)) is None:
-        is_mutable = isinstance(value, (np.ndarray, set, bytearray))
-        return lambda tensors, _: copy.copy(value) if is_mutable else value
-    parts, rebuild = [rebuilder(item, tables) for item in container.items], container.rebuild
+        return lambda tensors, _: copy(value)
+    parts, rebuild = [rebuilder(item, tables, copy) for item in container.items], container.rebuild
     return lambda tensors, given: rebuild([part(tensors, given) for part in parts])
 
 

@@ -1,132 +1,167 @@
 """One trace of a function, for one signature, and calling what it gave."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import contextlib
+import copy
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from tdfunc import _torch
-from tdfunc.backends import choice
-from tdfunc.backends.cpu.decompositions import decompositions
-from tdfunc.errors import warn
-from tdfunc.graph.replay import ReplayedProgram
+from tdfunc.core.contents import attributes_of, search
 from tdfunc.leaves.coded import Table
 from tdfunc.tracing import context
-from tdfunc.tracing.differentiable import Differentiable, as_input
-from tdfunc.tracing.flattening import Flat, SealedTable, form_of, rebuilder
+from tdfunc.tracing.differentiable import ClosedOver, Differentiable
+from tdfunc.tracing.flattening import Flat, SealedTable, form_of, is_open_dataclass, rebuilder
 from tdfunc.tracing.history import warn_if_history_grows
+from tdfunc.tracing.layouts import any_overlap, as_input, input_placeholder
 from tdfunc.tracing.python_state import Watch, leads_to_traced
+from tdfunc.tracing.refusals import CannotTrace
 from tdfunc.tracing.tracer import Tracer
-from tdfunc.tracing.wrappers import Kind
+from tdfunc.tree.pytrees import map_structure
+
+_WRITES_WITH_GRADIENT = "a write into a tensor that it is given or closes over needs a gradient. Write into a clone()"
+
+
+class Call(NamedTuple):
+    """What a function is called with."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    #: The values of the open hidden states.
+    hidden: list[Tensor]
+
+    def by_name(self, fn: Callable[..., Any]) -> dict[str, Any]:
+        """The arguments, under the names that `fn` has for them."""
+        try:
+            return dict(inspect.signature(fn).bind(*self.args, **self.kwargs).arguments)
+        except (TypeError, ValueError):  # it has no signature, or the call itself will say what is wrong
+            return {str(i): value for i, value in enumerate(self.args)} | self.kwargs
+
+
+def name_of(fn: Callable[..., Any]) -> str:
+    """What to call a function, or any other callable, in a message."""
+    return getattr(fn, "__name__", type(fn).__name__)
 
 
 class Trace:
-    """`fn`, traced for arguments like these.
+    """`fn`, traced for arguments like these. Call `function.build` before calling it.
 
     Args:
         fn: The function.
-        call: Its positional arguments, its keywords, and the values of the hidden states.
-        signature: Those, taken apart.
-        watch: What `fn` reads besides.
-        compile: Whether to compile the graph, or to replay it.
+        call: Its arguments.
+        watch: Is filled with the state that `fn` reads besides.
+        decompositions: For some operations, a function to record in their place.
+        around: Makes a block in which `fn` runs.
+
+    Raises:
+        CannotTrace: If no graph can stand for this call.
     """
 
-    def __init__(self, fn: Callable[..., Any], call: Any, signature: Flat, watch: Watch, compile: bool) -> None:
-        tracer = Tracer(decompositions() if compile else {}, watch)
-        tables = [SealedTable() for _ in signature.tables]
-        is_grad_enabled = torch.is_grad_enabled()
-        with watch.tracing(), torch.inference_mode(False), torch.set_grad_enabled(is_grad_enabled):
-            placeholders = _placeholders(tracer, signature.tensors)
-            args, kwargs, hidden = rebuilder(call, signature.tables)(iter(placeholders), tables)
-            with tracer.running():
-                result = context.call_with_hidden(hidden, lambda: fn(*args, **kwargs))
-                result = result if hidden else result[0]
-                returned = Flat(result)
-                outputs = [tracer.root.capture(x) for x in returned.tensors]
-            self._rebuild = rebuilder(result, tables)
-            _check_results(tracer, returned, outputs)
-        if watch.undone:
-            warn(
-                f"tdfunc.jit: the function stores a tensor in {watch.undone[0]}, which a graph cannot do, so that is "
-                "left as it was. Return the tensor instead."
-            )
-        self._link(tracer, placeholders, outputs, choice.compiled if compile else ReplayedProgram)
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        call: Call,
+        watch: Watch,
+        decompositions: Mapping[Any, Callable[..., Any]],
+        around: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
+    ) -> None:
+        self.watch, tracer, given = watch, Tracer(decompositions, watch), Flat(tuple(call))
+        tables, is_grad_enabled = [SealedTable() for _ in given.tables], torch.is_grad_enabled()
+        with torch.inference_mode(False), torch.set_grad_enabled(is_grad_enabled):
+            placeholders = _placeholders(tracer, given.tensors)
+            args, kwargs, hidden = rebuilder(given.value, given.tables)(iter(placeholders), tables)
+            arguments = _Arguments((args, kwargs), placeholders)
+            with watch.tracing(_roots(fn, call)):
+                with tracer.running(), around():
+                    result = context.call_with_hidden(hidden, functools.partial(_call, fn, args, kwargs))
+                    returned = Flat(result if hidden else result[0])
+                    #: The fake tensors of the result.
+                    self.outputs = [tracer.root.capture(x) for x in returned.tensors]
+                with watch.paused():
+                    arguments.require_unchanged()
+                    _check_results(tracer, returned, self.outputs)
+                    self.rebuild = rebuilder(returned.value, tables, _copier(returned.objects, watch))
+                    self._link(tracer, placeholders)
 
-    def _link(self, tracer: Tracer, placeholders: list[Tensor], outputs: list[Tensor], backend: Any) -> None:
-        """Decide where each input comes from and where each output goes, and compile what lies between."""
+    def _link(self, tracer: Tracer, placeholders: list[Tensor]) -> None:
+        """Decide where each input comes from and where each output goes."""
         inputs = {buffer: placeholder for buffer, (placeholder, _) in tracer.inputs.items()}
         first = {id(x): i for i, x in reversed(list(enumerate(placeholders)))}
         #: The positions of the arguments' distinct tensors, if some are given twice.
         self._distinct = None if len(first) == len(placeholders) else sorted(first.values())
-        self._closed = [real for _, real in tracer.inputs.values() if real is not None]
-        self._closed_were = list(map(form_of, self._closed))
-        self._written = [i for i, (buffer, x) in enumerate(inputs.items()) if tracer.buffer_of(x) is not buffer]
-        if any(i < len(first) for i in self._written):
-            warn(
-                "tdfunc.jit: the function writes into a tensor of its arguments. That happens to a copy, and the "
-                "argument stays as it was. Return the new value, and write into a clone() to silence this."
-            )
-        self._written_back = [i for i in self._written if i >= len(first)]
-        all_inputs = list(inputs.values())
-        passed = {id(x): i for i, x in enumerate(all_inputs) if i not in self._written}
-        computed = {id(x): x for x in outputs if id(x) not in passed}
+        self._closed = ClosedOver([real for _, real in tracer.inputs.values() if real is not None])
+        written = [i for i, (buffer, x) in enumerate(inputs.items()) if tracer.buffer_of(x) is not buffer]
+        if any(not x.is_leaf for x in inputs.values()):
+            raise CannotTrace(_WRITES_WITH_GRADIENT)
+        passed = {id(x): i for i, x in enumerate(inputs.values())}
+        computed = {id(x): x for x in self.outputs if id(x) not in passed}
         places = passed | {key: len(inputs) + i for i, key in enumerate(computed)}
         #: For each tensor of the result, its position among the inputs followed by the computed outputs.
-        self._places = None if len(computed) == len(outputs) else [places[id(x)] for x in outputs]
-        results = [*computed.values(), *[all_inputs[i].detach() for i in self._written_back]]
-        self._function = Differentiable(tracer, [], dict(inputs), results, backend)
+        self._places = None if len(computed) == len(self.outputs) else [places[id(x)] for x in self.outputs]
+        self.function = Differentiable(tracer, [], dict(inputs), list(computed.values()), written)
         self._guard: Callable[..., bool] | None = None
 
-    def closed_over_tensors_fit(self) -> bool:
-        """Whether they still have their shapes and types, which `module.double()` changes in place."""
-        return not self._closed or list(map(form_of, self._closed)) == self._closed_were
+    def is_current(self) -> bool:
+        """Whether all that the function read, apart from its arguments, is as it was."""
+        return self.watch.is_current() and self._closed.still_fit()
 
     def call_if_ready(self, tensors: list[Tensor], tables: Sequence[Table]) -> Any:
         """The quickest way to call, if the tensors are like those of an earlier call, or else `NotImplemented`."""
-        inputs = tensors + self._closed
-        if self._guard is None or not self._guard(*inputs):
+        inputs = tensors + self._closed.tensors
+        if self._guard is None or not self._guard(*inputs) or not self.watch.is_current():
             return NotImplemented
-        outputs = self._function.program(inputs)
-        return self._rebuild(iter(self._placed(inputs, outputs)), tables)
+        outputs = self.function.program(inputs) if self.function.is_direct else self.function(inputs)
+        return self.rebuild(iter(self._placed(inputs, outputs)), tables)
+
+    def __call__(self, tensors: list[Tensor], tables: Sequence[Table]) -> Any:
+        """The result for arguments with these tensors and tables. With hidden states, a pair of it and their values.
+
+        Raises:
+            CannotTrace: Before anything has run, if the graph is not right for how these tensors lie in memory.
+        """
+        inputs = (tensors if self._distinct is None else [tensors[i] for i in self._distinct]) + self._closed.tensors
+        function = self.function
+        if function.written and any_overlap(inputs, function.written):
+            raise CannotTrace("it writes into a tensor that shares its memory with another that it uses. Pass clones")
+        outputs = function(inputs)
+        if function.is_tracked:
+            warn_if_history_grows(inputs, outputs)
+        elif not (self._distinct or function.written):
+            if not function.is_direct or all(as_input(x, None) is x for x in inputs):
+                self._guard = _torch.tensor_guard(inputs)
+        return self.rebuild(iter(self._placed(inputs, outputs)), tables)
 
     def _placed(self, inputs: list[Tensor], outputs: Sequence[Tensor]) -> Sequence[Tensor]:
         return outputs if self._places is None else list(map([*inputs, *outputs].__getitem__, self._places))
 
-    def __call__(self, tensors: list[Tensor], tables: Sequence[Table]) -> Any:
-        """The result for arguments with these tensors and tables. With hidden states, a pair of it and their values."""
-        inputs = (tensors if self._distinct is None else [tensors[i] for i in self._distinct]) + self._closed
-        outputs = self._run_and_write_back(inputs) if self._written else self._function(inputs)
-        if self._function.is_tracked:
-            warn_if_history_grows(inputs, outputs)
-        elif not (self._guard or self._distinct or self._written) and all(as_input(x) is x for x in inputs):
-            self._guard = _torch.tensor_guard(inputs)
-        return self._rebuild(iter(self._placed(inputs, outputs)), tables)
 
-    def _run_and_write_back(self, inputs: list[Tensor]) -> Sequence[Tensor]:
-        for i in self._written:
-            if any(j != i and _overlap(inputs[i], other) for j, other in enumerate(inputs)):
-                raise RuntimeError(
-                    "tdfunc.jit: the function writes into a tensor that shares its memory with another that it uses, "
-                    "and a graph takes them for separate ones. Write into a clone(), or pass clones."
-                )
-        outputs = self._function([x.clone() if i in self._written_back else x for i, x in enumerate(inputs)])
-        count = len(outputs) - len(self._written_back)
-        with torch.no_grad():
-            for i, value in zip(self._written_back, outputs[count:], strict=True):
-                inputs[i].copy_(value)
-        return outputs[:count]
+def _call(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    try:
+        return fn(*args, **kwargs)
+    except RuntimeError as error:
+        if "leaf Variable that requires grad" in str(error):  # a placeholder is a leaf, and its tensor may be none
+            raise CannotTrace(_WRITES_WITH_GRADIENT) from None
+        raise
 
 
-def _overlap(a: Tensor, b: Tensor) -> bool:
-    """Whether the stretches of memory that two tensors span have a byte in common."""
+def _roots(fn: Callable[..., Any], call: Call) -> list[tuple[str, object]]:
+    """What the traced code starts from, by name: the function, and the objects and classes among its arguments."""
+    roots: list[tuple[str, object]] = [(name_of(fn), fn)]
+    for name, value in call.by_name(fn).items():
+        flat = Flat(value)
+        roots += [(name, each) for each in (*flat.objects, *_classes_among(flat.key))]
+    return roots
 
-    def end(x: Tensor) -> int:
-        return x.data_ptr() + x.itemsize * (
-            1 + sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))
-        )
 
-    return _torch.is_alias(a, b) and a.data_ptr() < end(b) and b.data_ptr() < end(a)
+def _classes_among(key: object) -> list[type]:
+    if isinstance(key, (list, tuple)):
+        return [kind for part in key for kind in _classes_among(part)]
+    return [key] if isinstance(key, type) else []
 
 
 def _placeholders(tracer: Tracer, tensors: list[Tensor]) -> list[Tensor]:
@@ -135,9 +170,42 @@ def _placeholders(tracer: Tracer, tensors: list[Tensor]) -> list[Tensor]:
     for x in tensors:
         if id(x) not in made:
             tracer.check_plain(x)
-            made[id(x)] = tracer.root.placeholder(x, Kind(tracked=frozenset([0] if x.requires_grad else [])))
+            made[id(x)] = input_placeholder(tracer.root, x)
             tracer.note_input(made[id(x)])
     return [made[id(x)] for x in tensors]
+
+
+class _Arguments:
+    """The stand-ins for the arguments. A change to one of them would not reach the caller's."""
+
+    def __init__(self, value: Any, placeholders: list[Tensor]) -> None:
+        self._placeholders = placeholders
+        self._records: list[object] = []
+        map_structure(lambda leaf: self._records.append(leaf) if is_open_dataclass(leaf) else None, value)
+        self._forms, self._fields = self._present_forms(), [Flat(record) for record in self._records]
+
+    def _present_forms(self) -> list[object]:
+        return [(form_of(x), x.stride()) for x in self._placeholders if x.is_leaf]
+
+    def require_unchanged(self) -> None:
+        if all(x.is_leaf for x in self._placeholders) and self._present_forms() != self._forms:
+            raise CannotTrace("it changes the shape or requires_grad of an argument in place. Call detach() first")
+        for before in self._fields:
+            after = Flat(before.value)
+            if (before.key, list(map(id, before.tensors))) != (after.key, list(map(id, after.tensors))):
+                kind = type(before.value).__name__
+                raise CannotTrace(f"it changes a field of the {kind} that it is given. Return a new one")
+
+
+def _copier(objects: list[object], watch: Watch) -> Callable[[Any], Any]:
+    """Makes a static part of the result again. What the function built, a caller may change, so each gets its own."""
+    made = {
+        id(value): {id(part): part for part in search(value, skip=lambda _: False) if watch.has_met(part)}
+        for value in objects
+        if isinstance(value, (np.ndarray, set, bytearray)) or attributes_of(value)
+        if not watch.has_met(value)
+    }
+    return lambda value: copy.deepcopy(value, made[id(value)].copy()) if id(value) in made else value
 
 
 def _check_results(tracer: Tracer, returned: Flat, outputs: list[Tensor]) -> None:

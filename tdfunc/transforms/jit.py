@@ -1,20 +1,26 @@
 """`jit` itself: finding the trace that fits a call, or making one."""
 
 import collections
-import inspect
+import dataclasses
+import functools
+import sys
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple, ParamSpec, TypeVar, overload
+from types import MethodType
+from typing import Any, NamedTuple, ParamSpec, SupportsIndex, TypeVar, overload
 
 import torch
 
 from tdfunc import _torch
+from tdfunc.backends import choice
+from tdfunc.core.contents import Opaque
 from tdfunc.errors import warn
 from tdfunc.tracing import context
 from tdfunc.tracing.flattening import Flat, form_of
-from tdfunc.tracing.python_state import Watch
+from tdfunc.tracing.layouts import strides_of
+from tdfunc.tracing.python_state import ChangesState, Watch
 from tdfunc.tracing.refusals import CannotTrace, without_tracer_frames
-from tdfunc.tracing.trace import Trace
+from tdfunc.tracing.trace import Call, Trace, name_of
 from tdfunc.tree.pytrees import named_after, protected
 
 P = ParamSpec("P")
@@ -26,116 +32,230 @@ MAX_SIGNATURES, MAX_TRACES_EACH = 64, 4
 MANY_TRACES = 8
 
 
-class _Entry(NamedTuple):
+class _Local(threading.local):
+    #: Whether jitted functions run as plain Python, as they do inside `debug.eager`.
+    is_off = False
+
+
+this_thread = _Local()
+
+
+class _Untraceable(NamedTuple):
+    """Stands where a trace could not be made, for as long as the state that led to that stays as it is."""
+
     watch: Watch
-    #: `None` if the function cannot be traced, and runs as it is.
-    trace: Trace | None
 
     def is_current(self) -> bool:
-        return self.watch.first_change() is None and (self.trace is None or self.trace.closed_over_tensors_fit())
+        return self.watch.is_current()
 
 
-class _Cache:
-    """The traces of one function."""
+@dataclasses.dataclass
+class _Signature:
+    """What is known about the calls with one signature."""
 
-    def __init__(self, fn: Callable[..., Any], compile: bool) -> None:
-        self.fn, self.compile, self.name = fn, compile, getattr(fn, "__name__", type(fn).__name__)
-        self.entries: dict[object, list[_Entry]] = {}
-        self._last: tuple[list[object], _Entry] = [], _Entry(Watch(), None)
+    traces: list[Trace | _Untraceable] = dataclasses.field(default_factory=list)
+    #: How many traces in a row have changed state. One may have filled a cache. After two, no more are made.
+    changes: int = 0
+
+    def current_trace(self) -> Trace | _Untraceable | None:
+        return next((trace for trace in self.traces if trace.is_current()), None)
+
+    def add(self, trace: Trace | _Untraceable) -> None:
+        self.traces = [trace, *self.traces][:MAX_TRACES_EACH]
+
+
+class Traces(Opaque):
+    """The traces of one function.
+
+    Attributes:
+        causes: For each trace so far, why it was made.
+    """
+
+    def __init__(self, fn: Callable[..., Any], backend: choice.NamedBackend) -> None:
+        self.fn, self.backend, self._name = fn, backend, name_of(fn)
+        self.causes: list[str] = []
+        self._signatures: dict[object, _Signature] = {}
+        self._last: tuple[list[object], Trace | None] = [], None
         self._lock = threading.RLock()
-        self._causes = collections.Counter[str]()
-        self._last_arguments: dict[str, list[object]] = {}
+        self._counts = collections.Counter[str]()
+        self._last_arguments: dict[str, list[object]] | None = None
+        self._reasons_given: set[str] = set()
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         hidden = context.hidden_values() if context.current.hidden else []
-        signature = Flat((args, kwargs, hidden))
-        static, tensors = signature.key, signature.tensors
+        flat = Flat((args, kwargs, hidden) if kwargs or hidden else args)
+        static, tensors = flat.key, flat.tensors
         if len(set(map(id, tensors))) != len(tensors):  # which tensors are the same one is static too
             static.append(tuple(map(list(map(id, tensors)).index, map(id, tensors))))
-        static.append(_torch.global_modes())
+        static += len(kwargs), len(hidden), _torch.global_modes()
         for setting in context.SETTINGS:
             static.append(setting())
 
-        last_static, entry = self._last
-        result = NotImplemented
-        if static == last_static and entry.trace is not None and entry.watch.first_change() is None:
-            result = entry.trace.call_if_ready(tensors, signature.tables)
-        if result is NotImplemented:
-            key = (*static, *map(form_of, tensors))
-            found = next(filter(_Entry.is_current, self.entries.get(key, ())), None)
-            entry = found or self._add_entry(key, signature, (args, kwargs, hidden))
-            self._last = static, entry
-            if entry.trace is None:
-                return self.fn(*protected(args), **protected(kwargs))
-            result = entry.trace(tensors, signature.tables)
+        last_static, trace = self._last
+        result = trace.call_if_ready(tensors, flat.tables) if trace and static == last_static else NotImplemented
+        if (
+            result is NotImplemented
+            and (result := self._find_and_call(flat, Call(args, kwargs, hidden))) is NotImplemented
+        ):
+            return self.fn(*protected(args), **protected(kwargs))
         if hidden:
             result, hidden = result
             context.set_hidden_values(hidden)
         return result
 
-    def _add_entry(self, key: object, signature: Flat, call: Any) -> _Entry:
-        with self._lock:
-            earlier = self.entries.get(key, [])
-            if (entry := next(filter(_Entry.is_current, earlier), None)) is not None:  # another thread was first
-                return entry
-            self._count_cause(earlier, *call[:2])
-            watch = Watch()
-            watch.add(self.fn, self.name)
-            for value in signature.objects:
-                watch.add(value, type(value).__name__)
-            for kind in _classes_among(signature.key):  # for the methods of tensorclasses and the like
-                watch.add(kind, kind.__name__)
-            try:
-                entry = _Entry(watch, Trace(self.fn, call, signature, watch, self.compile))
-            except CannotTrace as reason:
-                warn(f"tdfunc.jit: {self.name} runs as plain Python, since {reason}.")
-                entry = _Entry(watch, None)
-            self.entries[key] = [entry, *earlier][:MAX_TRACES_EACH]
-            if len(self.entries) > MAX_SIGNATURES:
-                del self.entries[next(iter(self.entries))]
-            return entry
+    def _find_and_call(self, flat: Flat, call: Call) -> Any:
+        """The result of the trace for this call, or `NotImplemented` if the function must run as it is."""
+        key = (*flat.key, *map(form_of, flat.tensors), *map(strides_of, flat.tensors))
+        signature = self._signatures.get(key)
+        trace = (signature and signature.current_trace()) or self._new_trace(key, call)
+        if not isinstance(trace, Trace):
+            return NotImplemented
+        if trace.watch.change is None:
+            self._last = flat.key, trace
+        try:
+            return trace(flat.tensors, flat.tables)
+        except CannotTrace as reason:
+            trace.watch.undo()
+            self._say_why(reason)
+            return NotImplemented
 
-    def _count_cause(self, earlier: list[_Entry], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _new_trace(self, key: object, call: Call) -> Trace | _Untraceable | None:
+        with self._lock:
+            signature = self._signatures.setdefault(key, _Signature())
+            if len(self._signatures) > MAX_SIGNATURES:
+                del self._signatures[next(iter(self._signatures))]
+            if (found := signature.current_trace()) is not None or signature.changes > 1:  # another thread was first
+                return found
+            self._note_cause(signature, call)
+            watch = Watch()
+            try:
+                trace = Trace(self.fn, call, watch, self.backend.decompositions())
+            except ChangesState as change:
+                signature.changes += 1
+                if signature.changes > 1 or not change.may_settle:
+                    self._say_why(change)
+                return None
+            except CannotTrace as reason:
+                self._say_why(reason)
+                signature.add(_Untraceable(watch))
+                return None
+            signature.changes = 0 if watch.change is None else signature.changes + 1
+            if signature.changes > 1:
+                self._say_why(watch.change)
+            trace.function.build((choice.BACKENDS["replay"] if signature.changes > 1 else self.backend).build)
+            if watch.change is None:
+                signature.add(trace)
+            return trace
+
+    def _say_why(self, reason: object) -> None:
+        if str(reason) not in self._reasons_given:
+            warn(f"tdfunc.jit: {self._name} runs as plain Python, since {reason}.")
+            self._reasons_given.add(str(reason))
+
+    def _note_cause(self, signature: _Signature, call: Call) -> None:
         """Find out what differs from the last trace, and warn if that keeps happening."""
-        arguments = {name: _key_of(value) for name, value in _by_name(self.fn, args, kwargs).items()}
-        causes = [
-            f"the argument {name}" for name, key in arguments.items() if self._last_arguments.get(name, key) != key
-        ]
-        if earlier:
-            causes = [earlier[0].watch.first_change() or "a tensor that it closes over"]
-        self._last_arguments = arguments
-        self._causes.update(causes)
-        for cause in causes:
-            if self._causes[cause] == MANY_TRACES:
+        arguments = {name: _key_of(value) for name, value in call.by_name(self.fn).items()}
+        last, self._last_arguments = self._last_arguments, arguments
+        if last is None or signature.changes:
+            self.causes.append("the first call" if last is None else "the last trace changed Python state")
+            return
+        if signature.traces:
+            culprits = [signature.traces[0].watch.first_change() or "a tensor that it closes over"]
+        else:
+            culprits = [f"the argument {name}" for name in arguments | last if arguments.get(name) != last.get(name)]
+        self.causes.append(f"{' and '.join(culprits) or _OTHER_CAUSES} changed")
+        self._counts.update(culprits)
+        for culprit in culprits:
+            if self._counts[culprit] == MANY_TRACES:
                 warn(
-                    f"tdfunc.jit: {self.name} has been traced {MANY_TRACES} times because {cause} keeps changing. "
+                    f"tdfunc.jit: {self._name} has been traced {MANY_TRACES} times because {culprit} keeps changing. "
                     "Pass what changes as a tensor argument, and keep its shape and dtype the same."
                 )
 
 
-def _classes_among(key: object) -> list[type]:
-    if isinstance(key, (list, tuple)):
-        return [kind for part in key for kind in _classes_among(part)]
-    return [key] if isinstance(key, type) else []
+_OTHER_CAUSES = "grad mode, autocast, another setting, or which of its tensors are the same one"
 
 
 def _key_of(value: object) -> list[object]:
-    signature = Flat(value)
-    return [*signature.key, *map(form_of, signature.tensors)]
+    flat = Flat(value)
+    return [*flat.key, *map(form_of, flat.tensors), *map(strides_of, flat.tensors)]
 
 
-def _by_name(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    try:
-        return dict(inspect.signature(fn).bind(*args, **kwargs).arguments)
-    except (TypeError, ValueError):  # it has no signature, or the call itself will say what is wrong
-        return {str(i): value for i, value in enumerate(args)} | kwargs
+class _LeftBehind(list[Any]):
+    """A list that is empty after it has been pickled."""
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        return list, ()
+
+
+class Jitted:
+    """What `jit` returns. It binds, copies and pickles as its function does, and leaves its traces behind."""
+
+    __wrapped__: Callable[..., Any]
+    __qualname__: str
+
+    def __init__(self, fn: Callable[..., Any], options: dict[str, Any], backend: choice.NamedBackend) -> None:
+        self._options, self.traces = options, Traces(fn, backend)
+        named_after(fn, self)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        fn = self.__wrapped__
+        if torch.compiler.is_compiling() or context.current.tracer is not None or _torch.is_intercepted():
+            return fn(*protected(args), **protected(kwargs))
+        if this_thread.is_off or fn is not self.traces.fn:  # `nn.call` points a copy at other tensors, for one call
+            return fn(*protected(args), **protected(kwargs))
+        try:
+            return self.traces.call(args, kwargs)
+        except Exception as error:
+            error.__traceback__ = without_tracer_frames(error.__traceback__)
+            raise
+
+    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Any]:
+        return self if instance is None else MethodType(self, instance)
+
+    def __repr__(self) -> str:
+        return f"tdfunc.jit({name_of(self.__wrapped__)})"
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        path = getattr(self, "__qualname__", "").split(".")
+        if functools.reduce(lambda x, name: getattr(x, name, None), path, sys.modules.get(self.__module__)) is not self:
+            return functools.partial(jit, **self._options), (self.__wrapped__,)
+        return (self._unpickle, ()) if int(protocol) >= 4 else self.__qualname__
+
+    @functools.cached_property
+    def _unpickle(self) -> Callable[[], Callable[..., Any]]:
+        """Stands in for a decorated function, whose name is taken. pickle stores its name, and cloudpickle its code."""
+        itself, fn, options = _LeftBehind([self]), self.__wrapped__, self._options
+
+        def unpickle() -> Callable[..., Any]:
+            return itself[0] if itself else jit(fn, **options)
+
+        unpickle.__module__, unpickle.__qualname__ = self.__module__, f"{self.__qualname__}._unpickle"
+        return unpickle
+
+
+def backend_for(compile: bool, backend: str | None) -> choice.NamedBackend:
+    """The back end that these arguments of `jit` ask for."""
+    if backend is None:
+        return (
+            choice.NamedBackend(choice.compiled, choice.BACKENDS["native"].decompositions)
+            if compile
+            else choice.BACKENDS["replay"]
+        )
+    if backend not in choice.BACKENDS:
+        raise ValueError(f"backend is one of {list(choice.BACKENDS)} or None, not {backend!r}.")
+    if not compile:
+        raise ValueError(f"compile=False replays the graph, so it cannot go with backend={backend!r}. Leave one out.")
+    return choice.BACKENDS[backend]
 
 
 @overload
-def jit(fn: Callable[P, R], *, compile: bool = True) -> Callable[P, R]: ...
+def jit(fn: Callable[P, R], *, compile: bool = True, backend: str | None = None) -> Callable[P, R]: ...
 @overload
-def jit(*, compile: bool = True) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
-def jit(fn: Callable[..., Any] | None = None, *, compile: bool = True) -> Callable[..., Any]:
+def jit(*, compile: bool = True, backend: str | None = None) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
+def jit(
+    fn: Callable[..., Any] | None = None, *, compile: bool = True, backend: str | None = None
+) -> Callable[..., Any]:
     """Trace `fn` once for each signature, and compile it, loops and branches included.
 
     >>> @tdfunc.jit
@@ -144,31 +264,24 @@ def jit(fn: Callable[..., Any] | None = None, *, compile: bool = True) -> Callab
     >>> returns(torch.tensor([1.0, 0.0, 4.0]))
     tensor([2., 2., 4.])
 
-    Tensors are traced, whether they are passed or closed over. Everything else is static: another structure, shape,
-    dtype or Python value means another trace. Under `vmap`, `grad`, another `jit` or `torch.compile`, `fn` runs inline.
+    Each call gives what `fn` would. Tensors are traced, whether they are passed or closed over. Everything else is
+    static: another structure, shape, dtype or Python value means another trace. A function that changes Python state
+    runs as it is, with a warning. Under `vmap`, `grad`, another `jit` or `torch.compile`, `fn` runs inline.
 
     Args:
         fn: Takes and returns any pytrees. Without it, `jit` returns a decorator.
         compile: With `False`, replay the traced graph with torch's own kernels, which needs no compiler.
+        backend: `"native"` is tdfunc's compiler for the CPU, and `"inductor"` is torch's. By default, the device of the
+            tensors decides.
 
     Returns:
-        A function with the arguments and results of `fn`. `.backward()` passes through it, and threads may share it.
+        A function with the arguments and results of `fn`. `.backward()` passes through it, threads may share it, and it
+        can be copied and pickled if `fn` can.
     """
     if fn is None:
-        return lambda fn: jit(fn, compile=compile)
+        return functools.partial(jit, compile=compile, backend=backend)
     if not callable(fn):
         raise TypeError(f"jit takes a function or a module, not a {type(fn).__name__}. Pass options by keyword.")
     if torch.compiler.is_compiling():
         return fn
-    cache = _Cache(fn, compile)
-
-    def jitted(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or context.current.tracer is not None or _torch.is_intercepted():
-            return fn(*protected(args), **protected(kwargs))
-        try:
-            return cache.call(args, kwargs)
-        except Exception as error:
-            error.__traceback__ = without_tracer_frames(error.__traceback__)
-            raise
-
-    return named_after(fn, jitted)
+    return Jitted(fn, {"compile": compile, "backend": backend}, backend_for(compile, backend))

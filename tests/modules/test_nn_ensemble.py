@@ -185,7 +185,7 @@ def test_ensemble_module_draws_trainable_parameters_anew():
         assert not torch.equal(*stack[key])
     assert_close(stack["0.0.weight"], net[0][0].weight.expand(2, 5, 4))
     assert_close(net.state_dict(), before, rtol=0, atol=0)
-    with pytest.warns(UserWarning, match="module.w"):
+    with pytest.raises(ValueError, match="module.w"):
         EnsembleModule(TensorDictModule(Net(None, w=nn.Parameter(torch.randn(5))), ["x"], ["y"]), 2)
 
 
