@@ -19,7 +19,7 @@ from tdfunc.leaves.column import Column
 from tdfunc.leaves.constant import Constant, UnbatchedTensor
 from tdfunc.leaves.entry import Leaf, is_python_value
 from tdfunc.leaves.ragged import Ragged
-from tdfunc.mutable.constructors import Sizing
+from tdfunc.mutable.facade import Sizing
 from tdfunc.mutable.tensordict import TensorDict
 from tdfunc.records.tensorclass import TensorClass, tensorclass
 from tdfunc.transforms import batching

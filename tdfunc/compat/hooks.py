@@ -14,9 +14,8 @@ from tdfunc.core.traverse import entries_of, walk, with_entries
 from tdfunc.familiar import LazyStackedTensorDict
 from tdfunc.keys import NestedKey
 from tdfunc.leaves.ragged import Ragged
-from tdfunc.mutable.apply import Applying
-from tdfunc.mutable.base import Mutable
-from tdfunc.mutable.reshaping import Reshaping
+from tdfunc.mutable.blocks import Blocks
+from tdfunc.mutable.facade import Mutable
 from tdfunc.mutable.tensordict import TensorDict
 from tdfunc.nn.composite import draw, statistic
 from tdfunc.nn.routed import suffixed
@@ -48,6 +47,9 @@ def _as_asked(
     return torch.nn.utils.rnn.pad_sequence(entry.tolist(), True, padding_value, padding_side)
 
 
+_apply = Mutable.apply
+
+
 class _TreeHooks:
     def get(self: Any, key: NestedKey, default: object = None, **options: Any) -> Any:
         """`get` with tensordict's options for ragged rows, which raises if its default is `NO_DEFAULT`."""
@@ -73,11 +75,11 @@ class _TreeHooks:
     ) -> Any:
         return self.set(key, value, inplace=inplace)
 
-    @functools.wraps(Applying.apply)
+    @functools.wraps(_apply)
     def apply(self: Any, *args: Any, named: bool = False, nested_keys: bool = False, **options: Any) -> Any:
         if named:
             return self.named_apply(*args, nested_keys=nested_keys, **options)
-        return Applying.apply(self, *args, **options)
+        return _apply(self, *args, **options)
 
     def _fast_apply(self: Any, *args: Any, filter_empty: bool | None = False, **options: Any) -> Any:
         """`apply`, where `device=None` clears the device and a result with no leaves may be `None`."""
@@ -91,7 +93,7 @@ class _TreeHooks:
     def contiguous(self: Any, *, canonical: bool = False, inplace: bool = False) -> Any:
         """With `canonical`, even dims of size 1 get the strides of a new tensor, as some recurrent kernels require."""
         if not canonical:
-            return Reshaping.contiguous(self, inplace=inplace)
+            return Blocks.contiguous(self, inplace=inplace)
         result = self.apply(lambda x: x.contiguous().view(-1).view(x.shape), filter_empty=False)
         return self.update(result) if inplace else result
 

@@ -22,7 +22,7 @@ from tdfunc.familiar import default_is_leaf, make_tensordict
 from tdfunc.keys import NestedKey, Path, as_path, unravel_key
 from tdfunc.leaves.column import Column
 from tdfunc.leaves.constant import Constant, same_value
-from tdfunc.mutable.base import Mutable
+from tdfunc.mutable.facade import Mutable
 from tdfunc.mutable.tensordict import TensorDict
 from tdfunc.nn.distributions import PositiveScale
 from tdfunc.nn.probabilistic import drawing_from

@@ -145,6 +145,35 @@ def rebatch(node: N, batch: Shape) -> N:
     return node._like(data, batch, fit_names(node._names, node._batch, batch))
 
 
+def auto_sized(node: N, batch_dims: int | None) -> N:
+    """Each node with the longest batch size that its own leaves allow."""
+    sized = rebatch(
+        node, (longest_batch(node) if leaf_shapes(node) else node._batch or longest_batch(node))[:batch_dims]
+    )
+    for key, value in sized._data.items():
+        if isinstance(value, Node) and leaf_shapes(value):
+            sized._data[key] = auto_sized(value, batch_dims)
+    return sized
+
+
+def resized_for(kept: N, source: Node) -> N:
+    """`kept`, in which each node whose batch size does not lead that of its counterpart in `source` takes that one."""
+    if kept._batch[: len(source._batch)] != source._batch:
+        kept = rebatch(kept, source._batch)
+    for key, child in source._data.items():
+        if isinstance(child, Node) and isinstance(kept._data.get(key), Node):
+            kept._data[key] = resized_for(kept._data[key], child)
+    return kept
+
+
+def differs_in_batch_size(tree: Node, source: Node) -> bool:
+    """Whether two trees, or any two children under the same key, have different batch sizes."""
+    children = [(tree._data.get(key), child) for key, child in source._data.items() if isinstance(child, Node)]
+    return tree._batch != source._batch or any(
+        [isinstance(a, Node) and differs_in_batch_size(a, b) for a, b in children]
+    )
+
+
 def _rebatch_child(child: Node, batch: Shape) -> Any:
     """A list whose tensors do not fit the new batch size becomes a column, if it has an item for each row."""
     try:

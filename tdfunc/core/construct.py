@@ -98,7 +98,7 @@ def _pinned_entry(entry: Any, pinned: Any) -> Any:
     return entry._map(lambda x: x.pin_memory())
 
 
-# Checking input: turns what a user gives into entries that fit a node, or raises.
+# From a user's values to entries.
 
 
 def fill(node: N, source: Mapping[Any, Any], depth: int = 1) -> N:
@@ -336,6 +336,17 @@ def _may_have_rows(field: Any, parent: Node) -> bool:
     if isinstance(field, (list, range)):
         return (len(field),) == parent._batch[:1]
     return isinstance(field, (Tensor, np.ndarray, Entry)) or is_record(field)
+
+
+def as_entries(value: object) -> Any:
+    """`value` with its records, structured arrays and tuples turned into dicts, at any depth."""
+    if isinstance(value, np.ndarray) and value.dtype.names:
+        return {name: as_entries(value[name].copy()) for name in value.dtype.names}
+    if isinstance(value, tuple) and not is_record(value):
+        value = by_position(value)
+    if not isinstance(value, Node) and (isinstance(value, Mapping) or is_record(value)):
+        return {key: as_entries(part) for key, part in fields_of(value).items()}
+    return value
 
 
 def require_tree(value: Any, verb: str) -> None:

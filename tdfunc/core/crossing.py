@@ -1,17 +1,20 @@
 """Crossing between frozen and mutable trees. Tensors are copied on the way, so that no write reaches a frozen tree."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tdfunc.core.contents import data_in, fields_of, is_record
+from tdfunc.core.contents import data_in, fields_of, is_plain_tensor, is_record
 from tdfunc.core.node import Node
 from tdfunc.core.packed import is_packed, unpack_for_writing
 from tdfunc.keys import Path
 from tdfunc.leaves.entry import Entry
 from tdfunc.leaves.segments import is_untracked
+
+#: Each copies a tensor without reading it if it can, or else gives `None`. `storage` adds the one for mapped files.
+LAZY_COPIERS: list[Callable[[Tensor], Tensor | None]] = []
 
 
 class Copier:
@@ -36,9 +39,7 @@ class Copier:
 
 def _is_only_memory(x: Any) -> bool:
     """Whether there is nothing more to a tensor than the elements that it views."""
-    if torch.compiler.is_compiling() or not isinstance(x, Tensor) or not is_untracked(x):
-        return False
-    return x.layout == torch.strided and not (x.is_nested or x.is_meta or x.is_conj() or x.is_neg())
+    return is_untracked(x) and is_plain_tensor(x) and not (x.is_meta or x.is_conj() or x.is_neg())
 
 
 def _identity(x: Any) -> object:
@@ -47,8 +48,10 @@ def _identity(x: Any) -> object:
 
 
 def _copy_of(x: Any) -> Any:
-    region = getattr(x.untyped_storage(), "tdfunc_region", None) if _is_only_memory(x) else None
-    return x.clone() if region is None else region.copy_of(x)
+    for copy_lazily in LAZY_COPIERS if _is_only_memory(x) else ():
+        if (copy := copy_lazily(x)) is not None:
+            return copy
+    return x.clone()
 
 
 def as_plain(tree: Node, plain: type[Node], copy: bool = False) -> Any:

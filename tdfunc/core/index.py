@@ -42,7 +42,7 @@ def as_bits(fn: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
     return moved
 
 
-# Indices: from any form that torch takes to an operation on batch dims alone.
+# Reading rows.
 
 ITERATION = (
     "Iteration goes over rows; for keys, use keys() or items(). A DataLoader with batch_size=None iterates for keys "

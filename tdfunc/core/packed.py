@@ -15,8 +15,6 @@ from tdfunc.core.node import Buffered, N, Node
 from tdfunc.core.traverse import walk
 from tdfunc.typing import Names, Shape
 
-# The packed form of a node: one buffer for each dtype and device, read through views.
-
 _trace: contextvars.ContextVar[object] = contextvars.ContextVar("trace", default=None)
 
 

@@ -146,7 +146,7 @@ def _led_like(node: Node, source: Node, blank: Any) -> Any:
     return move(blank, lambda x: x[(0,) * n].expand(node._batch + x.shape[n:]), source._batch, node._batch)
 
 
-# Walks that pair several trees by key: `map`, and pointwise operations that broadcast.
+# The walks.
 
 #: Makes the result for operands among which are constants, columns or ragged rows, or returns `NotImplemented`.
 Special = Callable[[Sequence[Any], Shape], Any]

@@ -62,6 +62,11 @@ def numeric_leaves(node: Node) -> dict[Path, Any]:
     return found
 
 
+def is_hollow(entry: object) -> bool:
+    """Whether an entry is a child with no leaf at any depth."""
+    return isinstance(entry, Node) and not walk(entry)
+
+
 def divide(node: N, chosen: Callable[[Path, Any], Any], prefix: Path = ()) -> tuple[N, N]:
     """The entries that are `chosen`, and the others. A child that loses all its keys goes; an empty one is in both."""
     sides: tuple[dict[str, Any], dict[str, Any]] = ({}, {})

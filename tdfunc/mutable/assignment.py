@@ -1,25 +1,38 @@
-"""The methods that set entries and rows."""
+"""Assignment: setting, removing and renaming entries, writing rows, and changing what describes the batch."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import EllipsisType
 from typing import TYPE_CHECKING, Any, Self, TypeAlias, cast
 
+import torch
 from torch import Tensor
 
-from tdfunc.core.batch import rebatch
+from tdfunc.core.batch import (
+    as_batch,
+    as_device,
+    as_names,
+    auto_sized,
+    differs_in_batch_size,
+    rebatch,
+    relabel_,
+    resized_for,
+    stated_batch,
+)
 from tdfunc.core.crossing import crossed
 from tdfunc.core.edit import Edit, find, lookup
-from tdfunc.core.node import N, Node
+from tdfunc.core.node import Node
 from tdfunc.core.rows import as_precise_as
-from tdfunc.core.traverse import walk
+from tdfunc.core.traverse import is_hollow, walk
 from tdfunc.keys import NestedKey, Path, as_path, is_key
 from tdfunc.leaves.constant import UnbatchedTensor
 from tdfunc.leaves.ragged import is_dense
-from tdfunc.mutable.row_writes import write_rows
-from tdfunc.mutable.writable import Writable
+from tdfunc.mutable.locks import Writable
+from tdfunc.mutable.writes import write_rows
 from tdfunc.storage.regions import check_current
 from tdfunc.tree.base import Tree
-from tdfunc.tree.frozen import FrozenTensorDict
-from tdfunc.typing import Index
+from tdfunc.tree.frozen import freeze
+from tdfunc.tree.reading import MISSING
+from tdfunc.typing import BatchSize, Device, DimNames, Index
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
@@ -28,29 +41,12 @@ if TYPE_CHECKING:
 Source: TypeAlias = "Tree | Mapping[Any, object] | DataclassInstance | tuple[object, ...]"
 
 
-def _resized_for(kept: N, source: Node) -> N:
-    """`kept`, in which each node whose batch size does not lead that of its counterpart in `source` takes that one."""
-    if kept._batch[: len(source._batch)] != source._batch:
-        kept = rebatch(kept, source._batch)
-    for key, child in source._data.items():
-        if isinstance(child, Node) and isinstance(kept._data.get(key), Node):
-            kept._data[key] = _resized_for(kept._data[key], child)
-    return kept
-
-
-def _differs_in_batch_size(tree: Node, source: Node) -> bool:
-    children = [(tree._data.get(key), child) for key, child in source._data.items() if isinstance(child, Node)]
-    return tree._batch != source._batch or any(
-        [isinstance(a, Node) and _differs_in_batch_size(a, b) for a, b in children]
-    )
-
-
 def _is_replaced(entry: object, is_leaf: Callable[[type], bool] | None) -> bool:
     return not isinstance(entry, Node) or (is_leaf is not None and is_leaf(type(entry)))
 
 
-class RowMutation(Writable):
-    """Assignment. A method whose name ends in `_` writes into the tensors that are there, and so into their views."""
+class Assignment(Writable):
+    """Children are held by reference, as in a dict. `set_` and its kin write into the tensors that are there."""
 
     def _owns(self, path: Path) -> bool:
         """Whether the tensor at `path` may be written as it is read: it is neither frozen nor a copy of some rows."""
@@ -163,14 +159,14 @@ class RowMutation(Writable):
             return super().update(input_dict_or_td, **entries)
         source = self._as_tree(input_dict_or_td, entries, keys_to_update, inplace)
         source = source.clone() if clone else source
-        update_batch_size = update_batch_size and _differs_in_batch_size(self, source)
+        update_batch_size = update_batch_size and differs_in_batch_size(self, source)
         if inplace and update_batch_size:
             raise TypeError("a write in place cannot change the batch size. Drop inplace or update_batch_size.")
         if update_batch_size or (is_leaf is not None and not inplace):
             whole = [path for path, v in walk(source, branches=True) if _is_replaced(v, is_leaf)]
             kept = self.copy().exclude(*whole)
             if update_batch_size:
-                kept = _resized_for(kept, source)
+                kept = resized_for(kept, source)
             updated = kept.update(source)
             return updated if self._frozen else self._become(updated)
         if not inplace:
@@ -260,7 +256,7 @@ class RowMutation(Writable):
         """
         if keys_to_update is not None:
             given = as_precise_as(input_dict_or_td, self)
-            rows = given if isinstance(given, Tree) else FrozenTensorDict(given)
+            rows = given if isinstance(given, Tree) else freeze(given, copy=False)
             input_dict_or_td = rows.select(*keys_to_update, strict=False)
         return self._write(idx, input_dict_or_td, allocate=False)
 
@@ -287,3 +283,267 @@ class RowMutation(Writable):
             This tree.
         """
         return self.update_(self.select(key)._map(lambda x: x.new_full((), value).expand(x.shape)))
+
+    # Removing and renaming keys.
+
+    def __delitem__(self, key: NestedKey) -> None:
+        self.del_(key)
+
+    def del_(self, key: NestedKey) -> Self:
+        """Remove a key, which must exist.
+
+        Args:
+            key: The key.
+
+        Returns:
+            This tree.
+        """
+        Assignment.pop(self, key)
+        return self
+
+    def pop(self, key: NestedKey, default: object = MISSING) -> Any:
+        """Remove a key.
+
+        Args:
+            key: The key.
+            default: What to return if it is missing. Without one, that raises.
+
+        Returns:
+            Its entry, as `get` gives it.
+        """
+        path = as_path(key)
+        if default is not MISSING and find(self, path) is None:
+            return default
+        entry = lookup(self, path)
+        Edit(self, in_place=True).remove([path])
+        return self._expose(entry)
+
+    def popitem(self) -> tuple[str, Any]:
+        """Remove the top-level key that was added last.
+
+        Returns:
+            The key and its entry.
+        """
+        if not self._data:
+            raise KeyError("popitem: the tree has no keys.")
+        key = list(self._data)[-1]
+        return key, Assignment.pop(self, key)
+
+    def separates(
+        self, *keys: NestedKey, default: object = MISSING, strict: bool = True, filter_empty: bool = True
+    ) -> Self:
+        """Move some entries out of this tree, into a new one.
+
+        Args:
+            keys: Their keys.
+            default: What the new tree has in place of a missing entry.
+            strict: Raise for a missing key, unless there is a `default`. Otherwise the default is `None`.
+            filter_empty: Also remove the children that are left with no leaf.
+
+        Returns:
+            The new tree.
+        """
+        taken = self.select(*keys, strict=strict and default is MISSING)
+        taken.update({key: None if default is MISSING else default for key in keys if key not in self})
+        paths = [as_path(key) for key in keys if key in self]
+        rest = walk(self.exclude(*paths), branches=True) if filter_empty else []
+        Edit(self, in_place=True).remove(paths + [path for path, entry in rest if is_hollow(entry)])
+        return taken
+
+    def split_keys(
+        self, *key_sets: Iterable[NestedKey], inplace: bool = False, strict: bool = True
+    ) -> tuple[Self, ...]:
+        """Divide the entries among several trees.
+
+        Args:
+            key_sets: The keys of each tree.
+            inplace: Remove those entries from this tree, which is then the last of the results.
+            strict: Raise if a key is missing.
+
+        Returns:
+            A tree for each set of keys, and one with the other entries.
+        """
+        *parts, rest = super().split_keys(*key_sets, strict=strict)
+        return (*parts, self._become(rest) if inplace else rest)
+
+    def filter_empty_(self) -> Self:
+        """Remove the children that have no leaf at any depth.
+
+        Returns:
+            This tree.
+        """
+        Edit(self, in_place=True).remove([path for path, entry in walk(self, branches=True) if is_hollow(entry)])
+        return self
+
+    def clear(self) -> Self:
+        """Remove all keys.
+
+        Returns:
+            This tree.
+        """
+        self._check_unlocked()
+        self._data.clear()
+        return self
+
+    def setdefault(self, key: NestedKey, default: object, inplace: bool = False) -> Any:
+        """Set a key unless it exists.
+
+        Args:
+            key: The key.
+            default: Its value if it is missing.
+            inplace: Makes no difference, since an entry that exists is never written.
+
+        Returns:
+            Its entry, as `get` gives it.
+        """
+        if key not in self:
+            self[key] = default  # type: ignore[index]
+        return Tree.get(self, key)
+
+    set_default = setdefault
+
+    def create_nested(self, key: NestedKey) -> Self:
+        """Set `key` to an empty child.
+
+        Args:
+            key: The key.
+
+        Returns:
+            This tree.
+        """
+        return self.set(key, {})
+
+    def rename_key_(self, old_key: NestedKey, new_key: NestedKey, safe: bool = False) -> Self:
+        """Move an entry to another key.
+
+        Args:
+            old_key: Its key, which must exist.
+            new_key: Its new key.
+            safe: Raise if that key exists, rather than replace its entry.
+
+        Returns:
+            This tree.
+        """
+        with Edit(self, in_place=True) as edit:
+            edit.rename(as_path(old_key), as_path(new_key), safe)
+        return self
+
+    def select(self, *keys: NestedKey, inplace: bool = False, strict: bool = True) -> Self:
+        """Keep only some keys.
+
+        Args:
+            keys: The keys, in the order that they will have.
+            inplace: Change this tree, and make no new one.
+            strict: Raise if one is missing.
+
+        Returns:
+            The new tree, or this one.
+        """
+        result = super().select(*keys, strict=strict)
+        return self._become(result) if inplace else result
+
+    def exclude(self, *keys: NestedKey, inplace: bool = False) -> Self:
+        """Leave out some keys.
+
+        Args:
+            keys: The keys. Missing ones are passed over.
+            inplace: Change this tree, and make no new one.
+
+        Returns:
+            The new tree, or this one.
+        """
+        if not inplace:
+            return super().exclude(*keys)
+        Edit(self, in_place=True).remove(self._paths(keys, strict=False))
+        return self
+
+    # The batch size, dim names and device. No leaf changes.
+
+    @property
+    def batch_size(self) -> torch.Size:
+        """The dims that lead the shape of every leaf. Assign any other that does."""
+        return torch.Size(stated_batch(self))
+
+    @batch_size.setter
+    def batch_size(self, batch_size: BatchSize) -> None:
+        self._become(rebatch(self, as_batch(batch_size)))
+
+    def auto_batch_size_(self, batch_dims: int | None = None) -> Self:
+        """Give this tree and each child the longest batch size that fits.
+
+        Args:
+            batch_dims: The most dims that a batch size may have.
+
+        Returns:
+            This tree.
+        """
+        return self._become(auto_sized(self, batch_dims))
+
+    @property
+    def names(self) -> list[str | None]:
+        """A name or `None` for each batch dim. Assign a list, or `None` to drop them."""
+        return super().names
+
+    @names.setter
+    def names(self, names: DimNames | None) -> None:
+        if self._frozen:
+            raise self._frozen_error()
+        relabel_(self, as_names(names, self._batch) or (None,) * len(self._batch), self._device)
+
+    def rename_(self, *names: str | None, **renames: str | None) -> Self:
+        """Name the batch dims in place.
+
+        Args:
+            names: A name or `None` for each dim, or just `None` to drop all names.
+            renames: The new name for each old one.
+
+        Returns:
+            This tree.
+        """
+        self.names = Tree.rename(Tree.empty(self), *names, **renames).names
+        return self
+
+    def refine_names(self, *names: str | EllipsisType | None) -> Self:
+        """Name the unnamed batch dims, in place as in tensordict. A frozen record gives a new one.
+
+        Args:
+            names: A name or `None` for each dim. An ellipsis stands for several dims.
+
+        Returns:
+            This tree.
+        """
+        if self._frozen:
+            return super().refine_names(*names)
+        self.names = Tree.refine_names(Tree.empty(self), *names).names
+        return self
+
+    @property
+    def device(self) -> torch.device | None:
+        """The device given to the constructor or to `to`, to which new entries move. `None` if none was given."""
+        return self._device
+
+    @device.setter
+    def device(self, device: Device | None) -> None:  # Lightning assigns every field of a dataclass, changed or not
+        if as_device(device) != self._device:
+            raise RuntimeError("a tree's device cannot be assigned. Use tree.to(device), or clear_device_().")
+
+    def clear_device_(self) -> Self:
+        """Forget `device`, so that new entries stay where they are.
+
+        Returns:
+            This tree.
+        """
+        if self._frozen:
+            raise self._frozen_error()
+        relabel_(self, None, None)
+        return self
+
+    def auto_device_(self) -> Self:
+        """Set `device` to where the tensors are, or to `None` if they are in several places.
+
+        Returns:
+            This tree.
+        """
+        devices = {leaf.device for _, leaf in walk(self) if isinstance(leaf, Tensor)}
+        relabel_(self.clear_device_(), None, devices.pop() if len(devices) == 1 else None)
+        return self

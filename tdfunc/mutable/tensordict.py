@@ -6,17 +6,17 @@ from typing import Any, Self
 from torch.nn import Module
 
 from tdfunc.core.construct import construct, fields_of
-from tdfunc.core.crossing import Copier, crossed, loose_leaves, shared
+from tdfunc.core.crossing import Copier, crossed, shared
 from tdfunc.core.index import index_node, indexed_batch, normalize
 from tdfunc.core.node import Node
 from tdfunc.core.sequence import as_sequence, sequence_kind
-from tdfunc.core.traverse import from_paths, replace_leaves
+from tdfunc.core.traverse import from_paths
 from tdfunc.keys import NestedKey
 from tdfunc.leaves.entry import unwrap
-from tdfunc.mutable import swapping
+from tdfunc.modules import swapping
 from tdfunc.mutable.assignment import Source
-from tdfunc.mutable.base import Mutable
-from tdfunc.mutable.writable import WITH_VIEWS
+from tdfunc.mutable.facade import Mutable
+from tdfunc.mutable.locks import WITH_VIEWS
 from tdfunc.tree.base import TensorDictBase, Tree
 from tdfunc.typing import BatchSizeOrAuto, Device, DimNames, Index, Names, Shape
 
@@ -177,12 +177,10 @@ class TensorDict(Mutable, TensorDictBase):
         Returns:
             The tensors that the module had under these keys.
         """
-        tensors, undo = swapping.swap(
-            replace_leaves(self, dict(loose_leaves(self))), module, bool(inplace), use_state_dict, preserve_module_state
-        )
+        tensors, undo = swapping.swap(self, module, bool(inplace), use_state_dict, preserve_module_state)
         old = from_paths(TensorDict, tensors)
         old = old if swap_dest is None else swap_dest.update(old)
-        old._on_exit = undo
+        old._on_exit = lambda tree, failed: undo()
         return old if return_swap else None  # type: ignore[return-value]
 
     def get_sub_tensordict(self, index: Index) -> "TensorDict":

@@ -16,10 +16,9 @@ from tdfunc.errors import KeyMismatchError
 from tdfunc.keys import as_path
 from tdfunc.leaves.constant import Constant
 from tdfunc.leaves.entry import Entry
-from tdfunc.mutable.base import Mutable
-from tdfunc.mutable.constructors import Sizing
+from tdfunc.mutable.facade import Mutable, Sizing
+from tdfunc.mutable.locks import WITH_VIEWS
 from tdfunc.mutable.tensordict import TensorDict
-from tdfunc.mutable.writable import WITH_VIEWS
 from tdfunc.records.fields import (
     CASTINGS,
     HIDDEN,
@@ -38,8 +37,6 @@ from tdfunc.records.fields import (
 from tdfunc.tree.base import Tree
 from tdfunc.tree.frozen import FrozenTensorDict
 from tdfunc.typing import Device, Index, Names, Shape
-
-# Typed records over the same node.
 
 T = TypeVar("T")
 

@@ -14,19 +14,19 @@ from tdfunc.core.sequence import add_sequence_types
 from tdfunc.keys import as_path
 from tdfunc.tree import dispatch, display, pickling, registration
 from tdfunc.tree.arithmetic import Arithmetic
-from tdfunc.tree.conversions import Converting, Creating
+from tdfunc.tree.conversions import Converting
 from tdfunc.tree.entries import Editing
-from tdfunc.tree.reading import PythonRows
+from tdfunc.tree.reading import Reading
 from tdfunc.tree.reductions import Reductions
 from tdfunc.tree.shapes import Shaping
-from tdfunc.tree.subscripts import Indexing, Splitting
+from tdfunc.tree.subscripts import Indexing
 from tdfunc.typing import BatchSizeOrAuto, Device, DimNames
 
 if TYPE_CHECKING:
     from tdfunc.mutable.tensordict import TensorDict
 
 
-class Tree(PythonRows, Editing, Indexing, Shaping, Splitting, Arithmetic, Reductions, Converting, Creating):
+class Tree(Reading, Editing, Indexing, Shaping, Arithmetic, Reductions, Converting):
     """What frozen trees, `TensorDict` and tensorclasses have in common: every pure method.
 
     Use it in annotations and with `isinstance`. Every subclass is a pytree node.

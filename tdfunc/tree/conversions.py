@@ -21,9 +21,8 @@ from tdfunc.leaves.coded import Coded
 from tdfunc.leaves.column import Column
 from tdfunc.leaves.entry import Viewing, unwrap
 from tdfunc.leaves.ragged import Ragged
+from tdfunc.tree.shapes import Sizes
 from tdfunc.typing import Device
-
-# Conversions and copies.
 
 T = TypeVar("T")
 
@@ -64,8 +63,22 @@ def _densified(leaf: Ragged, layout: torch.layout) -> Tensor:
     return torch.nested.as_nested_tensor(rows, layout=torch.jagged)
 
 
+class TensorOptions(TypedDict, total=False):
+    """The keywords of torch's `new_*` methods. By default each leaf keeps its dtype and device."""
+
+    dtype: torch.dtype | None
+    device: Device | None
+    requires_grad: bool
+    layout: torch.layout
+    pin_memory: bool
+
+
 class Converting(Node):
-    """Conversions. Each returns a tree of the same type, unless it says otherwise."""
+    """Conversions and copies. Each returns a tree of the same type, unless it says otherwise.
+
+    In the `new_*` methods the size is the new batch size. Constants stay, columns hold `None`, and ragged rows are
+    absent.
+    """
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """Move or convert every tensor.
@@ -207,59 +220,13 @@ class Converting(Node):
         """
         return to_pandas(self, separator)
 
-    def type(self, dst_type: torch.dtype) -> Self:
-        """Convert every tensor, as `Tensor.type` does."""
-        return self._map(lambda x: x.type(dst_type))
-
-    float = _cast(torch.float32)
-    double = _cast(torch.float64)
-    half = _cast(torch.float16)
-    bfloat16 = _cast(torch.bfloat16)
-    int = _cast(torch.int32)
-    long = _cast(torch.int64)
-    bool = _cast(torch.bool)
-    float16 = _cast(torch.float16)
-    float32 = _cast(torch.float32)
-    float64 = _cast(torch.float64)
-    int8 = _cast(torch.int8)
-    int16 = _cast(torch.int16)
-    int32 = _cast(torch.int32)
-    int64 = _cast(torch.int64)
-    uint8 = _cast(torch.uint8)
-    uint16 = _cast(torch.uint16)
-    uint32 = _cast(torch.uint32)
-    uint64 = _cast(torch.uint64)
-    complex32 = _cast(torch.complex32)
-    complex64 = _cast(torch.complex64)
-    complex128 = _cast(torch.complex128)
-
-
-# New trees with the keys and feature shapes of an existing one.
-
-
-class TensorOptions(TypedDict, total=False):
-    """The keywords of torch's `new_*` methods. By default each leaf keeps its dtype and device."""
-
-    dtype: torch.dtype | None
-    device: Device | None
-    requires_grad: bool
-    layout: torch.layout
-    pin_memory: bool
-
-
-class Creating(Node):
-    """Each method is the tensor's of that name, where the size is the new batch size.
-
-    Constants stay, columns hold `None`, and ragged rows are absent.
-    """
-
     def _on(self, device: Device | None) -> Self:
         return self if device is None else relabel(self, None, as_device(device))
 
     def _filled(self, size: Sequence[Any], value: complex | None, options: TensorOptions) -> Self:
         return filler(self, self._batch, as_sizes(size), value, **options)._on(options.get("device"))
 
-    def new_zeros(self, *size: int | Sequence[int], **options: Unpack[TensorOptions]) -> Self:
+    def new_zeros(self, *size: Sizes, **options: Unpack[TensorOptions]) -> Self:
         """A tree of zeros with the same keys and feature shapes, and the batch size `size`.
 
         >>> tdfunc.freeze({"x": torch.ones(2, 5)}, [2]).new_zeros(3, 4)["x"].shape
@@ -267,15 +234,15 @@ class Creating(Node):
         """
         return self._filled(size, 0, options)
 
-    def new_ones(self, *size: int | Sequence[int], **options: Unpack[TensorOptions]) -> Self:
+    def new_ones(self, *size: Sizes, **options: Unpack[TensorOptions]) -> Self:
         """A tree of ones with the same keys and feature shapes, and the batch size `size`."""
         return self._filled(size, 1, options)
 
-    def new_empty(self, *size: int | Sequence[int], **options: Unpack[TensorOptions]) -> Self:
+    def new_empty(self, *size: Sizes, **options: Unpack[TensorOptions]) -> Self:
         """A tree of uninitialised tensors with the same keys and feature shapes, and the batch size `size`."""
         return self._filled(size, None, options)
 
-    def new_full(self, size: int | Sequence[int], fill_value: complex, **options: Unpack[TensorOptions]) -> Self:
+    def new_full(self, size: Sizes, fill_value: complex, **options: Unpack[TensorOptions]) -> Self:
         """A tree full of `fill_value`, with the same keys and feature shapes, and the batch size `size`."""
         return self._filled([size], fill_value, options)
 
@@ -302,3 +269,29 @@ class Creating(Node):
         ]
         batch = data._batch if isinstance(data, Node) else tuple(torch.as_tensor(data).shape)
         return map_rebatched(copy, trees, None, batch, False)._on(options.get("device"))
+
+    def type(self, dst_type: torch.dtype) -> Self:
+        """Convert every tensor, as `Tensor.type` does."""
+        return self._map(lambda x: x.type(dst_type))
+
+    float = _cast(torch.float32)
+    double = _cast(torch.float64)
+    half = _cast(torch.float16)
+    bfloat16 = _cast(torch.bfloat16)
+    int = _cast(torch.int32)
+    long = _cast(torch.int64)
+    bool = _cast(torch.bool)
+    float16 = _cast(torch.float16)
+    float32 = _cast(torch.float32)
+    float64 = _cast(torch.float64)
+    int8 = _cast(torch.int8)
+    int16 = _cast(torch.int16)
+    int32 = _cast(torch.int32)
+    int64 = _cast(torch.int64)
+    uint8 = _cast(torch.uint8)
+    uint16 = _cast(torch.uint16)
+    uint32 = _cast(torch.uint32)
+    uint64 = _cast(torch.uint64)
+    complex32 = _cast(torch.complex32)
+    complex64 = _cast(torch.complex64)
+    complex128 = _cast(torch.complex128)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tdfunc.core.contents import is_plain_tensor
 from tdfunc.core.node import Node
 from tdfunc.core.packed import is_packed, pack_node
 from tdfunc.core.sequence import SEQUENCE_KINDS, as_sequence, sequence_kind
@@ -29,7 +30,7 @@ def _copies_of_views(node: Node) -> dict[int, Tensor]:
     """
     views: dict[int, dict[int, Tensor]] = {}
     for _, leaf in walk(node):
-        if type(leaf) is Tensor and leaf.layout == torch.strided and not leaf.is_nested and leaf.is_cpu:
+        if is_plain_tensor(leaf) and leaf.is_cpu and not isinstance(leaf, torch.nn.Parameter):
             storage = leaf.untyped_storage()
             if leaf.nbytes < storage.nbytes() and storage.resizable() and not storage.is_shared():
                 views.setdefault(storage.data_ptr(), {})[id(leaf)] = leaf

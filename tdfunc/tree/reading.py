@@ -19,11 +19,44 @@ from tdfunc.leaves.constant import Constant
 from tdfunc.leaves.entry import is_python_value, unwrap
 from tdfunc.typing import Dim
 
-# Describing a tree: its batch size, names, device, dtype and size in memory. No tensor's data is read.
+MISSING: Any = object()
+#: Takes the class of an entry, and says whether `leaves_only` lists it.
+IsLeaf: TypeAlias = Callable[[type], bool] | None
 
 
-class Describing(Node):
-    """The properties and methods that describe a tree as a whole."""
+def _counts_as_leaf(entry: object, is_leaf: IsLeaf) -> bool:
+    return not isinstance(entry, Node) if is_leaf is None else is_leaf(type(entry))
+
+
+class _NestedKeys(KeysView[Any]):
+    """The keys at every depth. Asking for one does not list them all."""
+
+    def __init__(self, tree: "Reading", leaves_only: bool, is_leaf: IsLeaf, sort: bool) -> None:
+        self._tree, self._leaves_only, self._is_leaf, self._sort = tree, leaves_only, is_leaf, sort
+
+    def __contains__(self, key: object) -> bool:
+        entry = find(self._tree, as_path(key))
+        return entry is not None and (not self._leaves_only or _counts_as_leaf(entry, self._is_leaf))
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._tree._entries(True, self._leaves_only, self._sort, self._is_leaf))
+
+    def __len__(self) -> int:
+        return len(self._tree._entries(True, self._leaves_only, False, self._is_leaf))
+
+    def __repr__(self) -> str:
+        return f"keys({list(self)})"
+
+
+def _as_namedtuple(value: object, cls: Any = None) -> Any:
+    if isinstance(value, dict):
+        make = cls or collections.namedtuple("GenericDict", list(value))
+        return make(**{key: _as_namedtuple(part) for key, part in value.items()})
+    return value
+
+
+class Reading(Node):
+    """Describing a tree, and reading its entries. One may be a tensor, a tree or any Python value, so it is `Any`."""
 
     @property
     def batch_size(self) -> torch.Size:
@@ -172,41 +205,6 @@ class Describing(Node):
 
     def __bool__(self) -> bool:
         raise RuntimeError("a tree has no truth value. Use tree.is_empty(), tree.all(), tree.any() or `is not None`.")
-
-
-# Reading a tree's keys and entries.
-
-MISSING: Any = object()
-#: Takes the class of an entry, and says whether `leaves_only` lists it.
-IsLeaf: TypeAlias = Callable[[type], bool] | None
-
-
-def _counts_as_leaf(entry: object, is_leaf: IsLeaf) -> bool:
-    return not isinstance(entry, Node) if is_leaf is None else is_leaf(type(entry))
-
-
-class _NestedKeys(KeysView[Any]):
-    """The keys at every depth. Asking for one does not list them all."""
-
-    def __init__(self, tree: "Reading", leaves_only: bool, is_leaf: IsLeaf, sort: bool) -> None:
-        self._tree, self._leaves_only, self._is_leaf, self._sort = tree, leaves_only, is_leaf, sort
-
-    def __contains__(self, key: object) -> bool:
-        entry = find(self._tree, as_path(key))
-        return entry is not None and (not self._leaves_only or _counts_as_leaf(entry, self._is_leaf))
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._tree._entries(True, self._leaves_only, self._sort, self._is_leaf))
-
-    def __len__(self) -> int:
-        return len(self._tree._entries(True, self._leaves_only, False, self._is_leaf))
-
-    def __repr__(self) -> str:
-        return f"keys({list(self)})"
-
-
-class Reading(Describing):
-    """The methods that read keys and entries. An entry may be a tensor, a tree or any Python value, so it is `Any`."""
 
     def _expose(self, entry: Any) -> Any:
         """An entry as `get`, `values` and `items` give it."""
@@ -393,20 +391,6 @@ class Reading(Describing):
     def _ipython_key_completions_(self) -> list[Any]:
         return list(self.keys(True))
 
-
-# Giving a tree's rows and entries as plain Python containers.
-
-
-def _as_namedtuple(value: object, cls: Any = None) -> Any:
-    if isinstance(value, dict):
-        make = cls or collections.namedtuple("GenericDict", list(value))
-        return make(**{key: _as_namedtuple(part) for key, part in value.items()})
-    return value
-
-
-class PythonRows(Reading):
-    """Exports that go further than `to_dict`."""
-
     def tolist(self, *, convert_nodes: bool = True, convert_tensors: bool | Literal["numpy"] = False) -> Any:
         """The rows in nested lists, one level for each batch dim.
 
@@ -425,7 +409,7 @@ class PythonRows(Reading):
         if not self._batch:
             return self.to_dict(convert_tensors=convert_tensors) if convert_nodes else self
         rows = [index_node(self, i) for i in range(self._batch[0])]
-        return [PythonRows.tolist(row, convert_nodes=convert_nodes, convert_tensors=convert_tensors) for row in rows]
+        return [Reading.tolist(row, convert_nodes=convert_nodes, convert_tensors=convert_tensors) for row in rows]
 
     def to_namedtuple(self, dest_cls: Callable[..., Any] | None = None) -> Any:
         """The entries in a named tuple, with another for each child. The keys must be valid names.

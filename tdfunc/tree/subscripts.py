@@ -158,7 +158,7 @@ class At(Generic[N]):
 
 
 class Indexing(Node):
-    """Indexing by key and by row."""
+    """Indexing by key and by row, and cutting along a batch dim."""
 
     @overload
     def __getitem__(self, index: str | tuple[str | tuple[str, ...], ...]) -> Any: ...
@@ -266,13 +266,6 @@ class Indexing(Node):
             A tree with those dims in front.
         """
         return dims.order(self, groups)
-
-
-# Cutting a tree along a batch dim into views.
-
-
-class Splitting(Node):
-    """Each method is the tensor's of that name, applied to a batch dim of every leaf."""
 
     def split(self, split_size: int | Sequence[int], dim: Dim = 0) -> tuple[Self, ...]:
         """Cut the batch along `dim` into views of one size (the last may be smaller), or of the listed sizes."""

@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from tdfunc._torch import MODULES, PARAMETERS
+from tdfunc.core.crossing import loose_leaves
 from tdfunc.core.join import stack_nodes
-from tdfunc.core.traverse import from_paths, walk
+from tdfunc.core.traverse import from_paths, replace_leaves, walk
 from tdfunc.errors import MismatchError, show
 from tdfunc.keys import Path
 from tdfunc.leaves.constant import Constant
@@ -17,7 +18,6 @@ from tdfunc.leaves.entry import unwrap
 from tdfunc.modules.call import same_tensor
 from tdfunc.modules.ensemble import stack_tensors
 from tdfunc.modules.tensors import Place, locate, module_tensors, require_module
-from tdfunc.mutable.writable import OnExit
 from tdfunc.tracing.context import is_recording
 from tdfunc.tree.base import Tree
 from tdfunc.tree.frozen import FrozenTensorDict
@@ -150,9 +150,10 @@ def _load_state(tree: Tree, module: Module, inplace: bool) -> None:
 
 def swap(
     tree: Tree, module: Module, inplace: bool, use_state_dict: bool, as_parameters: bool
-) -> tuple[dict[Path, Tensor], OnExit]:
+) -> tuple[dict[Path, Tensor], Callable[[], None]]:
     """Put the tensors of `tree` into `module`. Gives those that it had, and what puts them back."""
     require_module(module)
+    tree = replace_leaves(tree, dict(loose_leaves(tree)))  # a frozen record inside must not lend its tensors
     write = _copy_into if inplace else _put_into
     places = locate(module, module_tensors(module), []) if use_state_dict else _locate_with_attributes(module, tree)
     if not (inplace or use_state_dict):
@@ -168,10 +169,10 @@ def swap(
         write(places)
     old = {path: x for path, _, _, x in before if x is not None}
     if as_parameters or inplace or use_state_dict or torch.compiler.is_compiling():
-        return old, lambda tree, failed: write(before)
+        return old, lambda: write(before)
     register_again = _register_by_type(module, places)
 
-    def undo(tree: Tree, failed: bool) -> None:
+    def undo() -> None:
         register_again()
         write(before)
 

@@ -1,10 +1,9 @@
-"""`state_dict` and `load_state_dict`."""
+"""A tree's leaves in the form in which a module gives its state, and back."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Any
 
-import torch
 from torch import Tensor
 
 from tdfunc.core.edit import Edit
@@ -16,7 +15,7 @@ from tdfunc.keys import Path
 from tdfunc.leaves.column import Column, column
 from tdfunc.leaves.constant import Constant, UnbatchedTensor
 from tdfunc.leaves.entry import Entry
-from tdfunc.mutable.writable import Writable
+from tdfunc.tree.base import Tree
 
 
 def _flat_state(state: Mapping[str, Any], is_leaf: Callable[[str], bool], prefix: str = "") -> dict[str, Any]:
@@ -51,7 +50,7 @@ def _like_leaf(path: Path, leaf: Any, value: Any) -> Any:
     return type(leaf)(value) if isinstance(leaf, Constant) else value
 
 
-def _rebuilt(blank: Node, state: Mapping[str, Any]) -> Node:
+def rebuilt(blank: Node, state: Mapping[str, Any]) -> Node:
     """The tree that a state came from. Its `_metadata` has the `_description` of each node, by dotted path."""
     nodes = {name: node for name, node in getattr(state, "_metadata", {}).items() if "batch_size" in node}
     tree = blank._like({}, tuple(nodes[""]["batch_size"]) if "" in nodes else blank._batch, None)
@@ -67,58 +66,26 @@ def _rebuilt(blank: Node, state: Mapping[str, Any]) -> Node:
     return edit.tree
 
 
-class State(Writable):
-    """A tree's leaves in the form in which a module gives its state."""
+def state_of(tree: Tree, destination: dict[str, Any] | None, prefix: str, flatten: bool) -> dict[str, Any]:
+    """The leaves of a plain tree, added to `destination`, or in a new dict from which `rebuilt` makes it again."""
+    state: Any = destination
+    if state is None:
+        state = OrderedDict()
+        nodes = [(path, node) for path, node in [((), tree), *walk(tree, branches=True)] if isinstance(node, Node)]
+        state._metadata = {".".join(path): _description(node) for path, node in nodes}
+    entries = (tree.flatten_keys() if flatten else tree).to_dict()
+    state.update((prefix + key, value) for key, value in entries.items())
+    return state
 
-    def state_dict(
-        self, destination: dict[str, Any] | None = None, prefix: str = "", keep_vars: bool = False, flatten: bool = True
-    ) -> dict[str, Any]:
-        """The leaves in a dict, as a module gives its state.
 
-        Args:
-            destination: The dict to add them to.
-            prefix: Goes in front of each key.
-            keep_vars: Do not detach the tensors.
-            flatten: Join each path with dots. Otherwise the dicts are nested.
-
-        Returns:
-            `destination`, or a new `OrderedDict`, which also keeps the batch sizes.
-        """
-        tree = self.thaw(copy=False) if keep_vars else self.thaw(copy=False).detach()
-        entries = (tree.flatten_keys() if flatten else tree).to_dict()
-        state: Any = destination
-        if state is None:
-            state = OrderedDict()
-            nodes = [(path, node) for path, node in [((), self), *walk(self, branches=True)] if isinstance(node, Node)]
-            state._metadata = {".".join(path): _description(node) for path, node in nodes}
-        state.update((prefix + key, value) for key, value in entries.items())
-        return state
-
-    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Self:
-        """Restore what `state_dict` gave, flat or nested, all or none.
-
-        Args:
-            state_dict: The state.
-            strict: Raise for a key that only one side has. Otherwise such keys are passed over, except that a tree
-                with no keys takes all of them, and the state's batch size.
-            assign: Put its tensors in the place of this tree's, rather than copy into those.
-
-        Returns:
-            This tree.
-        """
-        if not strict and not self._data:
-            restored = _rebuilt(self, state_dict)
-            return self._become(restored if assign else restored._map(torch.clone))
-        self.flatten_keys()  # refuses keys that collide
-        own = {".".join(path): (path, leaf) for path, leaf in walk(self)}
-        given = _flat_state(state_dict, own.__contains__)
-        if strict and own.keys() != given.keys():
-            raise KeyMismatchError(
-                f"load_state_dict: the state lacks {[key for key in own if key not in given]}, and the tree lacks "
-                f"{[key for key in given if key not in own]}. Pass strict=False to load the rest."
-            )
-        entries = {path: _like_leaf(path, leaf, given[key]) for key, (path, leaf) in own.items() if key in given}
-        if assign:
-            return self.update(entries)
-        with torch.no_grad():
-            return self.update_(entries)  # type: ignore[attr-defined]
+def entries_for(tree: Tree, state: Mapping[str, Any], strict: bool) -> dict[Path, Any]:
+    """The values in a flat or nested state, by the paths of the leaves of `tree` that they are for."""
+    Tree.flatten_keys(tree)  # refuses keys that collide
+    own = {".".join(path): (path, leaf) for path, leaf in walk(tree)}
+    given = _flat_state(state, own.__contains__)
+    if strict and own.keys() != given.keys():
+        raise KeyMismatchError(
+            f"load_state_dict: the state lacks {[key for key in own if key not in given]}, and the tree lacks "
+            f"{[key for key in given if key not in own]}. Pass strict=False to load the rest."
+        )
+    return {path: _like_leaf(path, leaf, given[key]) for key, (path, leaf) in own.items() if key in given}

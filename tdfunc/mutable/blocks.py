@@ -18,7 +18,7 @@ from tdfunc.core.traverse import walk
 from tdfunc.keys import Path
 from tdfunc.leaves.column import Column
 from tdfunc.leaves.constant import Constant
-from tdfunc.mutable.writable import Writable
+from tdfunc.mutable.locks import Writable
 from tdfunc.tree.arithmetic import Method
 from tdfunc.tree.base import Tree
 from tdfunc.tree.reading import IsLeaf
@@ -133,7 +133,7 @@ def _with_inplace(pure: Callable[..., Any]) -> Method:
     return cast(Method, method)
 
 
-class Reshaping(Writable):
+class Blocks(Writable):
     """After `with td.flatten() as flat:`, what the block did to `flat` is in `td`, in the shape of `td`."""
 
     reshape = _as_block(Tree.reshape, _reshaped_back)

@@ -11,8 +11,7 @@ from tdfunc.core.traverse import walk
 from tdfunc.leaves.column import Column
 from tdfunc.leaves.constant import Constant, UnbatchedTensor
 from tdfunc.leaves.entry import unwrap
-from tdfunc.mutable.guards import is_seen_outside
-from tdfunc.mutable.row_writes import write_rows
+from tdfunc.mutable.writes import is_seen_outside, write_rows
 from tdfunc.tracing.context import is_recording
 from tdfunc.tree.base import Tree
 from tdfunc.typing import Index
