@@ -51,7 +51,7 @@ def filler(entry: Any, old: Shape, new: Shape, value: Any = 0, **options: Any) -
         return entry._fresh()
     shape = new + (lead_shape(entry) or ())[n:]
     if isinstance(entry, Column):
-        return Column._filled(None, shape)
+        return entry._blank(shape)
     if isinstance(entry, Ragged) or is_jagged(entry):
         return Ragged._from_rows([None], ())._move(lambda x: x.expand(shape).clone(), (), shape) if shape else None
     return entry.new_empty(shape, **options) if value is None else entry.new_full(shape, value, **options)

@@ -9,6 +9,7 @@ from torch.nn.parameter import is_lazy
 
 from tdfunc._torch import same_view, shares_memory, view_base
 from tdfunc.core.contents import is_plain_tensor
+from tdfunc.leaves.ragged import check_reaches_source
 from tdfunc.core.edit import Edit
 from tdfunc.core.index import PlacedIndex, signed, without_repeats
 from tdfunc.core.node import Node
@@ -36,20 +37,10 @@ def _is_view_of_a_leaf(tensor: Tensor) -> bool:
     return base is not None and base.is_leaf and base.requires_grad
 
 
-def _stands_for_a_view(tensor: Tensor) -> bool:
-    """Whether indexing had to copy these rows of a ragged leaf, where it gives views of the tensors beside them."""
-    base = None if torch.compiler.is_compiling() else view_base(tensor)
-    return getattr(tensor, "stands_for_a_view", False) or getattr(base, "stands_for_a_view", False)
-
-
 def _check_writable(target: Tensor) -> None:
     """Raise now if torch would refuse to write into `target`, or if the write would be lost or hit other rows."""
     check_current(target)
-    if _stands_for_a_view(target):
-        raise RuntimeError(
-            "this slice of ragged rows is a copy, so the write would not reach its source. Write through the source, "
-            "as in td[index] = value, or clone() the slice."
-        )
+    check_reaches_source(target)
     if target.requires_grad and torch.is_grad_enabled() and (target.is_leaf or _is_view_of_a_leaf(target)):
         raise RuntimeError("this leaf requires grad, so it cannot be written in place. Use torch.no_grad(), or .data.")
     if torch.compiler.is_compiling() or not isinstance(target, Tensor) or target.layout != torch.strided:
@@ -147,7 +138,7 @@ def _coded_source(write: Write) -> Coded:
         raise RuntimeError(f"this leaf is read-only, since {write.target._read_only}. Exclude it from the value.")
     if isinstance(write.target, Column):
         shape = write.lead + write.target.shape[len(write.holder._batch) :]
-        source = as_column(write.source, shape)
+        source = write.target._fitted(as_column(write.source, shape))
         return source._with(source._codes.expand(shape).clone())
 
     def copied(x: Tensor) -> Tensor:

@@ -210,7 +210,7 @@ class Converting(Node):
         return to_arrow(self)
 
     def to_pandas(self, *, separator: str | None = None) -> Any:
-        """This tree as a pandas frame. It needs the extra `pandas`.
+        """A copy in a pandas frame, whose columns have the dtypes that they came with. It needs the extra `pandas`.
 
         Args:
             separator: Give each leaf a column, named by its keys joined with this. By default a child is one column.

@@ -36,7 +36,7 @@ def show_sizes(shape: Any) -> list[str]:
 def leaf_kind(leaf: Any) -> str:
     """A leaf's dtype, or its kind if it has none."""
     if isinstance(leaf, Column):
-        return "column"
+        return leaf._kind_name
     dtype = getattr(leaf, "dtype", None)
     return "ragged" if isinstance(leaf, Ragged) and dtype is None else str(dtype).removeprefix("torch.")
 
