@@ -1,7 +1,12 @@
 """Keys and key paths."""
 
-from collections.abc import Iterable
+import difflib
+import fnmatch
+import re
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
+
+import torch
 
 from tdfunc.errors import BadKeyError
 
@@ -82,3 +87,59 @@ def check_depth(depth: int) -> None:
         raise ValueError(
             f"the value contains itself or nests deeper than {MAX_DEPTH} levels. Break the cycle, or flatten the keys."
         )
+
+
+class Matching:
+    """What `tdfunc.matching` returns: a predicate of a path and a leaf."""
+
+    def __init__(self, patterns: Sequence[str]) -> None:
+        self.patterns = tuple(patterns)
+
+    def __call__(self, path: Path, leaf: object = None) -> bool:
+        return any([_fits(".".join(path), pattern) for pattern in self.patterns])
+
+    def __repr__(self) -> str:
+        return f"matching({', '.join(map(repr, self.patterns))})"
+
+    def check(self, paths: Iterable[Path]) -> None:
+        """Raise if a pattern matches none of these paths, and suggest some."""
+        names = [".".join(path) for path in paths]
+        for pattern in self.patterns:
+            if not any([_fits(name, pattern) for name in names]):
+                raise KeyError(f"the pattern {pattern!r} matches no leaf. {_suggestion(pattern, names)}")
+
+
+@torch.compiler.assume_constant_result  # compiled code cannot run a regular expression
+def _fits(name: str, pattern: str) -> bool:
+    return fnmatch.fnmatchcase(name, pattern)
+
+
+def _suggestion(pattern: str, names: Sequence[str]) -> str:
+    for wider in (f"{pattern}.*", f"*.{pattern}", f"*.{pattern}.*", pattern.replace("*.", "*")):
+        if any([_fits(name, wider) for name in names]):
+            return f"A pattern covers the whole dotted path, as {wider!r} does."
+    wanted = re.sub(r"[*?]", "", pattern)
+
+    def likeness(name: str) -> int:
+        return sum([block.size**2 for block in difflib.SequenceMatcher(None, wanted, name).get_matching_blocks()])
+
+    return f"The nearest keys are {sorted(names, key=likeness, reverse=True)[:5]}."
+
+
+def matching(*patterns: str) -> Matching:
+    """Choose leaves by shell patterns over their dotted paths, for `select`, `exclude` and `partition`.
+
+    >>> params = tdfunc.freeze({"body": {"weight": 1.0, "bias": 0.0}, "head": {"weight": 2.0, "bias": 0.0}})
+    >>> list(params.select(tdfunc.matching("*.bias", "head.*")).flatten_keys().keys())
+    ['body.bias', 'head.weight', 'head.bias']
+
+    Args:
+        patterns: Each covers a whole path. `*` is any text, dots included, `?` is one character, and `[01]` is one of
+            those listed. In those three functions, a pattern that matches no leaf raises.
+
+    Returns:
+        A function of a path and a leaf, which is true if any pattern matches.
+    """
+    if not patterns or not all([isinstance(pattern, str) for pattern in patterns]):
+        raise TypeError(f'matching takes one or more strings, as in matching("*.bias", "head.*"), not {patterns!r}.')
+    return Matching(patterns)

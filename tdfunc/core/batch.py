@@ -11,7 +11,7 @@ from tdfunc.core.packed import Packed
 from tdfunc.core.sequence import sequence_kind
 from tdfunc.core.traverse import to_python, walk
 from tdfunc.errors import blame, misfit
-from tdfunc.leaves.column import as_rows
+from tdfunc.leaves.column import as_rows, listed_numbers
 from tdfunc.leaves.constant import Constant, UnbatchedTensor
 from tdfunc.leaves.entry import Entry
 from tdfunc.leaves.ragged import is_jagged
@@ -127,14 +127,21 @@ def fit_names(names: Names | None, old: Shape, new: Shape) -> Names | None:
     return names_or_none(names[:kept] + (None,) * (len(new) - kept))
 
 
+def rows_from_list(values: list[Any], batch: Shape, device: torch.device | None) -> Any:
+    """A list as a leaf with one item for each row, or `None` if it is not that long. Numbers with gaps stay numbers."""
+    rows = as_rows(values, batch)
+    numbers = None if rows is None else listed_numbers(rows)
+    return rows if numbers is None else numbers.to(device) if isinstance(numbers, torch.Tensor) else numbers
+
+
 def rebatch(node: N, batch: Shape) -> N:
     """The same leaves under another batch size. A child keeps its own if that starts with the new one."""
     data = node._data.copy()
     for key, value in data.items():
         try:
             shape = lead_shape(value)
-            if isinstance(value, Constant) and value._listed and (rows := as_rows(value.data, batch)) is not None:
-                data[key] = rows
+            if isinstance(value, Constant) and value._listed:
+                data[key] = value if (rows := rows_from_list(value.data, batch, node._device)) is None else rows
             elif shape is not None and shape[: len(batch)] != batch:
                 if not isinstance(value, Node):
                     raise misfit(shape, batch)

@@ -8,7 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdfunc.core.batch import as_batch, as_device, as_names, lead_shape, longest_batch, rebatch, relabel, relabel_
+from tdfunc.core.batch import (
+    as_batch,
+    as_device,
+    as_names,
+    lead_shape,
+    longest_batch,
+    rebatch,
+    relabel,
+    relabel_,
+    rows_from_list,
+)
 from tdfunc.core.contents import data_in, fields_of, hides_tensors, holds_tensors
 from tdfunc.core.contents import is_record as is_record
 from tdfunc.core.crossing import crossed
@@ -21,7 +31,7 @@ from tdfunc.core.sequence import as_sequence, by_position, sequence_kind
 from tdfunc.core.traverse import tensors_in, walk
 from tdfunc.errors import KeyMismatchError, MismatchError, blame, misfit
 from tdfunc.keys import Path, as_path, check_depth
-from tdfunc.leaves.column import Column, as_rows, column
+from tdfunc.leaves.column import Column, column
 from tdfunc.leaves.constant import Constant
 from tdfunc.leaves.entry import Entry
 from tdfunc.leaves.ragged import Ragged
@@ -171,7 +181,7 @@ def admit(parent: Node, value: Any, depth: int) -> Any:
         return fill(child, group(value.pairs, child), depth + 1)
     if isinstance(value, Constant):
         if value._listed:
-            return value if (rows := as_rows(value.data, batch)) is None else rows
+            return value if (rows := rows_from_list(value.data, batch, device)) is None else rows
         return Column._filled(value.data, batch) if value._cell else value._fresh()
     if isinstance(value, Column) and value._wraps:
         value = value._with(value._codes)
@@ -279,7 +289,7 @@ def _admit_container(parent: Node, value: Any, depth: int) -> Any:
         return _rows_or_sequence(parent, value, depth)
     if (tensor := from_numbers(value, data=data)) is not None:
         return admit(parent, tensor, depth)
-    rows = as_rows(value, parent._batch) if isinstance(value, list) else None
+    rows = rows_from_list(value, parent._batch, parent._device) if isinstance(value, list) else None
     if rows is not None:
         if data and all([(lead_shape(x) or ())[: len(parent._batch)] == parent._batch for x in data]):
             raise TypeError(

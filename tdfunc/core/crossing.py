@@ -1,7 +1,7 @@
 """Crossing between frozen and mutable trees. Tensors are copied on the way, so that no write reaches a frozen tree."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -10,30 +10,47 @@ from tdfunc.core.contents import data_in, fields_of, is_plain_tensor, is_record
 from tdfunc.core.node import Node
 from tdfunc.core.packed import is_packed, unpack_for_writing
 from tdfunc.keys import Path
-from tdfunc.leaves.entry import Entry
+from tdfunc.leaves.entry import LeafFn
 from tdfunc.leaves.segments import is_untracked
 
-#: Each copies a tensor without reading it if it can, or else gives `None`. `storage` adds the one for mapped files.
-LAZY_COPIERS: list[Callable[[Tensor], Tensor | None]] = []
+
+class Mapped(Protocol):
+    """A part of a file that lies under a tensor."""
+
+    def copy_of(self, x: Tensor, /) -> Tensor:
+        """A tensor with the values of `x` that no write into either reaches. It is not read into memory."""
+
+
+#: Each gives what is mapped under a tensor, or `None`. `storage`, which lies above this layer, adds its own.
+MAPPING_FINDERS: list[Callable[[Tensor], Mapped | None]] = []
+
+
+def mapping_of(x: Tensor) -> Mapped | None:
+    """The part of a file that `x` is a view of, if it is one."""
+    return next(filter(None, [find(x) for find in MAPPING_FINDERS]), None)
+
+
+def _copy_of(x: Any) -> Any:
+    mapping = mapping_of(x) if _is_only_memory(x) else None
+    return x.clone() if mapping is None else mapping.copy_of(x)
 
 
 class Copier:
-    """Copies the tensors of one tree. Gradients flow back through a copy, and tied tensors get the same one."""
+    """Copies the tensors of one tree with `copy`. Gradients flow back, and tied tensors get the same copy."""
 
-    def __init__(self) -> None:
+    def __init__(self, copy: LeafFn = _copy_of) -> None:
+        self._copy = copy
         #: Each tensor with its copy, by `_identity`. Holding the tensor keeps its address from being used again.
         self._copies: dict[object, tuple[Tensor, Tensor]] = {}
 
     def __call__(self, x: Any) -> Any:
-        if isinstance(x, Entry):
-            return x._map(self)
         if torch.compiler.is_compiling():  # compiled code cannot read addresses
             same = [key for key, (original, _) in self._copies.items() if original is x]
             key = same[0] if same else len(self._copies)
         else:
             key = _identity(x)
         if key not in self._copies:
-            self._copies[key] = x, _copy_of(x)
+            self._copies[key] = x, self._copy(x)
         return self._copies[key][1]
 
 
@@ -45,13 +62,6 @@ def _is_only_memory(x: Any) -> bool:
 def _identity(x: Any) -> object:
     """A value that is equal for tied tensors. In a `state_dict`, those are separate views of the same elements."""
     return (x.device, x.data_ptr(), x.dtype, x.shape, x.stride()) if _is_only_memory(x) and x.numel() else id(x)
-
-
-def _copy_of(x: Any) -> Any:
-    for copy_lazily in LAZY_COPIERS if _is_only_memory(x) else ():
-        if (copy := copy_lazily(x)) is not None:
-            return copy
-    return x.clone()
 
 
 def as_plain(tree: Node, plain: type[Node], copy: bool = False) -> Any:

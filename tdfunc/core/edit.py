@@ -1,7 +1,6 @@
 """Edits to the keys of a tree, either persistent or in place. An edit that fails changes nothing."""
 
-import fnmatch
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic
 
 from tdfunc.core.batch import relabel_
@@ -13,7 +12,8 @@ from tdfunc.core.node import N, Node
 from tdfunc.core.sequence import sequence_kind
 from tdfunc.core.traverse import walk
 from tdfunc.errors import blame, missing, show
-from tdfunc.keys import Path, as_path, check_depth
+from tdfunc.keys import Matching, Path, as_path, check_depth
+from tdfunc.leaves.entry import unwrap
 
 
 def find(node: Node, path: Path) -> Any:
@@ -45,7 +45,7 @@ def refuse_misspelled(node: Node, path: Path) -> None:
         raise KeyError(f"key {show(path)} not found, but {dotted!r} is. Use that, or call unflatten_keys() first.")
     if any(["." in key or "*" in key for key in path]):
         for other, _ in walk(node, branches=True):
-            if fnmatch.fnmatchcase(".".join(other), dotted):
+            if Matching([dotted])(other):
                 raise KeyError(
                     f"key {show(path)} not found, but {show(other)} is. Use that, or tdfunc.matching({dotted!r})."
                 )
@@ -162,6 +162,18 @@ class Edit(Generic[N]):
         self.put(new, entry)
         if old[: len(new)] != new:
             self.remove([old])
+
+
+def chosen_paths(node: Node, chosen: Callable[[Path, Any], object], prefix: Path = ()) -> list[Path]:
+    """The paths of the leaves that are `chosen`. A child stands for its leaves if it has some, and all are."""
+    found = []
+    for key, entry in node._data.items():
+        path = (*prefix, key)
+        if not isinstance(entry, Node):
+            found += [path] if chosen(path, unwrap(entry)) else []
+        elif below := chosen_paths(entry, chosen, path):
+            found += [path] if below == [(*path, name) for name in entry._data] else below
+    return found
 
 
 def pick(node: N, paths: Sequence[Path]) -> N:

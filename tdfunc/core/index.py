@@ -84,7 +84,7 @@ def _item(item: Any) -> Any:
     return operator.index(item)
 
 
-def _width(item: Any) -> int:
+def width(item: Any) -> int:
     """How many dims one position of an index consumes."""
     if item is None or item is Ellipsis or isinstance(item, bool):
         return 0
@@ -101,7 +101,7 @@ def normalize(index: Any, batch: Shape) -> tuple[Any, ...]:
     """An index with no ellipsis, which touches batch dims only when it is applied to a leaf."""
     many = isinstance(index, tuple) or (isinstance(index, list) and _is_tuple_in_disguise(index))
     items = [_item(item) for item in index] if many else [_item(index)]
-    spare = len(batch) - sum([_width(item) for item in items])
+    spare = len(batch) - sum([width(item) for item in items])
     if spare < 0:
         raise IndexError(
             f"too many indices for the batch size {list(batch)}. An index acts on batch dims only; "
@@ -170,7 +170,7 @@ def _indexed_names(names: Names, items: Sequence[Any], ndim: int) -> Names:
         elif isinstance(item, bool) or (isinstance(item, Tensor) and (item.ndim or item.dtype == torch.bool)):
             lone = isinstance(item, Tensor) and item.ndim == 1
             advanced.append((len(out), names[position] if lone else None))
-        position += _width(item)
+        position += width(item)
     out += names[position:]
     if advanced:
         at = advanced[0][0] if advanced[0][0] == advanced[-1][0] else 0
@@ -240,7 +240,8 @@ _SMALL_BATCH = 4096
 def flat_positions(items: tuple[Any, ...], batch: Shape) -> Tensor:
     """The rows that a normalized index names, numbered as if the batch were flattened."""
     if len(items) == len(batch) == 1 and isinstance(items[0], Tensor) and items[0].dtype == torch.int64:
-        return items[0].flatten().remainder(max(batch[0], 1))
+        rows = items[0].flatten()  # those that are out of range stay so, since under a trace only the write checks them
+        return torch.where((rows < 0) & (rows >= -batch[0]), rows + batch[0], rows)
     device = index_device(items) or "cpu"
     if torch.compiler.is_compiling() or math.prod(batch) <= _SMALL_BATCH:
         return torch.arange(math.prod(batch), device=device).view(batch)[items].flatten()
@@ -251,22 +252,22 @@ def flat_positions(items: tuple[Any, ...], batch: Shape) -> Tensor:
     return positions.flatten()
 
 
-def _is_readable(positions: Tensor) -> bool:
-    """Whether Python may look at these values: they are not traced, and not on a device that it would wait for."""
-    if type(positions) is not Tensor or not positions.is_cpu or torch.compiler.is_compiling():
+def is_readable(x: Tensor, anywhere: bool = False) -> bool:
+    """Whether Python may look at these values: they are not traced, and unless `anywhere` need no wait for a device."""
+    if type(x) is not Tensor or not (anywhere or x.is_cpu) or torch.compiler.is_compiling():
         return False
     return transform_level() is None and not is_intercepted()
 
 
 def may_repeat(items: tuple[Any, ...], batch: Shape) -> bool:
     """Whether a normalized index names a row twice, or might for all that can be read of it."""
-    if len(items) == 1 and _is_readable(rows := items[0]) and rows.dtype is torch.int64 and rows.ndim == 1:
+    if len(items) == 1 and is_readable(rows := items[0]) and rows.dtype is torch.int64 and rows.ndim == 1:
         if rows.shape[0] <= _FEW:
             return len({row % batch[0] for row in rows.tolist()}) < rows.shape[0]
     tensors = [item for item in items if isinstance(item, Tensor)]
     if not any([item.ndim > 0 and item.dtype != torch.bool for item in tensors]):
         return False
-    if not all([_is_readable(item) for item in tensors]):
+    if not all([is_readable(item) for item in tensors]):
         return True
     positions = flat_positions(items, batch).numpy()
     ordered = np.sort(positions)
@@ -302,7 +303,7 @@ def without_repeats(items: tuple[Any, ...], batch: Shape, lead: Shape) -> tuple[
         return items, lambda source: source
     positions = flat_positions(items, batch)
     last = last_writers(positions)
-    if _is_readable(positions):
+    if is_readable(positions):
         kept = last.unique()
         return torch.unravel_index(positions[kept], batch), lambda source: take(source, lead, kept)
     placed, count = Placed(last), math.prod(lead)

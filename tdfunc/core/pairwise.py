@@ -48,6 +48,7 @@ def _refuse_outer_product(operands: Sequence[Any]) -> None:
 
 def broadcast(operands: Sequence[Any]) -> list[Any]:
     """Operands whose trees all have one batch size, and whose tensors have as many dims as that, or none."""
+    _refuse_outer_product(operands)
     leads = [_lead(operand) for operand in operands]
     shapes = [lead for lead in leads if lead is not None]
     try:
@@ -323,8 +324,6 @@ def pointwise(
             uneven = uneven or operand._batch != nodes[0]._batch
         elif isinstance(operand, Tensor) and operand.ndim:
             rowwise.append(i)
-    if uneven:
-        _refuse_outer_product(operands)
     if rowwise or uneven:
         operands = broadcast(operands)
         nodes = [operands[i] for i in paired]

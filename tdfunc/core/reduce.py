@@ -118,6 +118,26 @@ def vector_norm(
     return wide.to(x.new_empty(0, dtype=given).real.dtype)
 
 
+#: `torch.quantile` refuses to sort more elements than this.
+_MAX_SORTED = 1 << 24
+
+
+def quantile(x: Tensor, dim: int, q: float | Tensor, interpolation: str) -> Tensor:
+    """`torch.quantile` for one fraction, for any number of elements and any floating-point dtype."""
+    if x.is_floating_point() and x.dtype.itemsize < 4:
+        return quantile(x.float(), dim, q, interpolation).to(x.dtype)
+    if x.shape[dim] <= _MAX_SORTED:
+        return x.quantile(q.to(x) if isinstance(q, Tensor) else q, dim, interpolation=interpolation)
+    x.narrow(dim, 0, 1).quantile(float(q), dim, interpolation=interpolation)  # checks the arguments
+    rank = float(q) * (x.shape[dim] - 1)
+    rank = {"lower": math.floor(rank), "higher": math.ceil(rank), "nearest": round(rank)}.get(interpolation, rank)
+    result = x.kthvalue(math.floor(rank) + 1, dim).values
+    if rank % 1:
+        above = x.kthvalue(math.ceil(rank) + 1, dim).values
+        result = result.lerp(above, 0.5 if interpolation == "midpoint" else rank % 1)
+    return result.masked_fill(x.isnan().any(dim), math.nan)
+
+
 def over_many_dims(op: Op) -> Op:
     """Let a reduction that takes one dim, such as `torch.prod`, take a list of them."""
 

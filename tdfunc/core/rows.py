@@ -173,6 +173,8 @@ class Plan:
                     takes_values = is_python_value(target) and not unset
                     if takes_values and isinstance(source, (int, float)):
                         source = Constant(source)
+                    elif isinstance(target, Column) and isinstance(source, list):
+                        source = self._as_values(source, lead)
                     elif not isinstance(value, Node):
                         source = holder._accept(key, as_precise_as(source, target, self.cast))
                         source = self._admit(holder, source, lead)

@@ -30,6 +30,7 @@ from tdfunc.mutable.locks import Writable
 from tdfunc.mutable.writes import write_rows
 from tdfunc.storage.regions import check_current
 from tdfunc.tree.base import Tree
+from tdfunc.tree.entries import Selector
 from tdfunc.tree.frozen import freeze
 from tdfunc.tree.reading import MISSING
 from tdfunc.typing import BatchSize, Device, DimNames, Index
@@ -428,11 +429,11 @@ class Assignment(Writable):
             edit.rename(as_path(old_key), as_path(new_key), safe)
         return self
 
-    def select(self, *keys: NestedKey, inplace: bool = False, strict: bool = True) -> Self:
+    def select(self, *keys: Selector, inplace: bool = False, strict: bool = True) -> Self:
         """Keep only some keys.
 
         Args:
-            keys: The keys, in the order that they will have.
+            keys: The keys, in the order that they will have, or predicates such as `tdfunc.matching` gives.
             inplace: Change this tree, and make no new one.
             strict: Raise if one is missing.
 
@@ -442,11 +443,11 @@ class Assignment(Writable):
         result = super().select(*keys, strict=strict)
         return self._become(result) if inplace else result
 
-    def exclude(self, *keys: NestedKey, inplace: bool = False) -> Self:
+    def exclude(self, *keys: Selector, inplace: bool = False) -> Self:
         """Leave out some keys.
 
         Args:
-            keys: The keys. Missing ones are passed over.
+            keys: The keys, or predicates such as `tdfunc.matching` gives. Missing keys are passed over.
             inplace: Change this tree, and make no new one.
 
         Returns:
@@ -454,7 +455,7 @@ class Assignment(Writable):
         """
         if not inplace:
             return super().exclude(*keys)
-        Edit(self, in_place=True).remove(self._paths(keys, strict=False))
+        Edit(self, in_place=True).remove(self._paths(keys, strict=False, strict_patterns=True))
         return self
 
     # The batch size, dim names and device. No leaf changes.

@@ -9,7 +9,7 @@ from torch.nn import Module, Parameter
 
 from tdfunc._torch import BUFFERS, MODULES, PARAMETERS
 from tdfunc.core.construct import admit
-from tdfunc.core.crossing import crossed
+from tdfunc.core.crossing import Copier, crossed
 from tdfunc.core.edit import find
 from tdfunc.core.node import Node
 from tdfunc.core.sequence import SequenceNode, as_sequence, sequence_kind
@@ -149,13 +149,6 @@ class TensorDictParams(TensorDict, Module):  # type: ignore[misc]
     def _device(self, device: torch.device | None) -> None:
         self.__dict__["_device"] = device
 
-    def _tied_alike(self, result: Any) -> Any:
-        """`result`, with one tensor under all the keys that share one here."""
-        if result is self:
-            return result
-        copies: dict[int, Tensor] = {}
-        return replace_leaves(result, {path: copies.setdefault(id(x), find(result, path)) for path, x in walk(self)})
-
     def clone(self, recurse: bool = True) -> Self:
         """Copy the tensors. A weight that is under several keys is copied once, and stays tied.
 
@@ -165,7 +158,7 @@ class TensorDictParams(TensorDict, Module):  # type: ignore[misc]
         Returns:
             A plain `TensorDict`.
         """
-        return self._tied_alike(super().clone(recurse))
+        return self._map(Copier(torch.clone)) if recurse else self._copy()
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """Convert the tensors. A weight that is under several keys stays tied.
@@ -178,7 +171,11 @@ class TensorDictParams(TensorDict, Module):  # type: ignore[misc]
             A plain `TensorDict`, or this tree if nothing changes.
         """
         result = super().to(*args, **kwargs)
-        return result._become(self._tied_alike(result)) if result is not self else self
+        if result is self:
+            return self
+        tied: dict[int, Tensor] = {}
+        leaves = {path: tied.setdefault(id(x), find(result, path)) for path, x in walk(self)}
+        return result._become(replace_leaves(result, leaves))
 
     def _accept(self, key: str, value: Any) -> Any:
         return self._registered(admit(self, value, 1), {})

@@ -9,7 +9,6 @@ from torch.nn.parameter import is_lazy
 
 from tdfunc._torch import same_view, shares_memory, view_base
 from tdfunc.core.contents import is_plain_tensor
-from tdfunc.leaves.ragged import check_reaches_source
 from tdfunc.core.edit import Edit
 from tdfunc.core.index import PlacedIndex, signed, without_repeats
 from tdfunc.core.node import Node
@@ -20,12 +19,12 @@ from tdfunc.leaves.coded import Coded
 from tdfunc.leaves.column import Column, as_column
 from tdfunc.leaves.constant import Constant, UnbatchedTensor, same_value
 from tdfunc.leaves.entry import Entry
-from tdfunc.leaves.ragged import as_ragged, check_lent_rows, is_dense, is_jagged, note_replaced
+from tdfunc.leaves.ragged import as_ragged, check_lent_rows, check_reaches_source, is_dense, is_jagged, note_replaced
 from tdfunc.leaves.segments import is_untracked
 from tdfunc.storage.codec.arrays import as_numpy
 from tdfunc.storage.regions import check_current, region_of
 from tdfunc.tracing.context import is_recording
-from tdfunc.tree.subscripts import RowUpdates
+from tdfunc.tree.subscripts import Rows
 from tdfunc.typing import Index
 
 #: From this many elements on, NumPy repays the cost of the checks.
@@ -115,7 +114,7 @@ def _may_be_a_view(tree: Node) -> bool:
     return not leaves or any(view_base(x) is not None or 0 < x.nbytes < x.untyped_storage().nbytes() for x in leaves)
 
 
-def _replacement(rows: RowUpdates[Any], write: Write, tree: Node) -> Any:
+def _replacement(rows: Rows, write: Write, tree: Node) -> Any:
     """What takes the place of a constant or a jagged tensor, neither of which can be written into."""
     if not isinstance(write.target, Constant):
         _check_writable(write.target)
@@ -129,7 +128,7 @@ def _replacement(rows: RowUpdates[Any], write: Write, tree: Node) -> Any:
             "a constant or a jagged tensor is replaced, not written into, and this tree is locked. Exclude it from the "
             "value, or write into a copy() of the tree and save that."
         )
-    return rows._written(write) if rows._items else write.source.clone()
+    return rows.written(write) if rows.items else write.source.clone()
 
 
 def _coded_source(write: Write) -> Coded:
@@ -159,8 +158,8 @@ def _unbatched_source(target: Tensor, source: object) -> Tensor:
 
 def write_rows(tree: Node, index: Index, value: object, allocate: bool) -> None:
     """`tree[index] = value`, all or nothing. With `allocate`, keys that the tree lacks are first filled with zeros."""
-    rows = RowUpdates(tree, index)
-    plan = Plan(tree, rows._lead, value, allocate)
+    rows = Rows(tree, index)
+    plan = Plan(tree, rows.lead, value, allocate)
     check_lent_rows(write.target for write in plan.writes)
     written = _memories_of([write.target for write in plan.writes])
     ready: list[tuple[Any, Any]] = []
@@ -176,7 +175,7 @@ def write_rows(tree: Node, index: Index, value: object, allocate: bool) -> None:
                 if is_dense(target):
                     _check_writable(target)
                     ready.append((target, source.to(target.device, target.dtype, copy=_may_overlap(source, written))))
-                elif isinstance(target, UnbatchedTensor) and not rows._items:
+                elif isinstance(target, UnbatchedTensor) and not rows.items:
                     ready.append((target.data, _unbatched_source(target.data, source)))
                 elif isinstance(target, Coded):
                     _check_writable(target._codes)
@@ -193,7 +192,7 @@ def write_rows(tree: Node, index: Index, value: object, allocate: bool) -> None:
             if replacement is not None:
                 edit.put(write.path, replacement)
                 replaced.append(target)
-        items, last_only = without_repeats(rows._items, tree._batch, rows._lead)
+        items, last_only = without_repeats(rows.items, tree._batch, rows.lead)
         placed = PlacedIndex(items)
         for target, source in ready:
             if isinstance(target, Coded):

@@ -265,9 +265,10 @@ class FieldRule:
 # Reading the declaration of a tensorclass, when the class is made.
 
 CASTINGS = ("autocast", "nocast", "tensor_only")
+_TREE_ARGUMENTS = ("batch_size", "device", "names")
 _HOOKS = ("__init_subclass__", "__new__")
 #: A field hides the method of its name. But a record cannot be built or assigned to without these,
-_NEEDED_NAMES = frozenset(["batch_size", "device", "names", "set"])
+_NEEDED_NAMES = frozenset([*_TREE_ARGUMENTS, "set"])
 #: and other operations are written with these, so only a class with `shadow` can hide them.
 _BASIC_NAMES = frozenset("clone copy detach exclude lock_ select shape to unlock_ update update_".split())
 _INSTANCE_NAMES = frozenset(["_data", "_batch", "_names", "_device", "_init_vars", "_arguments", "_fields"])
@@ -275,7 +276,7 @@ _INSTANCE_NAMES = frozenset(["_data", "_batch", "_names", "_device", "_init_vars
 # `dataclasses.replace` passes these back to the constructor, while `dataclasses.fields` does not list them.
 HIDDEN: Any = dataclasses.make_dataclass(
     "Hidden",
-    [(name, dataclasses.InitVar, None) for name in ("batch_size", "device", "names", "_original")],
+    [(name, dataclasses.InitVar, None) for name in (*_TREE_ARGUMENTS, "_original")],
     kw_only=True,
 )
 
@@ -298,6 +299,24 @@ def plain_dataclass(cls: type, kw_only: bool) -> Any:
             defaults[name] = vars(cls)[name]
     namespace = {"__annotations__": annotations, "__module__": cls.__module__, "__post_init__": _note_init_vars}
     return dataclasses.dataclass(type(cls.__name__, (), namespace | defaults), eq=False, repr=False, kw_only=kw_only)
+
+
+def constructor_for(cls: Any, init: Callable[..., None]) -> Callable[..., None]:
+    """`init` under a signature with the fields of `cls`, which editors show and `jaxtyped` checks."""
+
+    def __init__(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        init(self, *args, **kwargs)
+
+    # Type checkers look up annotations that are strings among a function's globals.
+    names = getattr(sys.modules.get(cls.__module__), "__dict__", {})
+    made: Any = types.FunctionType(__init__.__code__, names, "__init__", None, __init__.__closure__)
+    parameters = list(inspect.signature(cls._arguments.__init__).parameters.values())
+    parameters += [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in _TREE_ARGUMENTS]
+    parameters.append(inspect.Parameter("_options", inspect.Parameter.VAR_KEYWORD))
+    made.__signature__, made.__qualname__ = inspect.Signature(parameters), f"{cls.__qualname__}.__init__"
+    made.__annotations__ = {p.name: p.annotation for p in parameters if p.annotation is not p.empty}
+    made.calls = init
+    return made
 
 
 def _names_around(cls: type) -> dict[str, object]:

@@ -28,6 +28,7 @@ from tdfunc.records.fields import (
     base_with,
     casting_of,
     check_name,
+    constructor_for,
     differing_static_field,
     field,
     field_property,
@@ -121,6 +122,8 @@ class TensorClass(Mutable, metaclass=_Meta):
         cls.__dataclass_params__, cls.__match_args__ = arguments.__dataclass_params__, arguments.__match_args__  # type: ignore[attr-defined,misc]
         if frozen is not None:
             cls._frozen = frozen
+        if getattr(cls.__init__, "calls", cls.__init__) is TensorClass.__init__:  # the user has written none
+            cls.__init__ = constructor_for(cls, TensorClass.__init__)  # type: ignore[method-assign]
         super().__init_subclass__(**kwargs)
 
     def __class_getitem__(cls, item: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tdfunc.core.crossing import LAZY_COPIERS
+from tdfunc.core.crossing import MAPPING_FINDERS
 from tdfunc.core.node import Node
 from tdfunc.core.traverse import walk
 from tdfunc.errors import StoreError, show
@@ -33,13 +33,7 @@ _READ_ONLY_FILES = (errno.EACCES, errno.EPERM, errno.EROFS)
 #: tensordict's options that change only how it goes about the work.
 _WITHOUT_EFFECT = frozenset({"num_threads", "non_blocking", "share_non_tensor", "robust_key", "atomic"})
 
-
-def _mapped_again(x: Tensor) -> Tensor | None:
-    region = region_of(x)
-    return None if region is None else region.copy_of(x)
-
-
-LAZY_COPIERS.append(_mapped_again)
+MAPPING_FINDERS.append(region_of)
 
 
 def _tensorclasses(base: Any = Tree) -> list[Any]:

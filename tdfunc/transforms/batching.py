@@ -1,4 +1,4 @@
-"""The public functions that join and split trees, and any other pytree."""
+"""The public functions that join, split and update the rows of trees, and of any other pytree."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar, overload
@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from tdfunc.core.construct import is_record
+from tdfunc.core.index import normalize, width
 from tdfunc.core.join import cat_nodes, stack_nodes
 from tdfunc.core.node import Node
 from tdfunc.errors import MismatchError
 from tdfunc.keys import Path
+from tdfunc.leaves.coded import Coded
 from tdfunc.leaves.constant import same_value
 from tdfunc.leaves.entry import Entry
 from tdfunc.transforms.stacking import NUMBERS, cat_leaves, stack_outputs
@@ -18,8 +20,17 @@ from tdfunc.transforms.vmap import has_rows, mapped_dim, mapped_size, rows_at
 from tdfunc.tree.arithmetic import call_pointwise, choose_rows
 from tdfunc.tree.base import Tree
 from tdfunc.tree.frozen import FrozenTensorDict, freeze
-from tdfunc.tree.pytrees import PyTree, map_structure, open_container, refuse_hidden_tensors, zip_structures
-from tdfunc.typing import Dim
+from tdfunc.tree.pytrees import (
+    PyTree,
+    describe,
+    leaves_of,
+    map_structure,
+    open_container,
+    refuse_hidden_tensors,
+    zip_structures,
+)
+from tdfunc.tree.subscripts import At, updated
+from tdfunc.typing import Dim, Index
 
 T = TypeVar("T", bound=Tree)
 V = TypeVar("V")
@@ -214,3 +225,55 @@ def _choose(path: Path, model: object, condition: Any, input: Any, other: Any) -
     if not same_value(input, other):
         raise MismatchError(f"the two sides hold {input!r} and {other!r}. Make these equal, or put each in a tree.")
     return input
+
+
+def at(x: V) -> At[V]:
+    """Pure updates of some elements: `tdfunc.at(x)[index].set(value)`, and `.add`, `.mul`, `.min` and `.max`.
+
+    >>> tdfunc.at(torch.zeros(4))[torch.tensor([1, 1, 3])].add(2.0)
+    tensor([0., 4., 0., 2.])
+    >>> tdfunc.at({"seen": torch.zeros(3), "best": torch.ones(3)})[1].set({"seen": 1.0, "best": 5.0})
+    {'seen': tensor([0., 1., 0.]), 'best': tensor([1., 5., 1.])}
+
+    The index is any that torch takes, and may be traced or mapped. One that is out of range raises. Inside `jit`, a
+    loop's carry is updated in place.
+
+    Args:
+        x: A tensor, a tree, or any other pytree. For a pytree, the value has the same structure, or is one number or
+            tensor for all leaves.
+
+    Returns:
+        An object to index. The methods of the result give an updated copy of `x`, with the same dtypes.
+    """
+    if not leaves_of(x):
+        refuse_hidden_tensors(x)
+        raise TypeError(f"at takes a tensor, a tree or a pytree of them, not {describe(x)}.")
+    return At(_updated, x)
+
+
+def _updated(x: PyTree, index: Index, how: str, value: object) -> PyTree:
+    if open_container(x) is None:
+        return _updated_leaf(x, index, how, value)
+    if not isinstance(value, (Tensor, *NUMBERS)):
+        return zip_structures(lambda path, leaf, new: _updated_leaf(leaf, index, how, new), [x, value])
+    return zip_structures(lambda path, leaf: _updated_leaf(leaf, index, how, value if has_rows(leaf) else leaf), [x])
+
+
+def _updated_leaf(leaf: Any, index: Any, how: str, value: Any) -> Any:
+    if isinstance(leaf, Node):
+        return updated(leaf, index, how, value)
+    if not isinstance(leaf, (Tensor, Coded)):
+        refuse_hidden_tensors(leaf)
+        if not same_value(leaf, value):
+            raise MismatchError(f"{describe(leaf)} has no rows to update with {describe(value)}. Make it a tensor.")
+        return leaf
+    # The leaf goes into a tree whose batch dims are those that the index reaches.
+    shape = tuple(leaf.shape if isinstance(leaf, Tensor) else leaf.batch_size)
+    items = normalize(index, shape)
+    holder = FrozenTensorDict._make({"tensor": leaf}, shape[: sum([width(item) for item in items])])
+    is_scalar = isinstance(leaf, Tensor) and (
+        isinstance(value, NUMBERS) or (isinstance(value, Tensor) and not value.ndim)
+    )
+    return updated(holder, items[0] if len(items) == 1 else items, how, value if is_scalar else {"tensor": value})[
+        "tensor"
+    ]

@@ -11,7 +11,7 @@ from torch import Tensor
 from tdfunc._torch import is_vmapped
 from tdfunc.core.construct import require_tree
 from tdfunc.core.packed import is_packed, pack_node
-from tdfunc.core.pairwise import map_nodes
+from tdfunc.core.pairwise import broadcast, map_nodes
 from tdfunc.core.traverse import batch_of, numeric_leaves, replace_leaves, walk
 from tdfunc.errors import MismatchError, show
 from tdfunc.keys import Path
@@ -83,7 +83,7 @@ def ravel(tree: V) -> tuple[Tensor, Callable[[Tensor], V]]:
     return torch.cat(pieces, -1) if pieces else torch.zeros((*batch, 0), device=node.device), unravel
 
 
-def vdot(a: V, b: V) -> Tensor:
+def vdot(a: object, b: object) -> Tensor:
     """The inner product over all leaves, for each row.
 
     >>> t = tdfunc.freeze({"w": [[1.0, 2.0], [0.0, 0.0]], "b": [3.0, 1.0]}, [2])
@@ -92,15 +92,15 @@ def vdot(a: V, b: V) -> Tensor:
 
     Args:
         a: A tree, or any other pytree. Complex numbers in it are conjugated, as by `torch.vdot`.
-        b: Another with the same keys and shapes.
+        b: Another with the same keys and feature shapes. The batch sizes broadcast, as in arithmetic.
 
     Returns:
         A tensor shaped like the batch size. Products are summed in at least 32 bits, or 64 for integers.
     """
     first, second = as_tree(a)[0], as_tree(b)[0]
+    if batch_of(first) != batch_of(second):
+        first, second = broadcast([first, second])
     batch = batch_of(first)
-    if batch != batch_of(second):
-        raise MismatchError(f"vdot: the batch sizes {list(batch)} and {list(batch_of(second))} differ. Expand one.")
     products = map_nodes(_product, [first, second]).sum("feature")
     sums = [x.reshape((*batch, math.prod(x.shape[len(batch) :]))).sum(-1) for _, x in walk(products) if is_dense(x)]
     if not sums:

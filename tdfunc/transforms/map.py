@@ -9,9 +9,9 @@ from tdfunc.core.batch import as_batch
 from tdfunc.core.construct import require_tree
 from tdfunc.core.join import check_trees, merge_disjoint
 from tdfunc.core.pairwise import map_nodes, map_rebatched
-from tdfunc.core.traverse import divide
+from tdfunc.core.traverse import divide, walk
 from tdfunc.errors import MismatchError
-from tdfunc.keys import Path
+from tdfunc.keys import Matching, Path
 from tdfunc.leaves.column import unwrap
 from tdfunc.leaves.entry import Entry
 from tdfunc.tree.arithmetic import as_operand
@@ -19,8 +19,6 @@ from tdfunc.tree.base import Tree
 from tdfunc.tree.frozen import FrozenTensorDict
 from tdfunc.tree.pytrees import PyTree, describe, leaves_of, refuse_hidden_tensors, zip_structures
 from tdfunc.typing import BatchSize
-
-# Per-leaf functions.
 
 T = TypeVar("T", bound=Tree)
 V = TypeVar("V")
@@ -32,16 +30,15 @@ def map_trees(
     rest: Sequence[Any],
     path: Path | None,
     batch_size: BatchSize | None,
-    prune: bool = False,
 ) -> T:
-    """What `map`, `map_with_path` and `TensorDict.apply` share. `fn` is given each leaf's path if `path` is one."""
+    """What `map` and `map_with_path` share. `fn` is given each leaf's path if `path` is one."""
     trees = [tree]
     for other in rest:
         trees.append(as_operand(tree, other))
         require_tree(trees[-1], "map")
     if batch_size is None:
-        return map_nodes(fn, trees, path, prune)
-    return map_rebatched(fn, trees, path, as_batch(batch_size), prune)
+        return map_nodes(fn, trees, path)
+    return map_rebatched(fn, trees, path, as_batch(batch_size), prune=False)
 
 
 def _map_pytrees(fn: Callable[..., Any], values: Sequence[PyTree], with_path: bool, size: BatchSize | None) -> PyTree:
@@ -120,12 +117,14 @@ def partition(tree: T, predicate: Callable[[Path, Any], object]) -> tuple[T, T]:
 
     Args:
         tree: What to split.
-        predicate: Takes a tuple of strings and the leaf there.
+        predicate: Takes a tuple of strings and the leaf there. `tdfunc.matching` makes one from patterns.
 
     Returns:
         Two trees of the same type and batch size, which share the leaves.
     """
     require_tree(tree, "partition")
+    if isinstance(predicate, Matching):
+        predicate.check([path for path, _ in walk(tree)])
     return divide(tree, lambda path, leaf: predicate(path, unwrap(leaf)))
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tdfunc.core.batch import as_device, as_sizes, relabel
+from tdfunc.core.crossing import Copier
 from tdfunc.core.foreign.to_arrow import to_arrow, to_pandas
 from tdfunc.core.node import Node
 from tdfunc.core.padding import to_padded
@@ -111,6 +112,22 @@ class Converting(Node):
             return relabel(converted, None, device)
         casts = any([isinstance(arg, (torch.dtype, Tensor)) for arg in (*args, *kwargs.values())])
         return converted if changed or (casts and not self._frozen) else self
+
+    def cast_floats(self, dtype: torch.dtype) -> Self:
+        """Convert the floating-point tensors, as `Module.to` does, and leave integers and booleans alone.
+
+        >>> tdfunc.freeze({"w": 0.5, "steps": 3}).cast_floats(torch.float16).to_dict()
+        {'w': tensor(0.5000, dtype=torch.float16), 'steps': tensor(3)}
+
+        Args:
+            dtype: A floating-point dtype.
+
+        Returns:
+            A tree of the same type, in which tied tensors stay tied. Complex ones stay as they are.
+        """
+        if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
+            raise TypeError(f"cast_floats takes a floating-point dtype, not {dtype!r}. For others, use to(dtype).")
+        return self._map(Copier(lambda x: x.to(dtype) if x.is_floating_point() else x))
 
     def cpu(self) -> Self:
         """The same as `to("cpu")`."""

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tdfunc.core.crossing import mapping_of
 from tdfunc.core.node import Node
 from tdfunc.core.packed import is_packed
 from tdfunc.core.sequence import sequence_kind
@@ -19,8 +20,9 @@ from tdfunc.leaves.column import Column
 from tdfunc.leaves.constant import Constant, UnbatchedTensor
 from tdfunc.leaves.entry import Entry, unwrap
 from tdfunc.leaves.ragged import Ragged
+from tdfunc.tree.summaries import Summarizer, small_values
 
-# The text form of a tree. It reads no tensor's data.
+# The text form of a tree. It reads only the values of small leaves.
 
 MAX_KEYS = 30
 MAX_LINES = 100
@@ -100,7 +102,8 @@ def show_leaf(leaf: Any, holder: Node) -> str:
     if hasattr(leaf, "dims"):
         text += f" with dims {leaf.dims}"
     device = str(getattr(leaf, "device", "cpu"))
-    return text if device in ("cpu", str(holder._device)) else f"{text} on {device}"
+    text += "" if device in ("cpu", str(holder._device)) else f" on {device}"
+    return f"{text} = {values}" if (values := small_values(leaf)) else text
 
 
 def _brackets(node: Node, parent: Node | None) -> tuple[str, str]:
@@ -143,7 +146,7 @@ def to_printer(node: Node, printer: Any) -> None:
         printer.text(line)
 
 
-# A tree in a notebook: as a table that folds, which reads no tensor's data, and through treescope. The table is padded
+# A tree in a notebook: as a table that folds, and through treescope. The table is padded
 # text in a `<pre>`, so that it keeps its columns where a viewer strips styles, and is not typeset as mathematics. It
 # sets no text colour and its tints are translucent, so that it suits light and dark pages alike.
 
@@ -157,6 +160,7 @@ _FRAME = (
 )
 _FOLD = "display:list-item;list-style-position:outside;cursor:pointer"
 _HEADING = "width:fit-content;border-bottom:1px solid rgba(128,128,128,0.5);opacity:0.75"
+_ALARM = "background-color:rgba(255,64,64,0.35);font-weight:bold"
 _BATCH = "background-color:rgba(66,140,255,0.25)"
 
 
@@ -169,10 +173,12 @@ class _Cells(NamedTuple):
     dtype: str = ""
     device: str = ""
     size: str = ""
+    alarm: str = ""
+    values: str = ""
     note: str = ""
 
 
-_TITLES = _Cells(*_Cells._fields[:-1])
+_TITLES = _Cells(*_Cells._fields)._replace(alarm="", note="")
 
 
 @dataclasses.dataclass
@@ -220,12 +226,12 @@ def _node_cells(key: str, node: Node, kind: str = "") -> _Cells:
     )
 
 
-def _leaf_cells(key: str, leaf: Any, holder: Node) -> _Cells:
+def _leaf_cells(key: str, leaf: Any, holder: Node, summarize: Summarizer) -> _Cells:
     if not is_shaped(leaf):
-        return _Cells(key, dtype="constant" if isinstance(leaf, Constant) else "object", note=show_value(leaf))
-    (kind, sizes), n = describe(leaf), len(holder._batch)
+        return _Cells(key, dtype="constant" if isinstance(leaf, Constant) else "object", values=show_value(leaf))
+    (kind, sizes), n, summary = describe(leaf), len(holder._batch), summarize(leaf)
     notes = [
-        "mapped" if hasattr(leaf, "filename") else "",
+        "mapped" if mapping_of(leaf) else "",
         "requires grad" if getattr(leaf, "requires_grad", False) else "",
         f"with dims {leaf.dims}" if hasattr(leaf, "dims") else "",
     ]
@@ -236,6 +242,8 @@ def _leaf_cells(key: str, leaf: Any, holder: Node) -> _Cells:
         dtype=kind,
         device=str(getattr(leaf, "device", "")),
         size=_show_bytes(_dense_bytes(leaf)),
+        values=summary.text,
+        alarm=summary.alarm,
         note=", ".join(filter(None, notes)),
     )
 
@@ -246,7 +254,7 @@ def _first(node: Node, limit: int) -> tuple[list[tuple[str, Any]], str]:
     return list(itertools.islice(node._data.items(), limit)), f"... {rest:,} more" if rest > 0 else ""
 
 
-def _children(row: _Row, limit: int) -> list[_Row]:
+def _children(row: _Row, limit: int, summarize: Summarizer) -> list[_Row]:
     node, depth = row.entry, row.depth + 1
     (entries, rest), indent, rows = _first(node, limit), "  " * depth, []
     for key, entry in entries:
@@ -256,7 +264,7 @@ def _children(row: _Row, limit: int) -> list[_Row]:
             kind = sequence_kind(entry) or type(entry)
             cells = _node_cells(name, entry, "" if kind is entry._plain() else kind.__name__)
         else:
-            cells = _leaf_cells(name, entry, node)
+            cells = _leaf_cells(name, entry, node, summarize)
         rows.append(_Row(entry, cells, depth))
     return [*rows, _Row(None, _Cells(indent + rest))] if rest else rows
 
@@ -264,10 +272,14 @@ def _children(row: _Row, limit: int) -> list[_Row]:
 def _rows(node: Node) -> list[_Row]:
     """Every row, level by level, so that what is left out or folded is the deepest."""
     rows = [_Row(node, _node_cells(type(node).__name__, node), unfolded=True)]
+    summarize = Summarizer()
     for row in rows:
         if isinstance(row.entry, Node):
-            row.children = _children(row, min(MAX_KEYS_IN_HTML, max(MAX_ROWS - len(rows), 0)))
+            row.children = _children(row, min(MAX_KEYS_IN_HTML, max(MAX_ROWS - len(rows), 0)), summarize)
             rows += row.children
+    for row in reversed(rows):  # a folded child must not hide a NaN
+        if any([child.cells.alarm for child in row.children]):
+            row.cells = row.cells._replace(alarm="NaN or inf")
     visible, level = 0, rows[0].children
     while level and (visible := visible + sum(len(row.children) for row in level)) <= MAX_UNFOLDED:
         for row in level:
@@ -279,10 +291,12 @@ def _rows(node: Node) -> list[_Row]:
 def _line(cells: _Cells, widths: list[int], tint: bool = True) -> str:
     """The markup for one line. All text from a tree is escaped here."""
     fits = [str.rjust if title == "size" else str.ljust for title in _Cells._fields]
-    key, batch, *rest = [html.escape(fit(text, n)) for fit, text, n in zip(fits, cells, widths, strict=True)]
-    if tint and cells.batch:
-        batch = f'<span style="{_BATCH}">{batch}</span>'
-    return "  ".join([key, batch, *rest]).rstrip()
+    styles = [{"batch": _BATCH, "alarm": _ALARM}.get(title) if tint else None for title in _Cells._fields]
+    parts = []
+    for fit, style, text, width in zip(fits, styles, cells, widths, strict=True):
+        part = html.escape(fit(text, width))
+        parts += [f'<span style="{style}">{part}</span>' if style and text else part] if width else []
+    return "  ".join(parts).rstrip()
 
 
 def _markup(row: _Row, widths: list[int]) -> str:
@@ -294,7 +308,7 @@ def _markup(row: _Row, widths: list[int]) -> str:
 
 
 def to_html(node: Node) -> str:
-    """A line for each entry, with its batch dims, feature dims, dtype, device and size. Each child folds."""
+    """A line for each entry, with its batch dims, feature dims, dtype, device, size and values. Each child folds."""
     rows = _rows(node)
     widths = [max(map(len, column)) for column in zip(_TITLES, *[row.cells for row in rows], strict=True)]
     heading = f'<div style="{_HEADING}">{_line(_TITLES, widths, tint=False)}</div>'

@@ -1,22 +1,42 @@
 """The methods that change keys and return a new tree."""
 
-from collections.abc import Iterable
-from typing import Any, Self
+from collections.abc import Callable, Iterable
+from typing import Any, Self, TypeAlias
 
 from torch import Tensor
 
 from tdfunc.core.batch import as_batch, as_device, as_names, relabel
 from tdfunc.core.construct import fill, group
-from tdfunc.core.crossing import loose_leaves
-from tdfunc.core.edit import Edit, find, lookup, pick, refuse_misspelled
+from tdfunc.core.crossing import crossed, loose_leaves
+from tdfunc.core.edit import Edit, chosen_paths, find, lookup, pick, refuse_misspelled
 from tdfunc.core.node import Node
-from tdfunc.core.traverse import divide
-from tdfunc.errors import KeyMismatchError, show
-from tdfunc.keys import NestedKey, Path, as_path
+from tdfunc.core.traverse import divide, walk
+from tdfunc.errors import KeyMismatchError, blame, show
+from tdfunc.keys import Matching, NestedKey, Path, as_path
 from tdfunc.leaves.constant import Constant, UnbatchedTensor
 from tdfunc.leaves.entry import is_python_value
 from tdfunc.tree.reading import MISSING
 from tdfunc.typing import BatchSize, Device, DimNames
+
+#: A key, or a predicate of a path and a leaf.
+Selector: TypeAlias = NestedKey | Callable[[Path, Any], object]
+
+
+def _renamed(node: Node, new_paths: dict[Path, Path], prefix: Path = ()) -> list[tuple[Path, Any]]:
+    """Each entry with its new path. A child whose leaves move together stays whole, and so keeps its kind and dims."""
+    pairs = []
+    for key, entry in node._data.items():
+        path = (*prefix, key)
+        if not isinstance(entry, Node):
+            pairs.append((new_paths[path], entry))
+            continue
+        moves = [(below, new_paths[path + below]) for below, _ in walk(entry)]
+        homes = {new[: -len(below)] if new[-len(below) :] == below else () for below, new in moves}
+        if len(homes) == 1 and () not in homes:
+            pairs.append((homes.pop(), entry._copy()))
+        else:
+            pairs += _renamed(crossed(entry, node), new_paths, path)
+    return pairs
 
 
 class Editing(Node):
@@ -89,15 +109,15 @@ class Editing(Node):
             edit.merge(entries)
         return edit.tree
 
-    def select(self, *keys: NestedKey, strict: bool = True) -> Self:
+    def select(self, *keys: Selector, strict: bool = True) -> Self:
         """Keep some keys.
 
         >>> list(tdfunc.freeze({"a": 1, "b": 2, "c": 3}).select("c", "a").keys())
         ['c', 'a']
 
         Args:
-            keys: Strings, or tuples of strings.
-            strict: Raise for a key that is missing, rather than pass over it.
+            keys: Strings, tuples of strings, or predicates of a path and a leaf, such as `tdfunc.matching` gives.
+            strict: Raise for a key that is missing or a pattern that matches nothing, rather than pass over it.
 
         Returns:
             A tree with only these keys, in this order. It shares the leaves.
@@ -109,31 +129,36 @@ class Editing(Node):
             top[key] = data[key]
         else:
             return self._like(top, self._batch, self._names)
-        return pick(self, self._paths(keys, strict))
+        return pick(self, self._paths(keys, strict, strict))
 
-    def _paths(self, keys: Iterable[NestedKey], strict: bool) -> list[Path]:
-        """The paths of those `keys` that exist. If `strict`, all must."""
+    def _paths(self, keys: Iterable[Selector], strict: bool, strict_patterns: bool) -> list[Path]:
+        """The paths that `keys` choose. If `strict`, each key must exist, and likewise each pattern must match."""
         found = []
-        for path in [as_path(key) for key in keys]:
-            if find(self, path) is not None:
+        for key in keys:
+            if isinstance(key, Matching) and strict_patterns:
+                key.check([path for path, _ in walk(self)])
+            if callable(key):
+                found += chosen_paths(self, key)
+            elif find(self, path := as_path(key)) is not None:
                 found.append(path)
-                continue
-            refuse_misspelled(self, path)
-            if strict:
-                lookup(self, path)
+            else:
+                refuse_misspelled(self, path)
+                if strict:
+                    lookup(self, path)
         return found
 
-    def exclude(self, *keys: NestedKey) -> Self:
+    def exclude(self, *keys: Selector) -> Self:
         """Drop some keys.
 
         Args:
-            keys: Strings, or tuples of strings. Those that are missing are passed over.
+            keys: Strings, tuples of strings, or predicates of a path and a leaf, such as `tdfunc.matching` gives. A
+                missing key is passed over, unless it is another spelling of one that exists, as `"0.weight"` is.
 
         Returns:
             A tree with the other keys. It shares the leaves.
         """
         with Edit(self) as edit:
-            edit.remove(self._paths(keys, strict=False))
+            edit.remove(self._paths(keys, strict=False, strict_patterns=True))
         return edit.tree
 
     def split_keys(self, *key_sets: Iterable[NestedKey], strict: bool = True) -> tuple[Self, ...]:
@@ -175,6 +200,31 @@ class Editing(Node):
         with Edit(self) as edit:
             edit.rename(as_path(old_key), as_path(new_key), safe=True)
         return edit.tree
+
+    def map_keys(self, fn: Callable[[Path], NestedKey]) -> Self:
+        """Move each leaf to the key that a function gives for its path.
+
+        >>> params = tdfunc.freeze({"encoder": {"gamma": 1.0}, "head": {"weight": 2.0}})
+        >>> renamed = params.map_keys(lambda path: ("model", *[key.replace("gamma", "weight") for key in path]))
+        >>> list(renamed.flatten_keys().keys())
+        ['model.encoder.weight', 'model.head.weight']
+
+        Args:
+            fn: Takes a tuple of strings, and gives a string or a tuple of strings.
+
+        Returns:
+            A tree that shares the leaves. Keys that collide raise, and children without leaves are dropped.
+        """
+        sources: dict[Path, Path] = {}
+        for path, _ in walk(self):
+            try:
+                new = as_path(fn(path))
+            except Exception as error:
+                blame(error, *path)
+                raise
+            if sources.setdefault(new, path) != path:
+                raise KeyMismatchError(f"map_keys: {show(sources[new])} and {show(path)} collide as {show(new)}.")
+        return fill(self._rekeyed(), group(_renamed(self, {path: new for new, path in sources.items()}), self))
 
     def _rekeyed(self) -> Any:
         """An empty tree to take keys that are spelled differently."""

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tdfunc.core.join import stack_nodes
 from tdfunc.core.node import Node
-from tdfunc.core.reduce import Dims, Op, along_dim, elements_of, over_many_dims, reduce_node, vector_norm
+from tdfunc.core.reduce import Dims, Op, along_dim, elements_of, over_many_dims, quantile, reduce_node, vector_norm
 from tdfunc.typing import Dim
 
 T = TypeVar("T")
@@ -180,11 +180,8 @@ class Reductions(Node):
         if isinstance(q, Tensor) and q.ndim:
             results = [self.quantile(one, dim, keepdim, interpolation=interpolation, reduce=reduce) for one in q]
             return torch.stack(results) if reduce else stack_nodes(results)
-
-        def one_quantile(x: Tensor, dim: int) -> Tensor:
-            return x.quantile(q.to(x) if isinstance(q, Tensor) else q, dim, interpolation=interpolation)
-
-        return reduce_node(over_many_dims(one_quantile), self, dim, keepdim, reduce)
+        op = functools.partial(quantile, q=q, interpolation=interpolation)
+        return reduce_node(over_many_dims(op), self, dim, keepdim, reduce)
 
     def logsumexp(self, dim: Dims = None, keepdim: bool = False) -> Self:
         """`torch.logsumexp` of each leaf.

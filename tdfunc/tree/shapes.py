@@ -185,10 +185,10 @@ class Shaping(Node):
         placed, new = Placed(rows), self._sized(at, rows.shape[0])
         return self._move(as_bits(lambda x: x.index_select(at, placed.on_device_of(x))), self._batch, new)
 
-    def narrow(self, dim: Dim, start: int, length: int) -> Self:
-        """`length` rows along `dim`, from `start` on."""
+    def narrow(self, dim: Dim, start: int | Tensor, length: int) -> Self:
+        """`length` rows along `dim`, from `start` on. That may be a tensor with no dims, traced or mapped."""
         at = self._dim(dim)
-        new = tuple(probe(self._batch).narrow(at, start, length).shape)
+        new = tuple(probe(self._batch).narrow(at, 0 if isinstance(start, Tensor) else start, length).shape)
         return self._move(lambda x: x.narrow(at, start, length), self._batch, new)
 
     def flip(self, *dims: Dim | Sequence[Dim]) -> Self:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Generic, Self, overload
+from typing import Any, Generic, Self, TypeVar, overload
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from tdfunc.core.index import (
     flat_positions,
     index_node,
     indexed_batch,
+    is_readable,
     last_writers,
     may_repeat,
     normalize,
@@ -28,16 +29,19 @@ from tdfunc.core.join import Join
 from tdfunc.core.node import N, Node
 from tdfunc.core.numbers import category
 from tdfunc.core.packed import packed_as
+from tdfunc.core.pairwise import pointwise
 from tdfunc.core.rows import Plan, Write
 from tdfunc.errors import MismatchError, blame
 from tdfunc.keys import NestedKey, as_path, is_key
 from tdfunc.leaves.constant import Constant
 from tdfunc.leaves.entry import Entry, Placed, is_passed_over, removed, unwrap, with_ndim
 from tdfunc.leaves.ragged import is_dense
-from tdfunc.typing import Dim, Index
+from tdfunc.tree.arithmetic import keep_python_values
+from tdfunc.typing import Dim, Index, Shape
 
 # The pure row updates of `tree.at[index]`.
 
+V = TypeVar("V")
 Put = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
@@ -49,109 +53,175 @@ def _add(flat: Tensor, positions: Tensor, source: Tensor) -> Tensor:
     return flat.index_put((positions,), source, accumulate=True)
 
 
-def _mul(flat: Tensor, positions: Tensor, source: Tensor) -> Tensor:
-    return flat.scatter_reduce(0, with_ndim(positions, source.ndim).expand(source.shape), source, "prod")
+def _scatter(reduce: str) -> Put:
+    return lambda flat, at, source: flat.scatter_reduce(
+        0, with_ndim(at, source.ndim).expand(source.shape), source, reduce
+    )
 
 
-class RowUpdates(Generic[N]):
-    """Some rows of a tree, as `tree.at[index]` gives them. Each method returns an updated copy of the whole tree."""
+_PUTS: dict[str, Put] = {
+    "set": _set,
+    "add": _add,
+    "mul": _scatter("prod"),
+    "min": _scatter("amin"),
+    "max": _scatter("amax"),
+}
+#: Where no row is named twice, these combine old rows with new ones. `jit` compiles that, but no scatter that reduces.
+_COMBINATIONS = {"mul": torch.mul, "min": torch.minimum, "max": torch.maximum}
 
-    def __init__(self, tree: N, index: Any) -> None:
-        self._tree = tree
-        self._items = normalize(index, tree._batch)
-        self._lead = indexed_batch(self._items, tree._batch)
 
-    def set(self, value: object) -> N:
+class Updates(Generic[V]):
+    """What `tree.at[index]` and `tdfunc.at(x)[index]` give. Each method returns an updated copy of the whole.
+
+    For a tree, a value is a tree or mapping with some of the keys, a number, or a tensor that broadcasts to the rows.
+    For a tensor, it is a number or a tensor that broadcasts to `x[index]`.
+    """
+
+    def __init__(self, update: Callable[[str, object], V]) -> None:
+        self._update = update
+
+    def set(self, value: object) -> V:
         """Replace the rows. A row that is indexed twice gets the last of its values.
 
         Args:
-            value: A tree or mapping with some of the keys, a number, or a tensor that broadcasts to the rows.
+            value: The new rows.
 
         Returns:
-            A copy of the whole tree, which is packed if this one is.
+            The updated copy.
         """
-        return self._apply(_set, value)
+        return self._update("set", value)
 
-    def add(self, value: object) -> N:
+    def add(self, value: object) -> V:
         """Add to the rows. A row that is indexed twice is added to twice.
 
         Args:
-            value: A tree or mapping with some of the keys, a number, or a tensor that broadcasts to the rows.
+            value: What to add.
 
         Returns:
-            A copy of the whole tree, which is packed if this one is.
+            The updated copy.
         """
-        return self._apply(_add, value)
+        return self._update("add", value)
 
-    def mul(self, value: object) -> N:
+    def mul(self, value: object) -> V:
         """Multiply the rows. A row that is indexed twice is multiplied twice.
 
         Args:
-            value: A tree or mapping with some of the keys, a number, or a tensor that broadcasts to the rows.
+            value: The factors.
 
         Returns:
-            A copy of the whole tree, which is packed if this one is.
+            The updated copy.
         """
-        return self._apply(_mul, value)
+        return self._update("mul", value)
 
-    def _kernel(self, put: Put) -> Callable[[Any], Tensor]:
+    def min(self, value: object) -> V:
+        """Lower each element of the rows to the least of itself and the values for it.
+
+        Args:
+            value: The upper bounds.
+
+        Returns:
+            The updated copy.
+        """
+        return self._update("min", value)
+
+    def max(self, value: object) -> V:
+        """Raise each element of the rows to the greatest of itself and the values for it.
+
+        Args:
+            value: The lower bounds.
+
+        Returns:
+            The updated copy.
+        """
+        return self._update("max", value)
+
+
+class At(Generic[V]):
+    """What `tree.at` and `tdfunc.at(x)` give, waiting for an index."""
+
+    def __init__(self, update: Callable[[V, Index, str, object], V], whole: V) -> None:
+        self._update, self._whole = update, whole
+
+    def __getitem__(self, index: Index) -> Updates[V]:
+        return Updates(lambda how, value: self._update(self._whole, index, how, value))
+
+
+class Rows:
+    """Some rows of a tree, named by a normalized index, and how to make copies of its leaves with other such rows."""
+
+    def __init__(self, tree: Node, index: Index) -> None:
+        self.batch, self.items = tree._batch, normalize(index, tree._batch)
+        #: The batch size of the rows.
+        self.lead = indexed_batch(self.items, tree._batch)
+
+    def kernel(self, how: str) -> Callable[[Any], Tensor]:
         """Out of place and through flat positions, so that it works under vmap whichever side is mapped."""
-        old, n, count = self._tree._batch, len(self._tree._batch), math.prod(self._lead)
-        positions = flat_positions(self._items, old)
-        repeats = put is _set and may_repeat(self._items, old)
-        placed, last = Placed(positions), Placed(last_writers(positions)) if repeats else None
+        old, n, count = self.batch, len(self.batch), math.prod(self.lead)
+        positions = flat_positions(self.items, old)
+        repeats = how != "add" and may_repeat(self.items, old)
+        placed, last = Placed(positions), Placed(last_writers(positions)) if repeats and how == "set" else None
+        compares = how in ("min", "max")
 
         def kernel(pair: Any) -> Tensor:
             target, source = pair
-            if put is not _set and category(source.dtype) > category(target.dtype):
+            if how != "set" and category(source.dtype) > category(target.dtype):
                 raise TypeError(f"a {source.dtype} value would be cut to {target.dtype}. Convert the leaf first.")
-            if put is not _set and target.dtype in (torch.float16, torch.bfloat16):
+            if how != "set" and target.dtype in (torch.float16, torch.bfloat16):
                 return kernel((target.float(), source)).to(target.dtype)  # as in torch, only the result is rounded
-            if (put is _set or category(target.dtype) == 1) and (bits := signed(target)) is not target:
-                return kernel((bits, signed(source.to(target)))).view(target.dtype)
-            features = target.shape[n:]
+            if compares and category(target.dtype) == 1 and target.dtype != torch.int64:  # a bound must not wrap around
+                limits = torch.iinfo(target.dtype)
+                source = source.long().clamp(limits.min, limits.max)
+            if (how == "set" or (category(target.dtype) == 1 and not compares)) and signed(target) is not target:
+                return kernel((signed(target), signed(source.to(target)))).view(target.dtype)
+            features, at = target.shape[n:], placed.on_device_of(target)
             flat, source = target.reshape((math.prod(old), *features)), source.to(target).reshape((count, *features))
             if last is not None:
                 source = copy_from_last(source, last.on_device_of(target))
-            return put(flat, placed.on_device_of(target), source).view(target.shape)
+            if how in _COMBINATIONS and not repeats:
+                return _set(flat, at, _COMBINATIONS[how](flat[at], source)).view(target.shape)
+            return _PUTS[how](flat, at, source).view(target.shape)
 
         return kernel
 
-    def _written(self, write: Write, put: Put = _set) -> Any:
-        """A copy of one leaf, with the rows written."""
-        join = Join(self._kernel(put), len(self._tree._batch), self._tree._batch)
+    def written(self, write: Write) -> Any:
+        """A copy of a leaf of any kind, with the rows set."""
+        join = Join(self.kernel("set"), len(self.batch), self.batch)
         return join.entries([write.target, write.source], [write.holder._batch, write.lead])
 
-    def _apply(self, put: Put, value: Any) -> N:
-        plan, kernel = Plan(self._tree, self._lead, value, allocate=False, cast=put is _set), self._kernel(put)
-        with Edit(self._tree._copy() if not self._tree._frozen else self._tree) as edit:
-            for path, entry in plan.new:
-                edit.put(path, entry)
-            for write in plan.writes:
-                try:
-                    if is_dense(write.target):
-                        leaf = kernel((write.target, write.source))
-                    elif put is _set:
-                        leaf = self._written(write)
-                    elif is_passed_over(write.target):
-                        continue
-                    else:
-                        raise TypeError("ragged rows can be set, but not added to or multiplied. Compute, then set.")
-                except Exception as error:
-                    blame(error, *write.path)
-                    raise
-                edit.put(write.path, leaf)
-        return packed_as(self._tree, edit.tree)
+
+def _is_uncounted_mask(index: object, batch: Shape) -> bool:
+    """Whether `index` is a mask of the leading dims that is traced or mapped, so that its rows have no count."""
+    if not isinstance(index, Tensor) or index.dtype != torch.bool or index.shape != batch[: index.ndim]:
+        return False
+    return not is_readable(index, anywhere=True)
 
 
-class At(Generic[N]):
-    """What `tree.at` gives, waiting for an index."""
-
-    def __init__(self, tree: N) -> None:
-        self._tree = tree
-
-    def __getitem__(self, index: Index) -> RowUpdates[N]:
-        return RowUpdates(self._tree, index)
+def updated(tree: N, index: Any, how: str, value: Any) -> N:
+    """`tree.at[index].set(value)`, or the update of another name. The result is packed if `tree` is."""
+    is_scalar = isinstance(value, (int, float, complex)) or (isinstance(value, Tensor) and not value.ndim)
+    if is_scalar and _is_uncounted_mask(index, tree._batch):
+        sides = with_ndim(index, len(tree._batch)), updated(tree, (), how, value), tree
+        return pointwise(torch.where, sides, lambda args, batch: keep_python_values(args[1:], batch))
+    rows = Rows(tree, index)
+    plan, kernel = Plan(tree, rows.lead, value, allocate=False, cast=how == "set"), rows.kernel(how)
+    with Edit(tree if tree._frozen else tree._copy()) as edit:
+        for path, entry in plan.new:
+            edit.put(path, entry)
+        for write in plan.writes:
+            try:
+                if is_dense(write.target):
+                    leaf = kernel((write.target, write.source))
+                elif how == "set":
+                    leaf = rows.written(write)
+                elif is_passed_over(write.target):
+                    continue
+                else:
+                    raise TypeError(f"ragged rows can be set, but do not take {how}. Compute the rows, then set them.")
+            except Exception as error:
+                blame(error, *write.path)
+                raise
+            edit.put(write.path, leaf)
+    return packed_as(tree, edit.tree)
 
 
 # The methods that take rows out of a tree.
@@ -194,12 +264,12 @@ class Indexing(Node):
 
     @property
     def at(self) -> At[Self]:
-        """Pure row updates: `tree.at[index].set(value)`, `.add(value)` and `.mul(value)` return a new tree.
+        """Pure row updates: `tree.at[index].set(value)`, `.add`, `.mul`, `.min` and `.max` return a new tree.
 
         >>> tdfunc.freeze({"x": [1, 2, 3]}, [3]).at[1:].add(10)["x"]
         tensor([ 1, 12, 13])
         """
-        return At(self)
+        return At(updated, self)
 
     def get_at(self, key: NestedKey, index: Index, default: object = None) -> Any:
         """Read some rows of one entry.
