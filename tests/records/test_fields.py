@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import inspect
 import pickle
 import sys
 import types
@@ -214,3 +215,23 @@ def test_from_dataclass_makes_one_class_and_does_not_initialize_again():
     steps = torch.stack([tdfunc.from_dataclass(Step(torch.zeros(2)), auto_batch_size=True) for _ in range(3)])
     assert type(steps) is tdfunc.from_dataclass(Step) and steps.shape == (3, 2) and steps.gain == 0.5
     assert steps.x.eq(1).all()
+
+
+def test_the_constructor_has_the_fields_in_its_signature_and_jaxtyped_checks_them():
+    jaxtyping, beartype = pytest.importorskip("jaxtyping"), pytest.importorskip("beartype")
+
+    @jaxtyping.jaxtyped(typechecker=beartype.beartype)
+    class Checked(TensorClass):
+        obs: jaxtyping.Float[torch.Tensor, "time 3"]  # noqa: F722
+        action: jaxtyping.Int[torch.Tensor, "time"]  # noqa: F821
+        tags: list = dataclasses.field(default_factory=list)
+
+    class Longer(Checked):
+        done: "torch.Tensor | None" = None
+
+    assert list(inspect.signature(Longer).parameters)[:5] == ["obs", "action", "tags", "done", "batch_size"]
+    good = Checked(torch.ones(2, 3), torch.arange(2), batch_size=[2])
+    assert good[0].obs.shape == (3,) and Longer(good.obs, good.action, done=torch.ones(2), lock=True).is_locked
+    for action in (torch.arange(5), torch.ones(2)):
+        with pytest.raises(TypeError, match="action"):
+            dataclasses.replace(good, action=action)
