@@ -6,8 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-import torch
-
+from tdfunc._torch import untraced
 from tdfunc.errors import BadKeyError
 
 if TYPE_CHECKING:
@@ -109,7 +108,7 @@ class Matching:
                 raise KeyError(f"the pattern {pattern!r} matches no leaf. {_suggestion(pattern, names)}")
 
 
-@torch.compiler.assume_constant_result  # compiled code cannot run a regular expression
+@untraced  # compiled code cannot run a regular expression
 def _fits(name: str, pattern: str) -> bool:
     return fnmatch.fnmatchcase(name, pattern)
 

@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
-is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
+from tdfunc._torch.lookup import private
+
+is_alias = private("torch._C:_is_alias_of", "telling views from copies")
 
 
 def shares_memory(a: Tensor, b: Tensor) -> bool:
@@ -37,7 +39,7 @@ def same_view(a: Tensor, b: Tensor) -> bool:
 
 
 #: Whether a tensor stands for zeros and has no memory, as some gradients do.
-is_zero_tensor = Tensor._is_zerotensor
+is_zero_tensor = private("torch:Tensor._is_zerotensor", "gradients inside jit")
 
 
 def version_of(tensor: Tensor) -> int:

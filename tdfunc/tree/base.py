@@ -132,4 +132,5 @@ class TensorDictBase(Tree):
 
 Mapping.register(TensorDictBase)
 registration.register_ragged()
-default_collate_fn_map[Tree] = dispatch.collate
+if isinstance(default_collate_fn_map, dict):  # or this torch lacks it, and a `DataLoader` needs a `collate_fn`
+    default_collate_fn_map[Tree] = dispatch.collate

@@ -173,12 +173,13 @@ class _Cells(NamedTuple):
     dtype: str = ""
     device: str = ""
     size: str = ""
-    alarm: str = ""
+    notes: str = ""
     values: str = ""
-    note: str = ""
+    #: Comes before the values, and has no column of its own.
+    alarm: str = ""
 
 
-_TITLES = _Cells(*_Cells._fields)._replace(alarm="", note="")
+_TITLES = _Cells(*_Cells._fields[:-1])
 
 
 @dataclasses.dataclass
@@ -222,7 +223,7 @@ def _node_cells(key: str, node: Node, kind: str = "") -> _Cells:
         batch=f"[{', '.join(dims)}]",
         device="" if node._device is None else str(node._device),
         size=("≥ " if None in sizes else "") + _show_bytes(sum(known)) if known else "",
-        note=", ".join(filter(None, notes)),
+        notes=", ".join(filter(None, notes)),
     )
 
 
@@ -244,7 +245,7 @@ def _leaf_cells(key: str, leaf: Any, holder: Node, summarize: Summarizer) -> _Ce
         size=_show_bytes(_dense_bytes(leaf)),
         values=summary.text,
         alarm=summary.alarm,
-        note=", ".join(filter(None, notes)),
+        notes=", ".join(filter(None, notes)),
     )
 
 
@@ -290,13 +291,13 @@ def _rows(node: Node) -> list[_Row]:
 
 def _line(cells: _Cells, widths: list[int], tint: bool = True) -> str:
     """The markup for one line. All text from a tree is escaped here."""
-    fits = [str.rjust if title == "size" else str.ljust for title in _Cells._fields]
-    styles = [{"batch": _BATCH, "alarm": _ALARM}.get(title) if tint else None for title in _Cells._fields]
-    parts = []
-    for fit, style, text, width in zip(fits, styles, cells, widths, strict=True):
-        part = html.escape(fit(text, width))
-        parts += [f'<span style="{style}">{part}</span>' if style and text else part] if width else []
-    return "  ".join(parts).rstrip()
+    fits = [str.rjust if title == "size" else str.ljust for title in _Cells._fields[:-2]]
+    key, batch, *rest = [html.escape(fit(text, n)) for fit, text, n in zip(fits, cells, widths, strict=False)]
+    if tint and cells.batch:
+        batch = f'<span style="{_BATCH}">{batch}</span>'
+    if cells.alarm:
+        rest.append(f'<span style="{_ALARM}">{html.escape(cells.alarm)}</span>')
+    return "  ".join([key, batch, *rest, html.escape(cells.values)]).rstrip()
 
 
 def _markup(row: _Row, widths: list[int]) -> str:

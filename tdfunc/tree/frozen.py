@@ -46,7 +46,7 @@ def freeze(
         obs: {
             pixels: float32[4, 8, 8],
         },
-        reward: float32[4],
+        reward: float32[4] = [0., 1., 0., 2.],
         env: 'maze',
     })
 

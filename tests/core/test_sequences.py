@@ -102,7 +102,7 @@ def test_rows_and_operands_pair_item_by_item():
 
 def test_sequences_are_shown_and_described():
     tree = freeze({"t": (torch.ones(1),), "l": [{"w": torch.ones(1)}]})
-    assert "t: (\n        0: float32[1],\n    )," in repr(tree) and "l: [" in repr(tree)
+    assert "t: (\n        0: float32[1] = [1.],\n    )," in repr(tree) and "l: [" in repr(tree)
     assert "tuple, 1 leaf" in tree._repr_html_()
     assert [entry.kind for _, entry in tdfunc.spec(tree).entries] == ["list", "tuple"]
 

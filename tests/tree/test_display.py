@@ -52,11 +52,17 @@ class Page(html.parser.HTMLParser):
         self.lines[-1] += text
 
     def cells(self, key):
-        """The row of `key`, cut where the titles of the columns start."""
-        (row,) = [row for row in self.rows if row.split()[0] == key]
+        """The row of `key` without its values, cut where the titles of the columns start."""
         cuts = [self.heading.index(title) for title in ("batch", "features", "dtype", "device")]
-        cuts += [cuts[-1] + len("device"), len(self.heading), None]
-        return [row[a:b].strip() for a, b in itertools.pairwise(cuts)]
+        cuts += [cuts[-1] + len("device"), self.heading.index("notes"), self.heading.index("values")]
+        return [self.row(key)[a:b].strip() for a, b in itertools.pairwise(cuts)]
+
+    def values(self, key):
+        return self.row(key)[self.heading.index("values") :]
+
+    def row(self, key):
+        (row,) = [row for row in self.rows if row.split()[0] == key]
+        return row
 
 
 class Shown(tdfunc.TensorClass):
@@ -91,7 +97,7 @@ def test_columns():
     assert page.cells("agents") == ["[env=4, 5]", "", "", "", "320 B", "1 leaf"]
     assert page.cells("pos") == ["[4, 5]", "[2]", "float64", "cpu", "320 B", ""]
     assert page.cells("w") == ["[4]", "[3]", "float32", "meta", "48 B", "requires grad"]
-    assert page.cells("env") == ["", "", "constant", "", "", "'maze'"]
+    assert page.cells("env") == ["", "", "constant", "", "", ""] and page.values("env") == "'maze'"
     assert page.cells("FrozenTensorDict") == ["[env=4]", "", "", "", "1.41 kB", "5 leaves"]
     assert not any(page.hidden)
 
@@ -137,17 +143,49 @@ def test_pretty_printers_do_not_take_a_tree_for_a_dataclass(make):
 def test_notes_name_the_form_of_a_tree():
     assert Page(KINDS["packed"]()).cells("FrozenTensorDict")[-1] == "3 leaves, packed"
     assert Page(KINDS["mapped"]()).cells("pixels")[-1] == "mapped"
-    assert Page(KINDS["placeholders"]()).cells("pixels")[-1] == "torch.Size([4, 16, 16])"
+    assert Page(KINDS["placeholders"]()).values("pixels") == "torch.Size([4, 16, 16])"
     assert Page(tdfunc.freeze({"step": KINDS["tensorclass"]()})).cells("step")[-1] == "Shown, 2 leaves"
 
 
-def test_a_store_is_shown_without_touching_its_data(tmp_path):
+def test_a_store_is_shown_from_a_sample(tmp_path):
     tdfunc.allocate(tmp_path, like={"x": torch.zeros(1000, 125)}, batch_size=[10**6], sparse=True)
     store = tdfunc.load(tmp_path).set("name", tdfunc.column(["a"] * 10**6))
-    with torch.profiler.profile() as profile:
+    with torch.profiler.profile(profile_memory=True) as profile:
         page, text = Page(store), repr(store)
-    assert not [event.name for event in profile.events() if event.name.startswith("aten::")]
+    assert max(event.cpu_memory_usage for event in profile.events()) < 10**6
+    assert page.values("x") == "0 to 0, mean 0, std 0 (in a sample of 4,096)"
     assert page.cells("x")[-2:] == ["500 GB", "mapped"] and "float32[1000000, 1000, 125]" in text
+
+
+def test_small_leaves_show_their_values():
+    tree = tdfunc.freeze(
+        {"lr": [0.125, 1.0], "n": [[1, 2], [3, 4]], "word": ["a", "<b>"], "big": torch.ones(2, 5)}, [2]
+    )
+    for key, text in [("lr", "[0.125, 1.]"), ("n", "[[1, 2], [3, 4]]"), ("word", "['a', '<b>']")]:
+        assert f"] = {text}," in repr(tree) and Page(tree).values(key) == text
+    assert "big: float32[2, 5]," in repr(tree)
+
+
+def test_larger_leaves_show_statistics_and_flag_nan():
+    x = torch.randn(40, 50)
+    broken = torch.cat([x.flatten(), torch.tensor([torch.nan, torch.nan, -torch.inf])])
+    page = Page(tdfunc.freeze({"x": x, "net": {"w": broken}, "mask": torch.arange(40) < 10, "n": torch.arange(10**4)}))
+    values = x.double().numpy()
+    want = f"{values.min():.3g} to {values.max():.3g}, mean {values.mean():.3g}, std {values.std():.3g}"
+    assert (page.values("x"), page.values("w"), page.values("net")) == (want, f"2 NaN, 1 inf  {want}", "NaN or inf")
+    assert page.values("mask") == "25.0% true" and page.values("n").startswith("0 to 9999,")
+
+
+@pytest.mark.parametrize("transform", [tdfunc.vmap, tdfunc.grad, lambda f: tdfunc.jit(f, compile=False)])
+def test_inside_a_transform_no_value_is_read(transform, recwarn):
+    shown = []
+
+    def show(tree):
+        shown.append(repr(tree) + tree._repr_html_())
+        return tree["x"].sum()
+
+    transform(show)(tdfunc.freeze({"x": [0.375, 0.375]}, [2]))
+    assert "float32" in shown[0] and "0.375" not in shown[0] and not recwarn
 
 
 def test_many_ragged_rows_are_not_visited():
