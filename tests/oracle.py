@@ -6,7 +6,7 @@ import torch
 from hypothesis import strategies as st
 
 import tdfunc
-from tdfunc.testing import assert_close, trees
+from tdfunc.testing import assert_close, exact, trees
 
 ALL_KINDS = ("tensor", "tensor", "constant", "column", "ragged", "sequence")
 
@@ -18,7 +18,7 @@ class Pair(tdfunc.TensorClass):
 
 def any_trees(kinds=ALL_KINDS, **options):
     """Frozen, packed, mutable and typed trees."""
-    options = {"kinds": kinds, "names": True} | options
+    options = {"kinds": kinds, "names": True, "elements": exact} | options
     frozen = trees(**options)
     return st.one_of(
         frozen, frozen.map(tdfunc.pack), trees(cls=tdfunc.TensorDict, **options), trees(cls=Pair, **options)

@@ -17,7 +17,7 @@ from tdfunc.leaves.ragged import Ragged
 from tdfunc.mutable.blocks import Blocks
 from tdfunc.mutable.facade import Mutable
 from tdfunc.mutable.tensordict import TensorDict
-from tdfunc.nn.composite import draw, statistic
+from tdfunc.nn.distributions import draw, statistic
 from tdfunc.nn.routed import suffixed
 from tdfunc.nn.sequential import Step, sequence_keys
 from tdfunc.records.tensorclass import TensorClass

@@ -259,7 +259,7 @@ def _from_numpy(array: np.ndarray, parent: Node) -> Any:
     if array.dtype.names:
         return {name: array[name].copy() for name in array.dtype.names}
     if array.dtype.kind not in "biufc":
-        return column(array) if array.ndim else Constant(array.item())
+        return column(array) if array.ndim else Constant(column(array).tolist())
     # torch has no read-only tensors, negative strides or foreign byte order.
     if not array.flags.writeable or not array.dtype.isnative or any(stride < 0 for stride in array.strides):
         array = array.astype(array.dtype.newbyteorder("="), order="C")

@@ -1,6 +1,6 @@
 """The node: its four fields, the unchecked builders, and the walks that every operation is written with."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Self, TypeVar
 
 import torch
@@ -39,6 +39,8 @@ class Node(Entry):
     #: The device that the user asked for, to which new entries move.
     _device: torch.device | None
     _frozen = True
+    #: If set, it is shown each entry that a user reads by key. A tree that is mapped for writing checks its files so.
+    _on_read: Callable[[Any], None] | None = None
     #: The attributes of an instance that pickles leave out, beyond the four fields.
     _transient: ClassVar[tuple[str, ...]] = ()
     #: The keys of a record that are constants whatever happens.

@@ -20,11 +20,11 @@ from tdfunc.mutable.assignment import Assignment
 from tdfunc.mutable.blocks import Blocks
 from tdfunc.mutable.in_place import InPlace
 from tdfunc.storage import formats
+from tdfunc.storage.codec.decode import Request
 from tdfunc.storage.codec.descriptions import build_frozen
 from tdfunc.storage.files import absolute
 from tdfunc.storage.formats.arrow import open_parquet
-from tdfunc.storage.formats.hdf5 import open_hdf5
-from tdfunc.storage.formats.request import Request
+from tdfunc.storage.formats.named_arrays import open_hdf5
 from tdfunc.storage.mapped_tensor import MemoryMappedTensor, Mode
 from tdfunc.storage.mapped_trees import (
     Place,
@@ -35,6 +35,7 @@ from tdfunc.storage.mapped_trees import (
     lies_in_files,
     open_mapped,
 )
+from tdfunc.storage.regions import refresh
 from tdfunc.transforms import batching
 from tdfunc.tree.applying import WithPath, applied, without_empty_children
 from tdfunc.tree.base import Tree, as_plain
@@ -79,7 +80,7 @@ class Mutable(Assignment, Blocks, InPlace):
 
     #: The store that this tree was opened from.
     _place: Place | None = None
-    _transient = (*Assignment._transient, "_place")
+    _transient = (*Assignment._transient, "_place", "_on_read")
 
     stack: _Join = _join(batching.stack)
     lazy_stack: _Join = _join(batching.lazy_stack)
@@ -496,6 +497,7 @@ class Mutable(Assignment, Blocks, InPlace):
         for key, node in [((), self), *walk(self, branches=True)]:
             if place is not None and isinstance(node, Mutable):
                 node._place = place._replace(key=place.key + key)
+                node._on_read = refresh if place.is_writable else None
         return self.lock_()
 
     def memmap(
@@ -698,7 +700,7 @@ class Mutable(Assignment, Blocks, InPlace):
 def _take_leaves(node: Any, mapped: Any, seen: set[int]) -> None:
     """Children stay the same objects, since others may hold them. One held under two keys has two sets of files."""
     seen.add(id(node))
-    node._device, node._place = mapped._device, mapped._place
+    node._device, node._place, node._on_read = mapped._device, mapped._place, mapped._on_read
     for key, entry in mapped._data.items():
         if isinstance(entry, Node) and not node._data[key]._frozen and id(node._data[key]) not in seen:
             _take_leaves(node._data[key], entry, seen)

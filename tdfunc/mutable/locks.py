@@ -87,6 +87,8 @@ class Writable(Tree):
         return Edit(self, in_place=not self._frozen)
 
     def _expose(self, entry: Any) -> Any:
+        if self._on_read is not None:
+            self._on_read(entry)
         if type(entry) is Tensor:
             return entry
         if isinstance(entry, Column):

@@ -380,7 +380,10 @@ def base_with(base: type, options: frozenset[str]) -> type:
 
 def field_property(name: str) -> property:
     def get(self: Any) -> Any:
-        return unwrap(self._data.get(name))
+        entry = self._data.get(name)
+        if self._on_read is not None:
+            self._on_read(entry)
+        return unwrap(entry)
 
     def set(self: Any, value: Any) -> None:
         if self._frozen:

@@ -17,11 +17,10 @@ from tdfunc.keys import Path
 from tdfunc.leaves.coded import Coded
 from tdfunc.leaves.ragged import is_jagged
 from tdfunc.storage import formats
-from tdfunc.storage.codec.columns import READ_ONLY
+from tdfunc.storage.codec.decode import READ_ONLY, Request
 from tdfunc.storage.codec.descriptions import Record
 from tdfunc.storage.files import absolute
-from tdfunc.storage.formats.request import Request
-from tdfunc.storage.formats.tensordict import NotWritableError
+from tdfunc.storage.formats.tensordict_stores import NotWritableError
 from tdfunc.storage.mapped_tensor import MemoryMappedTensor, Mode, is_writing
 from tdfunc.storage.regions import Region, region_of
 from tdfunc.storage.store.saving import add_tensor, create_store
@@ -145,7 +144,11 @@ def create_mapped(
     root = None if blank and tree._frozen else type(tree._like({}, (), None))
     build = Builder(plain, root, classes_in(tree), _CPU, writable=blank)
     try:
-        folder = None if prefix is None else formats.store_folder(prefix, must_be_new=not existsok)
+        folder = (
+            None
+            if prefix is None
+            else formats.folder_for(prefix, ("open" if blank else "replace") if existsok else "error")
+        )
         mapped = create_store(tree, folder, build, ("keep" if blank else "replace") if existsok else "error", blank)
     except FileExistsError as error:
         if existsok:

@@ -14,6 +14,7 @@ from tdfunc.core.sequence import add_sequence_types
 from tdfunc.keys import as_path
 from tdfunc.tree import dispatch, display, pickling, registration
 from tdfunc.tree.arithmetic import Arithmetic
+from tdfunc.tree.as_code import as_code
 from tdfunc.tree.conversions import Converting
 from tdfunc.tree.entries import Editing
 from tdfunc.tree.reading import Reading
@@ -49,7 +50,8 @@ class Tree(Reading, Editing, Indexing, Shaping, Arithmetic, Reductions, Converti
         return display.to_text(self)
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:  # or hypothesis would print a dataclass's fields
-        display.to_printer(self, printer)
+        is_for_hypothesis = type(printer).__module__.startswith("hypothesis")  # a failing example must run again
+        display.to_printer(as_code(self) if is_for_hypothesis else repr(self), printer)
 
     def _repr_html_(self) -> str:
         return display.to_html(self)

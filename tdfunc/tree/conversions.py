@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tdfunc.core.batch import as_device, as_sizes, relabel
 from tdfunc.core.crossing import Copier
-from tdfunc.core.foreign.to_arrow import to_arrow, to_pandas
+from tdfunc.core.foreign import to_arrow, to_pandas
 from tdfunc.core.node import Node
 from tdfunc.core.padding import to_padded
 from tdfunc.core.pairwise import map_rebatched

@@ -138,9 +138,9 @@ def to_text(node: Node) -> str:
     return "\n".join(lines)
 
 
-def to_printer(node: Node, printer: Any) -> None:
-    """Give `repr(node)` to the pretty printer of IPython or hypothesis, which indents it to fit."""
-    for i, line in enumerate(repr(node).splitlines()):
+def to_printer(text: str, printer: Any) -> None:
+    """Give text to the pretty printer of IPython or hypothesis, which indents it to fit."""
+    for i, line in enumerate(text.splitlines()):
         if i:
             printer.break_()
         printer.text(line)

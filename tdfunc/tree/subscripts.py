@@ -248,6 +248,8 @@ class Indexing(Node):
             return index_node(self, index)
         if entry is None:
             entry = lookup(self, as_path(index))
+        if self._on_read is not None:
+            self._on_read(entry)
         return entry._unwrapped() if isinstance(entry, Entry) else entry
 
     def __getitems__(self, indices: Sequence[int]) -> Self:

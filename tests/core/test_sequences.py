@@ -14,7 +14,7 @@ from oracle import any_trees, same
 import tdfunc
 from tdfunc import NonTensorData, TensorDict, freeze
 from tdfunc._torch import torch_pytree
-from tdfunc.testing import assert_close, trees
+from tdfunc.testing import assert_close, exact, trees
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 Pair = collections.namedtuple("Pair", "first second")
@@ -180,21 +180,28 @@ def test_a_tree_can_be_rebuilt_from_its_pytree(tree):
 
 
 def test_drawn_trees_can_have_sequences():
-    tree = find(trees(kinds=["sequence"], max_keys=1), lambda tree: any(type(value) is list for value in tree.values()))
+    tree = find(
+        trees(elements=exact, kinds=["sequence"], max_keys=1),
+        lambda tree: any(type(value) is list for value in tree.values()),
+    )
     assert all(type(value) is list and value for value in tree.values())
 
 
 LIKE = freeze({"s": (torch.ones(2, 3), {"n": [1, 2]}), "word": ["a", "b"], "unit": "m"}, [2], names=["env"])
 
 
-@given(trees(like=LIKE), trees(like=(LIKE, {"step": torch.tensor(0)})), trees(like=LIKE, batch_size=[3, 1]))
+@given(
+    trees(elements=exact, like=LIKE),
+    trees(elements=exact, like=(LIKE, {"step": torch.tensor(0)})),
+    trees(elements=exact, like=LIKE, batch_size=[3, 1]),
+)
 def test_trees_like_a_given_one(tree, pair, rebatched):
     assert tdfunc.spec(tree) == tdfunc.spec(pair[0]) == tdfunc.spec(LIKE) and pair[1]["step"].dtype == torch.int64
     assert tree["unit"] == "m" and set(tree["word"]) <= {"a", "b"} and rebatched["s"][0].shape == (3, 1, 3)
 
 
 def test_trees_like_a_given_one_have_new_values():
-    assert (find(trees(like=LIKE), lambda tree: True)["s"][0] != 1).any()
+    assert (find(trees(elements=exact, like=LIKE), lambda tree: True)["s"][0] != 1).any()
 
 
 def test_assert_close_looks_into_any_pytree():

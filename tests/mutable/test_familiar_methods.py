@@ -13,7 +13,7 @@ from oracle import same
 
 import tdfunc
 from tdfunc import TensorDict
-from tdfunc.testing import trees
+from tdfunc.testing import exact, trees
 
 
 @pytest.fixture
@@ -151,7 +151,7 @@ def test_apply_with_defaults_children_and_strings(td):
     assert td.lock_().apply(torch.neg, propagate_lock=True).is_locked and not td.apply(torch.neg).is_locked
 
 
-@given(trees(cls=TensorDict, kinds=("tensor", "constant", "column", "ragged"), dtypes=[torch.float32]))
+@given(trees(elements=exact, cls=TensorDict, kinds=("tensor", "constant", "column", "ragged"), dtypes=[torch.float32]))
 def test_apply_is_the_same_with_a_default_that_is_not_needed(tree):
     same(tree.apply(torch.add, tree, default=0), tree.apply(torch.add, tree))
 

@@ -8,7 +8,7 @@ from oracle import ALL_KINDS, check_rows, leaves, row_ids, same
 
 import tdfunc
 from tdfunc import TensorDict
-from tdfunc.testing import indices, trees
+from tdfunc.testing import exact, indices, trees
 
 
 @pytest.fixture
@@ -89,7 +89,7 @@ def test_the_gradients_of_a_mutable_tree_can_be_written():
     assert grads["b"].tolist() == [1, 1]
 
 
-@given(trees(kinds=ALL_KINDS, cls=TensorDict, min_batch_dims=1, finer=False), st.data())
+@given(trees(elements=exact, kinds=ALL_KINDS, cls=TensorDict, min_batch_dims=1, finer=False), st.data())
 def test_row_assignment_follows_torch(tree, data):
     index, before, other = data.draw(indices(tree.shape)), tree.clone(), pickle.loads(pickle.dumps(tree.flip(0) * 2))
     tensors = {key: x for key, x in leaves(tree).items() if isinstance(x, torch.Tensor)}
@@ -100,7 +100,7 @@ def test_row_assignment_follows_torch(tree, data):
     assert all(tree[key] is x for key, x in tensors.items())
 
 
-@given(trees(kinds=("tensor", "constant", "column"), cls=TensorDict, min_batch_dims=1, min_side=1))
+@given(trees(elements=exact, kinds=("tensor", "constant", "column"), cls=TensorDict, min_batch_dims=1, min_side=1))
 def test_an_empty_buffer_fills_row_by_row(tree):
     buffer = TensorDict({}, tree.shape)
     for i, row in enumerate(tree):
@@ -159,7 +159,7 @@ def test_a_sub_tensordict_writes_through(td, index):
 
 
 @pytest.mark.parametrize("name", "add sub mul div pow lerp addcmul clamp_max".split())
-@given(tree=trees(cls=TensorDict, dtypes=[torch.float64], kinds=("tensor", "column")))
+@given(tree=trees(elements=exact, cls=TensorDict, dtypes=[torch.float64], kinds=("tensor", "column")))
 def test_in_place_methods_equal_their_pure_forms(name, tree):
     args = {"lerp": (tree * 3, 0.25), "addcmul": (tree + 1, tree), "pow": (2,)}.get(name, (tree.abs() + 1,))
     want, snapshot = getattr(tree, name)(*args), tree.freeze(copy=False)
@@ -203,13 +203,13 @@ def test_new_trees_like_this_one(td):
 
 
 @pytest.mark.parametrize("flatten", [True, False])
-@given(tree=trees(cls=TensorDict, kinds=("tensor", "constant", "column"), finer=False))
+@given(tree=trees(elements=exact, cls=TensorDict, kinds=("tensor", "constant", "column"), finer=False))
 def test_state_dict_round_trip(flatten, tree):
     blank = tree.new_zeros(tree.shape)
     same(blank.load_state_dict(tree.state_dict(flatten=flatten)), tree)
 
 
-@given(trees(cls=TensorDict, kinds=ALL_KINDS, dtypes=[torch.float32], names=True))
+@given(trees(elements=exact, cls=TensorDict, kinds=ALL_KINDS, dtypes=[torch.float32], names=True))
 def test_consolidate(tree):
     out = tree.consolidate()
     same(out, tree)

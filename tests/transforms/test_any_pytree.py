@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import tdfunc
 from tdfunc import freeze
-from tdfunc.testing import assert_close, trees
+from tdfunc.testing import assert_close, exact, trees
 
 Named = collections.namedtuple("Named", "first second")
 
@@ -27,7 +27,7 @@ class Unregistered:
 
 
 tdfunc.pytree.register_node(Box, lambda box: ((box.item,), box.label), lambda label, items: Box(*items, label))
-TREES = trees(batch_size=[2], dtypes=[torch.float64], min_keys=1, finer=False)
+TREES = trees(elements=exact, batch_size=[2], dtypes=[torch.float64], min_keys=1, finer=False)
 LEAVES = TREES | st.integers(0, 9).map(lambda n: torch.arange(2.0 * n + 2, dtype=torch.float64).view(2, -1))
 NESTED = st.recursive(
     LEAVES,

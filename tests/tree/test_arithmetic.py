@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from oracle import leaves, same, tensor_trees
 
 import tdfunc
-from tdfunc.testing import assert_close, trees
+from tdfunc.testing import assert_close, exact, trees
 from tdfunc.tree.arithmetic import POINTWISE
 
 OPERATORS = [getattr(operator, name) for name in "add sub mul truediv lt le gt ge eq ne".split()]
@@ -100,7 +100,9 @@ def test_reductions(name, tree, keepdim, data):
 
 
 @given(
-    trees(),
+    trees(
+        elements=exact,
+    ),
     st.sampled_from(["float", "double", "half", "bfloat16", "int", "long", "bool", "cpu", "detach", "contiguous"]),
 )
 def test_conversions(tree, name):

@@ -11,7 +11,6 @@ import torch
 import treescope
 from hypothesis import given
 from hypothesis import strategies as st
-from hypothesis.vendor.pretty import pretty as hypothesis_pretty
 from IPython.core.completer import IPCompleter, provisionalcompleter
 from IPython.core.formatters import DisplayFormatter
 from IPython.core.interactiveshell import InteractiveShell
@@ -136,8 +135,8 @@ def test_ipython_shows_the_table_and_our_text(make):
 @every_kind
 def test_pretty_printers_do_not_take_a_tree_for_a_dataclass(make):
     tree = make()
-    for pretty in (hypothesis_pretty, DisplayFormatter().formatters["text/plain"]):
-        assert pretty([tree]) == "[" + repr(tree).replace("\n", "\n ") + "]"
+    pretty = DisplayFormatter().formatters["text/plain"]
+    assert pretty([tree]) == "[" + repr(tree).replace("\n", "\n ") + "]"
 
 
 def test_notes_name_the_form_of_a_tree():

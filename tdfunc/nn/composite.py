@@ -1,3 +1,0 @@
-"""Until compat imports from `distributions`."""
-
-from tdfunc.nn.distributions import draw, statistic  # noqa: F401
