@@ -14,7 +14,7 @@ from tdfunc.storage import formats
 from tdfunc.storage.codec.decode import Request
 from tdfunc.storage.files import absolute
 from tdfunc.storage.mapped_tensor import Mode, is_writing
-from tdfunc.storage.store.saving import Exists, check_exists, create_store
+from tdfunc.storage.store.saving import Exists, as_given, check_exists, create_store
 from tdfunc.tree.frozen import FrozenTensorDict, freeze
 from tdfunc.typing import BatchSize, Device, FilePath
 
@@ -64,7 +64,7 @@ def load(
         follow_links: Read a folder whose files are links, as in a model hub's cache.
 
     Returns:
-        The tree, with its tensors on the CPU.
+        The tree, with its tensors on the CPU. If a tuple, a list or a tensor was saved, that comes back.
     """
     shared = is_writing(mode)
     plain: Any = TensorDict if shared else FrozenTensorDict
@@ -77,7 +77,7 @@ def load(
     build = Builder(plain, cls, writable=shared and not (cls and cls._frozen))
     real, request = absolute(path), Request(build, shared, allow_pickle, follow_links)
     tree: Any = formats.open_path(real, formats.format_of(real), request)
-    return tree if tree._frozen else opened(tree, real, shared)
+    return as_given(tree if tree._frozen else opened(tree, real, shared))
 
 
 @overload

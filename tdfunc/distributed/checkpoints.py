@@ -9,6 +9,7 @@ import hashlib
 import io
 import os
 import pickle
+import pkgutil
 import re
 import secrets
 import shutil
@@ -116,11 +117,6 @@ _METADATA_PARTS = {
     ("torch.serialization", "_get_layout"),
     ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
 }
-#: What a tree's constants and columns may be made of, beside what `torch.load(weights_only=True)` accepts anyway.
-_VALUE_CLASSES: list[Any] = [
-    *(datetime.date, datetime.time, datetime.datetime, datetime.timedelta, datetime.timezone),
-    *(decimal.Decimal, bytes),
-]
 
 
 class _MetadataUnpickler(pickle.Unpickler):
@@ -157,8 +153,18 @@ class _Reader(dcp.FileSystemReader):
         return self.saved
 
 
+@functools.cache
+def _harmless_globals() -> list[Any]:
+    """What jagged tensors and everyday values are pickled with, where `torch.load(weights_only=True)` may lack it."""
+    jagged = torch.nested.nested_tensor([torch.ones(1), torch.ones(2)], layout=torch.jagged, device="cpu")
+    now = datetime.datetime.now(datetime.UTC)
+    torch.save([jagged, now, now.date(), now.time(), decimal.Decimal(1)], sample := io.BytesIO())
+    sample.seek(0)
+    return [bytes, *map(pkgutil.resolve_name, torch.serialization.get_unsafe_globals_in_checkpoint(sample))]
+
+
 def _unpickled_values(name: str, pickled: io.BytesIO, allow_pickle: bool) -> Tree:
-    added = [cls for cls in _VALUE_CLASSES if cls not in torch.serialization.get_safe_globals()]
+    added = [cls for cls in _harmless_globals() if cls not in torch.serialization.get_safe_globals()]
     try:
         with torch.serialization.safe_globals(added):
             return torch.load(pickled, weights_only=not allow_pickle)[0]

@@ -25,7 +25,7 @@ from torch.utils.data import DataLoader
 
 import tdfunc
 from tdfunc import MemoryMappedTensor, TensorDict
-from tdfunc.testing import assert_close, indices, trees
+from tdfunc.testing import assert_close, exact, indices, trees
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -40,7 +40,7 @@ def sent(value):
     return pickle.loads(ForkingPickler.dumps(value))
 
 
-@given(tree=trees(cls=TensorDict, min_batch_dims=1), data=st.data())
+@given(tree=trees(elements=exact, cls=TensorDict, min_batch_dims=1), data=st.data())
 def test_row_writes_reach_the_files_as_they_would_memory(tree, data):
     index = data.draw(indices(tree.batch_size))
     with tempfile.TemporaryDirectory() as folder:
@@ -215,7 +215,7 @@ def test_pickles_and_copies_take_the_values(snapshot, tmp_path):
     assert not kept.is_memmap() and not kept.is_locked
 
 
-@given(tree=trees(cls=TensorDict, kinds=("tensor", "column", "ragged"), min_side=1), data=st.data())
+@given(tree=trees(elements=exact, cls=TensorDict, kinds=("tensor", "column", "ragged"), min_side=1), data=st.data())
 def test_any_index_of_a_mapped_tree_arrives_equal(tree, data):
     index = data.draw(indices(tree.batch_size, advanced=False))
     with tempfile.TemporaryDirectory() as folder:

@@ -275,3 +275,19 @@ def test_a_version_1_store_opens():
     found, expected = tdfunc.load(pathlib.Path(__file__).with_name("version1")), version_1_tree()
     assert_close(found, expected, rtol=0, atol=0)
     assert list(found.keys(True)) == list(expected.keys(True))
+
+
+@pytest.mark.parametrize("mode", ["r", "r+"])
+def test_any_pytree_comes_back_with_its_structure(tmp_path, mode):
+    x, params = torch.arange(2.0), tdfunc.freeze({"w": torch.ones(2, 3)}, [2])
+    tdfunc.save((params, [params, 0.1], None, "adam"), tmp_path / "s")
+    first, (second, rate), *rest = loaded = tdfunc.load(tmp_path / "s", mode)
+    assert (type(loaded), type(loaded[1]), rate.item(), rest) == (tuple, list, 0.1, [None, "adam"])
+    assert_close([first, second], [params, params])
+    for value in ([x, x + 1], (x,), x):
+        tdfunc.save(value, tmp_path / "s")
+        loaded = tdfunc.load(tmp_path / "s", mode)
+        assert type(loaded) is type(value)
+        assert_close(loaded, value)
+    loaded += 1
+    assert_close(tdfunc.load(tmp_path / "s"), x + (mode == "r+"))

@@ -5,17 +5,22 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from tdfunc._extras import require
+from tdfunc.core.contents import data_in
 from tdfunc.core.index import normalize
 from tdfunc.core.node import Node
 from tdfunc.core.numbers import exact_numbers
+from tdfunc.core.packed import parts_of
+from tdfunc.core.sequence import as_sequence, by_position, sequence_kind
 from tdfunc.core.traverse import batch_of, entries_of, walk
 from tdfunc.errors import MismatchError, blame, missing, show
 from tdfunc.keys import NestedKey, Path, as_path, is_key
 from tdfunc.leaves.constant import Constant
+from tdfunc.leaves.entry import Entry, unwrap
 from tdfunc.storage.codec.decode import Decoder
 from tdfunc.storage.codec.descriptions import Build, Description, arrays_in, describe_node, entry_at
 from tdfunc.storage.codec.encode import Encoder
@@ -30,6 +35,8 @@ from tdfunc.typing import FilePath, Index
 
 #: What to do if there is a store already.
 Exists: TypeAlias = Literal["error", "open", "replace"]
+#: The only key of a store that was saved from a single tensor or column.
+_BARE = "tdfunc:value"
 
 
 def check_exists(exists: str) -> None:
@@ -41,6 +48,24 @@ def check_exists(exists: str) -> None:
 def taken(folder: str) -> FileExistsError:
     """The error for `exists="error"`."""
     return FileExistsError(f'{folder} already holds a store. Pass exists="open" to keep it, or exists="replace".')
+
+
+def as_stored(value: object) -> Node:
+    """Any pytree as the tree that a store holds for it. `as_given` is the inverse."""
+    if isinstance(value, Node):
+        return value
+    value = exact_numbers(value)
+    if isinstance(value, (tuple, list)) and data_in(value):  # as a child, a list of like tensors would be stacked
+        return as_sequence(freeze(by_position(value), copy=False), type(value))
+    is_array = isinstance(value, np.ndarray) and value.dtype.names is None  # one with fields is a table
+    return freeze({_BARE: value} if is_array or isinstance(value, (tuple, list, Tensor, Entry)) else value, copy=False)
+
+
+def as_given(tree: Node) -> Any:
+    """What was saved: a tree, or the tuple, list or single leaf that it stands for."""
+    if sequence_kind(tree) is not None:
+        return unwrap(tree)
+    return unwrap(entries[_BARE]) if len(entries := parts_of(tree)) == 1 and _BARE in entries else tree
 
 
 def row_numbers(tree: Node, rows: Index) -> Tensor:
