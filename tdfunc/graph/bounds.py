@@ -38,6 +38,11 @@ def invalid_values(op: Any, given: dict[str, Any]) -> Iterator[Invalid]:
     if name.startswith("embedding") and isinstance(indices, Tensor):
         size = given["num_weights"] if "num_weights" in given else len(given.get("weight", source))
         yield _outside(indices, size, wraps=False)
+    elif name in _DIVISIONS and source is not None and isinstance(divisor := given.get("other"), Tensor):
+        dtype = torch.result_type(source, divisor)
+        is_whole = not (dtype.is_floating_point or dtype.is_complex)
+        if is_whole and (name != "div" or given.get("rounding_mode")):
+            yield Invalid(divisor, divisor == 0, 1, RuntimeError, "an integer was divided by zero")
     elif not isinstance(source, Tensor):
         return
     elif name.startswith("nll_loss"):
@@ -52,7 +57,3 @@ def invalid_values(op: Any, given: dict[str, Any]) -> Iterator[Invalid]:
     elif isinstance(index := given.get("index"), Tensor):
         size = source.shape[given["dim"]] if "dim" in given and source.ndim else source.numel()
         yield _outside(index, size, wraps="dim" not in given or name.startswith("index_fill"))
-    elif name in _DIVISIONS and isinstance(divisor := given.get("other"), Tensor):
-        is_whole = not any([x.is_floating_point() or x.is_complex() for x in (source, divisor)])
-        if is_whole and (name != "div" or given.get("rounding_mode")):
-            yield Invalid(divisor, divisor == 0, 1, RuntimeError, "an integer was divided by zero")

@@ -244,7 +244,9 @@ class Schedule:
                 swap = {id(check.argument): check.argument.masked_fill(check.is_invalid, check.harmless)}
                 args, kwargs = map_arguments(lambda x, swap=swap: swap.get(id(x), x), Tensor, (args, kwargs))
             if op in (operations.overwrite, operations.reinterpret):
-                returned = [call_own_operation(op, args, reads)]
+                returned: list[Any] = [call_own_operation(op, args, reads)]
+            elif "empty" in operation_name(op):  # zeros, so that two runs can be compared
+                returned = [None]
             else:
                 returned = returned_values(step.op(*args, **kwargs))
             for position, result in zip(step.positions, step.results, strict=False):
