@@ -10,6 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from tdfunc import _torch
 from tdfunc.graph.steps import Buffer, Step, contiguous_strides
+from tdfunc.tracing.layouts import input_placeholder
 from tdfunc.tracing.refusals import CannotLoop
 from tdfunc.tracing.wrappers import Kind, Transforms, at_level, kind_of, layers_of, leaves_behind
 
@@ -103,7 +104,8 @@ class Scope:
     def bind(self, x: Tensor) -> Tensor:
         """The placeholder for a tensor from outside."""
         if id(x) not in self.captures:
-            self.captures[id(x)] = x, self.placeholder(x, kind_of(x))
+            placeholder = self.placeholder(x, kind_of(x)) if self.parent else input_placeholder(self, x)
+            self.captures[id(x)] = x, placeholder
         return self.captures[id(x)][1]
 
     def check_gradients_stay_inside(self, outputs: Iterable[Tensor]) -> None:

@@ -30,52 +30,10 @@ from tdfunc.tracing import context, refusals
 from tdfunc.tracing.checks import any_member, emit
 from tdfunc.tracing.python_state import Watch
 from tdfunc.tracing.recorder import Recorder, buffer_like, declaring_its_writes, draws
-from tdfunc.tracing.refusals import CannotTrace, user_line
+from tdfunc.tracing.refusals import user_line
 from tdfunc.tracing.scope import Scope
 from tdfunc.tracing.torch_function_mode import RowViews, TracedFunctions
 from tdfunc.tracing.wrappers import at_level
-
-# Noticing a traced function that seeds or rewinds torch's generator, which no step of a graph would repeat.
-
-_REASON = "it draws from a torch.Generator, or from one that it seeds or rewinds. Use a key from tdfunc.random instead"
-
-
-class GeneratorWatch:
-    """A `with` block around a trace, which leaves the global generator as it found it.
-
-    Traced draws are fake, and would not move the generator. This moves it for each, so that setting it to any state,
-    even to the one that it had at the start, shows.
-    """
-
-    def __enter__(self) -> None:
-        self._start, self._has_drawn = torch.get_rng_state(), False
-        self._advance()
-
-    def _advance(self) -> None:
-        with _torch.plain_kernels(), _torch.without_transforms():
-            torch.rand((), device="cpu")
-            self._expected = torch.get_rng_state()
-
-    def _is_untouched(self) -> bool:
-        with _torch.plain_kernels(), _torch.without_transforms():
-            return torch.equal(torch.get_rng_state(), self._expected)
-
-    def note_draw(self, generator: torch.Generator | None) -> None:
-        """Called for each random operation, with the generator that it was given."""
-        self._has_drawn = True
-        if generator is not None or not self._is_untouched():
-            raise CannotTrace(_REASON)
-        self._advance()
-
-    def __exit__(self, kind: object, *_: object) -> None:
-        is_untouched = self._is_untouched()
-        if is_untouched or self._has_drawn:  # or else another thread has drawn meanwhile
-            torch.set_rng_state(self._start)
-        if self._has_drawn and not is_untouched and kind is None:
-            raise CannotTrace(_REASON)
-
-
-# Tracing: running a function on fake tensors, which have shapes but no values, while its operations are recorded.
 
 aten = torch.ops.aten
 #: Operations whose result is zero if one of this many first arguments is.
@@ -87,13 +45,13 @@ class Tracer(Recorder):
 
     Args:
         decompositions: For some operations, a function that does the same with simpler ones.
-        watch: Is told of the modules that run.
+        watch: Follows the Python state that the traced code uses.
     """
 
     def __init__(self, decompositions: Mapping[Any, Callable[..., Any]], watch: Watch) -> None:
         super().__init__()
         self.decompositions, self.watch = decompositions, watch
-        self._fake, self._generator = _torch.Faker(), GeneratorWatch()
+        self._fake = _torch.Faker()
         self.row_views = RowViews(self.buffer_of)
         self.scope = self.root = Scope(self, None)
         self.steps = self.root.steps
@@ -115,7 +73,7 @@ class Tracer(Recorder):
         torch.set_autocast_cache_enabled(False)  # a cast that was made in one scope is not there in the next
         context.current.tracer = self
         try:
-            with torch.autograd.set_multithreading_enabled(False), self._generator, own_views():
+            with torch.autograd.set_multithreading_enabled(False), own_views():
                 with context.setting("steps", ()), self, TracedFunctions(self):
                     yield
             for buffer, values in self._constants.items():  # such a tensor shares an array, which may have been reused
@@ -260,7 +218,7 @@ class Tracer(Recorder):
     def _record_or_compute(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Record an operation. One whose result or shape depends on values runs now, if those are known."""
         if draws(op, args, kwargs):
-            self._generator.note_draw(_torch.named_arguments(op, args, kwargs).get("generator"))
+            self.watch.note_draw(_torch.named_arguments(op, args, kwargs).get("generator"))
         try:
             return self.record(op, args, kwargs)
         except refusals.NeedsValues as error:
@@ -295,7 +253,7 @@ class Tracer(Recorder):
         return isinstance(value, Tensor) and self.buffer_of(value) in self._exact_zeros
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with _torch.without_function_modes():
+        with self.watch.paused(), _torch.without_function_modes():
             return self._dispatch(op, args, kwargs or {})
 
     def _dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -94,6 +94,7 @@ def _choose_among(is_taken: Sequence[Tensor], outcomes: Sequence[Outcome]) -> Ou
 
 def _branch(index: Tensor, cases: Sequence[Callable[..., Any]], names: Sequence[str], operands: PyTree) -> Any:
     """`cases[index](*operands)`, for an index that is in range and that Python cannot read."""
+    cases = [traced_loops.keeping_state("a branch", fn) for fn in cases]
     is_taken = [~index, index] if index.dtype == torch.bool else [index == i for i in range(len(cases))]
     for_takers = [functools.partial(_for_some, flag, fn, *operands) for flag, fn in zip(is_taken, cases, strict=True)]
     if not torch.compiler.is_compiling() and context.is_tracing():
@@ -211,6 +212,9 @@ def while_loop(
     """
     if max_steps is not None and (max_steps := operator.index(max_steps)) < 1:
         raise ValueError(f"max_steps is None or at least 1, not {max_steps}.")
+
+    cond_fn = traced_loops.keeping_state("the condition of a while_loop", cond_fn)
+    body_fn = traced_loops.keeping_state("the body of a while_loop", body_fn)
 
     def test(carry: PyTree) -> Any:
         flag = _as_flag(cond_fn(carry), "the result of while_loop's cond_fn")

@@ -164,9 +164,10 @@ def scan(
         return _python_loop(functools.partial(_take_step, fn, None), init, xs, size, dim, reverse, None)
     bar = ProgressBar(size, reverse) if progress else None
     if context.is_tracing():
+        body = traced_loops.keeping_state("the body of a scan", fn)
 
         def traced_step(carry: PyTree, x: PyTree) -> tuple[PyTree, PyTree]:
-            after, y = _take_step(fn, bar, carry, x)
+            after, y = _take_step(body, bar, carry, x)
             return in_order_of(init, after), y
 
         try:

@@ -1,8 +1,7 @@
 """Loops, branches and checkpoints inside `jit`: from pytrees to the flat lists of tensors that are traced."""
 
-import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -24,6 +23,7 @@ from tdfunc.transforms.stacking import NUMBERS, clamped_dim, number_like, stack_
 from tdfunc.transforms.vmap import has_rows, mapped_dim
 from tdfunc.tree.pytrees import PyTree, cloned_if_mutable, map_structure, refuse_hidden_tensors
 
+R = TypeVar("R")
 #: Takes a carry and a row, and gives the next carry and a value to stack.
 Step: TypeAlias = Callable[[PyTree, PyTree], tuple[PyTree, PyTree]]
 
@@ -91,14 +91,16 @@ def _require_no_ragged_rows(value: PyTree) -> None:
         raise CannotLoop("it carries ragged rows. Pad them first")
 
 
-@contextlib.contextmanager
-def keeping_state(what: str, fn: Callable[..., Any], *values: PyTree) -> Iterator[None]:
-    """A block around a body of the user's. A graph runs that without Python, so it must change no Python state."""
-    if torch.compiler.is_compiling() or context.current.tracer is None:
-        yield
-    else:
-        with context.current.tracer.watch.unchanged_by(what, fn, *values):
-            yield
+def keeping_state(what: str, fn: Callable[..., R]) -> Callable[..., R]:
+    """`fn`, as the body of a loop or branch. A graph runs that without Python, so it must change no Python state."""
+    if torch.compiler.is_compiling() or not context.is_tracing():
+        return fn
+
+    def watched(*args: PyTree) -> R:
+        with _tracer().watch.unchanged_by(what, fn, *args):
+            return fn(*args)
+
+    return watched
 
 
 # Loops
