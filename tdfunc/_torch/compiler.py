@@ -1,12 +1,20 @@
 """Private names: `torch.compile`, dynamo and inductor."""
 
+import contextlib
+import ctypes
 import functools
+import getpass
+import os
+import re
 import sys
+import tempfile
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, _decomp
+from torch import Tensor
+
+from tdfunc._torch.lookup import private
 
 F = TypeVar("F", bound=Callable[..., Any])
 #: What `nested_compile_region` puts on a function. Older versions of torch do not.
@@ -27,7 +35,8 @@ def untraced(fn: F) -> F:
 
 
 #: `torch.empty_strided(shape, strides, dtype)` on the CPU, at a third of the cost.
-empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+empty_on_cpu = private("torch._C:_dynamo.guards._empty_strided_cpu", "tdfunc.jit")
+_decompositions = private("torch._decomp:get_decompositions", "tdfunc.jit")
 
 
 def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
@@ -39,21 +48,28 @@ def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 
 def decompositions_of(ops: Sequence[Any]) -> dict[Any, Callable[..., Any]]:
     """torch's way to compute each overload of these operations with simpler ones."""
-    return _decomp.get_decompositions(ops)
+    return _decompositions(ops)
 
 
 def cpp_compiler() -> str:
-    """The C++ compiler that `torch.compile` would use. The variable `CXX` sets it."""
-    from torch._inductor import config
-
-    return str(config.cpp.cxx if isinstance(config.cpp.cxx, str) else config.cpp.cxx[-1])
+    """The C++ compiler that `torch.compile` would use. The variable `CXX` sets it, or inductor's own setting."""
+    config = sys.modules.get("torch._inductor.config")
+    named = os.environ.get("CXX", "g++") if config is None else config.cpp.cxx
+    return str(named if isinstance(named, str) else named[-1])
 
 
 def compiler_cache_folder() -> str:
-    """Where `torch.compile` keeps what it has built. The variable `TORCHINDUCTOR_CACHE_DIR` sets it."""
-    from torch._inductor.runtime.cache_dir_utils import cache_dir
+    """Where `torch.compile` keeps what it has built. Asking torch would import its whole compiler."""
+    user = str(os.getuid()) if hasattr(os, "getuid") else ""
+    with contextlib.suppress(KeyError, OSError):
+        user = re.sub(r'[\\/:*?"<>|]', "_", getpass.getuser())
+    return os.environ.get("TORCHINDUCTOR_CACHE_DIR") or os.path.join(tempfile.gettempdir(), f"torchinductor_{user}")
 
-    return cache_dir()
+
+@functools.cache
+def torch_library() -> ctypes.CDLL:
+    """torch's own shared library, through which those that it depends on are found, such as OpenMP."""
+    return ctypes.CDLL(torch._C.__file__)
 
 
 def teach_inductor(op: Any, element: Callable[..., Any], dtype: torch.dtype) -> None:

@@ -1,25 +1,93 @@
-"""Operations that are traced as simpler ones, which the CPU compiler lowers and can fuse."""
+"""Operations that are traced as simpler ones, which the CPU compiler lowers and can fuse.
+
+Neither those nor the compiler repeat torch's checks of shapes, dtypes and numbers. They take only the calls that torch
+accepts in a trial, and leave the others to torch, which then raises its own error.
+"""
 
 import functools
+import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tdfunc import _torch
 from tdfunc.backends.cpu.pointwise import C_TYPES
-from tdfunc.graph.steps import tensors_among
+from tdfunc.graph.steps import View, map_arguments, tensors_among
+from tdfunc.typing import Shape
 
 aten = torch.ops.aten
 
+#: A call with a tensor of more elements is first tried on smaller ones.
+_LARGEST_TRIAL = 1 << 16
+
+
+class _Like(NamedTuple):
+    """What a trial needs to know of a tensor."""
+
+    shape: Shape
+    dtype: torch.dtype
+
+
+def hashable(value: Any) -> Any:
+    """An operation's arguments as a key, in which `1`, `1.0` and `True` differ, as do `0.0` and `-0.0`."""
+    if type(value) in (list, tuple, dict, torch.Size):
+        return tuple(map(hashable, value.items() if isinstance(value, dict) else value))
+    return repr(value) if isinstance(value, (int, float, complex)) else value
+
+
+#: The outcome of each trial so far.
+_trials: dict[object, bool] = {}
+
+
+def _passes_trial(op: Any, call: Any) -> bool:
+    """Whether torch runs a call on zeros or, since those are no divisors, on ones."""
+
+    def runs(value: int) -> bool:
+        args, kwargs = map_arguments(lambda x: torch.full(x.shape, value, dtype=x.dtype, device="cpu"), _Like, call)
+        try:
+            op(*args, **kwargs)
+        except (RuntimeError, IndexError, ValueError, TypeError, OverflowError):
+            return False
+        return True
+
+    if (key := (op, hashable(call))) not in _trials:
+        if len(_trials) > 10_000:
+            _trials.clear()
+        with _torch.outside_modes(), _torch.plain_kernels():
+            _trials[key] = runs(0) or runs(1)
+    return _trials.get(key, False)
+
+
+def torch_accepts(op: Any, args: Any, kwargs: dict[str, Any], is_elementwise: bool = False) -> bool:
+    """Whether torch accepts a call, in which tensors may be fake or views, unless their values are wrong."""
+    likes: list[_Like] = []
+
+    def like(x: Tensor | View) -> _Like:
+        likes.append(_Like(tuple(x.shape), x.dtype))
+        return likes[-1]
+
+    call = map_arguments(like, (Tensor, View), (tuple(args), kwargs))  # type: ignore[arg-type]
+    if is_elementwise or any(math.prod(x.shape) > _LARGEST_TRIAL for x in likes):
+        large = sorted({size for x in likes for size in x.shape if size > 4})
+        smaller = {size: 5 + rank for rank, size in enumerate(large)}  # which keeps their order
+        small = map_arguments(lambda x: x._replace(shape=tuple([smaller.get(n, n) for n in x.shape])), _Like, call)
+        if _passes_trial(op, small):
+            return True
+    return _passes_trial(op, call)
+
+
 #: Those for which torch's own decomposition is used.
 _FROM_TORCH = """
-    _log_softmax _log_softmax_backward_data _softmax _softmax_backward_data binary_cross_entropy_with_logits celu elu
-    elu_backward gelu gelu_backward hardtanh hardtanh_backward huber_loss huber_loss_backward isinf leaky_relu
-    leaky_relu_backward log_sigmoid_backward log_sigmoid_forward logaddexp logsumexp mse_loss mse_loss_backward
-    nan_to_num native_dropout_backward native_layer_norm_backward nll_loss_backward nll_loss_forward silu silu_backward
-    smooth_l1_loss smooth_l1_loss_backward softplus softplus_backward tril triu xlogy
+    _log_softmax _log_softmax_backward_data _prelu_kernel _prelu_kernel_backward _safe_softmax _softmax
+    _softmax_backward_data binary_cross_entropy_backward binary_cross_entropy_with_logits celu elu elu_backward gelu
+    gelu_backward glu glu_backward hardsigmoid hardsigmoid_backward hardswish hardswish_backward hardtanh
+    hardtanh_backward huber_loss huber_loss_backward isinf leaky_relu leaky_relu_backward log_sigmoid_backward
+    log_sigmoid_forward logaddexp logit logit_backward logsumexp mish mish_backward mse_loss mse_loss_backward
+    nan_to_num native_batch_norm_backward native_dropout_backward native_group_norm_backward native_layer_norm_backward
+    nll_loss2d_backward nll_loss2d_forward nll_loss_backward nll_loss_forward silu silu_backward smooth_l1_loss
+    smooth_l1_loss_backward softplus softplus_backward special_xlog1py xlogy
 """.split()
 
 
@@ -33,49 +101,144 @@ def _plus_product(product: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., 
     return decomposition
 
 
-def _var_mean(x: Tensor, dim: Any = None, *, correction: float | None = None, keepdim: bool = False) -> Any:
-    if not x.numel():
-        return NotImplemented
+def _moments(x: Tensor, dim: Any, correction: float | None, keepdim: bool) -> tuple[Tensor, Tensor]:
+    """The variance and the mean."""
     mean = x.mean(dim, keepdim=True)
     squares = (x - mean).square().sum(dim, keepdim=keepdim)
     freedom = max(0, x.numel() // mean.numel() - (1 if correction is None else correction))
     return squares / freedom, mean.reshape(squares.shape)
 
 
-def _from_variance(finish: Callable[[Tensor], Tensor]) -> Callable[..., Any]:
-    return lambda x, *args, **kwargs: finish(_var_mean(x, *args, **kwargs)[0]) if x.numel() else NotImplemented
+def _spread(finish: Callable[[Tensor], Tensor], with_mean: bool) -> Callable[..., Any]:
+    """`var` or `std`, which torch works out in float64."""
+
+    def decomposition(x: Tensor, dim: Any = None, *, correction: float | None = None, keepdim: bool = False) -> Any:
+        variance, mean = _moments(x.double(), dim, correction, keepdim)
+        spread = finish(variance).to(x.dtype)
+        return (spread, mean.to(x.dtype)) if with_mean else spread
+
+    return decomposition
+
+
+def _scaled(x: Tensor, weight: Tensor | None, bias: Tensor | None, shape: list[int]) -> Tensor:
+    x = x if weight is None else x * weight.reshape(shape)
+    return x if bias is None else x + bias.reshape(shape)
 
 
 def _layer_norm(x: Tensor, shape: list[int], weight: Tensor | None, bias: Tensor | None, eps: float) -> Any:
-    if not x.numel():
-        return NotImplemented
-    variance, mean = _var_mean(x, list(range(-len(shape), 0)), correction=0, keepdim=True)
+    variance, mean = _moments(x, list(range(-len(shape), 0)), 0, keepdim=True)
     scale = (variance + eps).rsqrt()
-    out = (x - mean) * scale if weight is None else (x - mean) * scale * weight
-    return (out if bias is None else out + bias).contiguous(), mean, scale
+    return _scaled((x - mean) * scale, weight, bias, shape).contiguous(), mean, scale
+
+
+def _group_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, rows: int, channels: int, area: int, groups: int, eps: float
+) -> Any:
+    if not x.is_contiguous():
+        return NotImplemented
+    out, mean, scale = _layer_norm(x.view(rows, groups, -1), [channels // groups * area], None, None, eps)
+    return _scaled(out.view(rows, channels, area), weight, bias, [-1, 1]).view(x.shape), mean[..., 0], scale[..., 0]
+
+
+def _batch_norm(
+    x: Tensor, weight: Any, bias: Any, means: Any, variances: Any, training: bool, momentum: float, eps: float
+) -> Any:
+    shape, count = [-1, *[1] * (x.ndim - 2)], x.numel() // x.shape[1]
+    if not training:
+        out = _scaled((x - means.view(shape)) * (variances + eps).rsqrt().view(shape), weight, bias, shape)
+        return out, x.new_empty(0), x.new_empty(0)
+    variance, mean = _moments(x.double(), [0, *range(2, x.ndim)], 0, keepdim=False)
+    for running, new in [(means, mean), (variances, variance * count / (count - 1))]:
+        if running is not None:
+            running.copy_(momentum * new + (1 - momentum) * running)
+    mean, scale = mean.to(x.dtype), (variance + eps).rsqrt().to(x.dtype)
+    return _scaled((x - mean.view(shape)) * scale.view(shape), weight, bias, shape), mean, scale
 
 
 def _vector_norm(x: Tensor, ord: float = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
-    return x.to(dtype or x.dtype).square().sum(dim, keepdim).sqrt() if ord == 2 else NotImplemented
+    x = x.to(dtype or x.dtype)
+    if ord == 2:
+        return x.square().sum(dim, keepdim).sqrt()
+    if math.isinf(ord):
+        return (torch.amax if ord > 0 else torch.amin)(x.abs(), dim or (), keepdim)
+    return (x.abs() ** ord).sum(dim, keepdim) ** (1 / ord) if ord else NotImplemented
+
+
+def _binary_cross_entropy(p: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = 1) -> Any:
+    is_valid = ((p >= 0) & (p <= 1) & (target >= 0) & (target <= 1)).all()
+    aten._assert_async.msg(is_valid, "all elements of input and target should be between 0 and 1")
+    loss = (target - 1) * (-p).log1p().clamp(min=-100) - target * p.log().clamp(min=-100)
+    loss = loss if weight is None else loss * weight
+    return (torch.clone, torch.mean, torch.sum)[reduction](loss) if p.shape == target.shape else NotImplemented
+
+
+#: Attention with more pairs of a query and a key goes to torch's kernel, which does not store their scores.
+_MOST_SCORES = 256 * 256
+
+
+def _scores(query: Tensor, key: Tensor, is_causal: bool, mask: Tensor | None, scale: float) -> Tensor:
+    scores = query @ key.mT * scale
+    if is_causal:
+        scores = torch.where(scores.new_ones(scores.shape[-2:], dtype=torch.bool).tril(), scores, -math.inf)
+    return scores if mask is None else scores + mask
+
+
+def _is_small_attention(query: Tensor, key: Tensor) -> bool:
+    return query.shape[:2] == key.shape[:2] and query.shape[2] * key.shape[2] <= _MOST_SCORES
+
+
+def _attention(
+    query: Tensor, key: Tensor, value: Tensor, dropout: float = 0, is_causal: bool = False, **options: Any
+) -> Any:
+    if not _is_small_attention(query, key):
+        return NotImplemented
+    scale = query.shape[-1] ** -0.5 if options.get("scale") is None else options["scale"]
+    scores = _scores(query, key, is_causal, options.get("attn_mask"), scale)
+    highest = scores.amax(-1, keepdim=True)
+    highest = torch.where(highest == -math.inf, 0, highest)  # a query that sees no key gives zeros
+    weights = (scores - highest).exp()
+    total = weights.sum(-1, keepdim=True)
+    total = torch.where(total == 0, 1, total)
+    return torch.empty_like(query).copy_(weights @ value / total), (highest + total.log())[..., 0]
+
+
+def _attention_backward(
+    gradient: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    out: Tensor,
+    log_total: Tensor,
+    *rest: Any,
+    **options: Any,
+) -> Any:
+    if not _is_small_attention(query, key):
+        return NotImplemented
+    scale = query.shape[-1] ** -0.5 if options.get("scale") is None else options["scale"]
+    weights = (_scores(query, key, rest[1], options.get("attn_mask"), scale) - log_total[..., None]).exp()
+    slopes = weights * (gradient @ value.mT - (gradient * out).sum(-1, keepdim=True)) * scale
+    return slopes @ key, slopes.mT @ query, weights.mT @ gradient
 
 
 def _with_position(extreme: Callable[..., Tensor]) -> Callable[..., Any]:
     """`max` or `min` along a dim, with the first position of each. A NaN counts as the most extreme."""
 
     def decomposition(x: Tensor, dim: int, keepdim: bool = False) -> Any:
-        if not x.ndim or not x.numel():
+        if not x.ndim or x.shape[dim] >= 1 << 31:
             return NotImplemented
         best, size = extreme(x, dim, True), x.shape[dim]
-        positions = torch.arange(size, device=x.device).view(size, *[1] * (x.ndim - 1 - dim % x.ndim))
+        positions = torch.arange(size, dtype=torch.int32, device=x.device).view(
+            size, *[1] * (x.ndim - 1 - dim % x.ndim)
+        )
         first = torch.where((x == best) | (x != x), positions, size).amin(dim, keepdim)
-        return best.reshape(first.shape), first
+        return best.reshape(first.shape), first.long()
 
     return decomposition
 
 
 def _position(extreme: Callable[..., Tensor]) -> Callable[..., Any]:
     def decomposition(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
-        if not x.ndim or not x.numel() or (dim is None and keepdim):
+        if not x.ndim or x.numel() >= 1 << 31 or (dim is None and keepdim):
             return NotImplemented
         return _with_position(extreme)(x.flatten() if dim is None else x, dim or 0, keepdim)[1]
 
@@ -91,6 +254,72 @@ def _zeros_around(view: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return result
 
     return decomposition
+
+
+def _written_into(view: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """A copy with other values in the place of a view."""
+
+    def decomposition(x: Tensor, new: Tensor, *place: Any) -> Tensor:
+        result = x.clone()
+        view(result, *place).copy_(new)
+        return result
+
+    return decomposition
+
+
+def _diagonal_matrices(x: Tensor, offset: int = 0, first: int = -2, second: int = -1) -> Tensor:
+    shape = list(x.shape[:-1])
+    for dim in sorted([first % (x.ndim + 1), second % (x.ndim + 1)]):
+        shape.insert(dim, x.shape[-1] + abs(offset))
+    return _zeros_around(aten.diagonal.default)(x, shape, offset, first, second)
+
+
+def _pad(x: Tensor, widths: list[int], value: float = 0) -> Any:
+    if not x.is_contiguous() and x.ndim > 3:  # torch may choose another memory format
+        return NotImplemented
+    shape, pairs = list(x.shape), list(enumerate(zip(widths[::2], widths[1::2], strict=True), 1))
+    for back, (before, after) in pairs:
+        shape[-back] += before + after
+    inside = result = x.new_full(shape, value)
+    for back, (before, after) in pairs:
+        x = x.narrow(-back, max(-before, 0), x.shape[-back] + min(before, 0) + min(after, 0))
+        inside = inside.narrow(-back, max(before, 0), x.shape[-back])
+    inside.copy_(x)
+    return result
+
+
+def _roll(x: Tensor, shifts: list[int], dims: Any = ()) -> Any:
+    if not dims:
+        return _roll(x.flatten(), shifts, [0]).view(x.shape)
+    for shift, dim in zip(shifts, dims, strict=True):
+        moved = shift % x.shape[dim]
+        x = torch.cat(x.split([x.shape[dim] - moved, moved], dim)[::-1], dim)
+    return x
+
+
+def _cross(a: Tensor, b: Tensor, *, dim: int = -1) -> Tensor:
+    u, v = a.unbind(dim), b.unbind(dim)
+    return torch.stack([u[i - 2] * v[i - 1] - u[i - 1] * v[i - 2] for i in range(3)], dim)
+
+
+def _upsample(x: Tensor, size: list[int], *scales: float | None) -> Any:
+    """By whole factors, each element is repeated."""
+    (height, width), factors = x.shape[2:], [new / old for new, old in zip(size, x.shape[2:], strict=True)]
+    if not x.is_contiguous() or not _are_whole(factors, scales):
+        return NotImplemented
+    spread = x[:, :, :, None, :, None].expand(-1, -1, height, int(factors[0]), width, int(factors[1]))
+    return spread.clone(memory_format=torch.contiguous_format).view(*x.shape[:2], *size)
+
+
+def _upsample_backward(gradient: Tensor, size: list[int], shape: list[int], *scales: float | None) -> Any:
+    factors = [new / old for new, old in zip(size, shape[2:], strict=True)]
+    if not _are_whole(factors, scales):
+        return NotImplemented
+    return gradient.reshape(*shape[:3], int(factors[0]), shape[3], int(factors[1])).sum([3, 5])
+
+
+def _are_whole(factors: list[float], scales: Any) -> bool:
+    return all(f.is_integer() for f in factors) and all(s in (None, f) for s, f in zip(scales, factors, strict=False))
 
 
 def _repeat(x: Tensor, repeats: list[int]) -> Tensor:
@@ -110,10 +339,28 @@ _OWN: dict[Any, Callable[..., Any]] = {
     aten.repeat.default: _repeat,
     aten.select_backward.default: _zeros_around(aten.select.int),
     aten.slice_backward.default: _zeros_around(aten.slice.Tensor),
-    aten.var_mean.correction: _var_mean,
-    aten.var.correction: _from_variance(lambda variance: variance),
-    aten.std.correction: _from_variance(torch.sqrt),
+    aten.diagonal_backward.default: _zeros_around(aten.diagonal.default),
+    aten.select_scatter.default: _written_into(aten.select.int),
+    aten.slice_scatter.default: _written_into(aten.slice.Tensor),
+    aten.diagonal_scatter.default: _written_into(aten.diagonal.default),
+    aten.diag_embed.default: _diagonal_matrices,
+    aten.trace.default: lambda x: x.diagonal().sum(),
+    aten.constant_pad_nd.default: _pad,
+    aten.roll.default: _roll,
+    aten.linalg_cross.default: _cross,
+    aten.upsample_nearest2d.default: _upsample,
+    aten.upsample_nearest2d_backward.default: _upsample_backward,
+    aten.var.correction: _spread(torch.clone, with_mean=False),
+    aten.std.correction: _spread(torch.sqrt, with_mean=False),
+    aten.var_mean.correction: _spread(torch.clone, with_mean=True),
+    aten.std_mean.correction: _spread(torch.sqrt, with_mean=True),
     aten.native_layer_norm.default: _layer_norm,
+    aten.native_group_norm.default: _group_norm,
+    aten.native_batch_norm.default: _batch_norm,
+    aten._native_batch_norm_legit.default: _batch_norm,
+    aten.binary_cross_entropy.default: _binary_cross_entropy,
+    aten._scaled_dot_product_flash_attention_for_cpu.default: _attention,
+    aten._scaled_dot_product_flash_attention_for_cpu_backward.default: _attention_backward,
     aten.linalg_vector_norm.default: _vector_norm,
     aten.max.dim: _with_position(torch.amax),
     aten.min.dim: _with_position(torch.amin),
@@ -122,12 +369,19 @@ _OWN: dict[Any, Callable[..., Any]] = {
 }
 
 
-def _if_compiled(decomposition: Callable[..., Any]) -> Callable[..., Any]:
+def _if_compiled(op: Any, decomposition: Callable[..., Any]) -> Callable[..., Any]:
     """On other devices and dtypes the parts would run in torch one by one, which is slower than the whole."""
+    is_loss, is_elementwise = op.__name__.startswith("nll_loss"), torch.Tag.pointwise in op.tags
 
     def decompose(*args: Any, **kwargs: Any) -> Any:
-        is_compiled = all(x.is_cpu and x.dtype in C_TYPES for x in tensors_among([args, kwargs]))
-        return decomposition(*args, **kwargs) if is_compiled else NotImplemented
+        tensors = list(tensors_among([args, kwargs]))
+        if not all(x.is_cpu and x.dtype in C_TYPES for x in tensors) or not tensors[0].numel():
+            return NotImplemented
+        if not torch_accepts(op, args, kwargs, is_elementwise):
+            return NotImplemented
+        if is_loss:  # labels may be bytes, which are no indices
+            args = map_arguments(lambda x: x.long() if x.dtype == torch.uint8 else x, Tensor, args)
+        return decomposition(*args, **kwargs)
 
     return decompose
 
@@ -137,4 +391,4 @@ def decompositions() -> Mapping[Any, Callable[..., Any]]:
     """For each operation, a function that does the same with simpler ones, or returns `NotImplemented`."""
     table = _torch.decompositions_of([getattr(aten, name) for name in _FROM_TORCH])
     table = {op: function for op, function in table.items() if not _torch.schema_of(op).is_mutable}
-    return {op: _if_compiled(function) for op, function in (table | _OWN).items()}
+    return {op: _if_compiled(op, function) for op, function in (table | _OWN).items()}

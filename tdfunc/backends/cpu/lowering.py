@@ -1,43 +1,81 @@
 """From the steps of a graph to statements."""
 
+import collections
 import dataclasses
 import inspect
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
-
-import torch
+from typing import Any
 
 from tdfunc import _torch
-from tdfunc.backends.cpu.contractions import lower_check, lower_reduction
-from tdfunc.backends.cpu.fusion import fuse, share_memory
-from tdfunc.backends.cpu.indexing import lower_indexing
-from tdfunc.backends.cpu.pointwise import C_TYPES, pointwise
-from tdfunc.backends.cpu.statements import Access, Block, Choose, Repeat, Statement, TorchCall, Window
-from tdfunc.backends.cpu.values import Values
-from tdfunc.graph import operations
-from tdfunc.graph.steps import Branch, Buffer, Call, Case, Graph, Loop, Step, View, all_steps
+from tdfunc.backends.cpu.decompositions import hashable, torch_accepts
+from tdfunc.backends.cpu.pointwise import C_TYPES, is_registered, pointwise
+from tdfunc.backends.cpu.rules import RULES
+from tdfunc.backends.cpu.statements import (
+    Access,
+    Block,
+    Choose,
+    Copy,
+    Counter,
+    Lowered,
+    Repeat,
+    TorchCall,
+    restrided,
+)
+from tdfunc.backends.cpu.values import Unsupported, Values, new_block
+from tdfunc.graph.steps import (
+    Branch,
+    Buffer,
+    Call,
+    Carry,
+    Case,
+    Graph,
+    Loop,
+    Row,
+    Stack,
+    Step,
+    View,
+    all_steps,
+    contiguous_strides,
+    map_arguments,
+)
+from tdfunc.graph.verifier import checked
 
-
-class Lowered(NamedTuple):
-    """A graph as statements. Its inputs and outputs are contiguous."""
-
-    inputs: list[Block]
-    statements: list[Statement]
-    outputs: list[Block]
-
-
-def _block_for(tensor: Buffer | View) -> Block:
-    return Block(tensor.dtype, math.prod(tensor.shape))
+#: A larger result is computed again rather than kept, which is what a checkpoint asks for.
+_LARGEST_REUSED = 1 << 14
 
 
 def lower(graph: Graph) -> Lowered:
-    steps = _hoisted(graph.steps)
-    values = Values(steps, graph.outputs)
-    inputs, outputs = list(map(_block_for, graph.inputs)), list(map(_block_for, graph.outputs))
+    """A graph as statements, each of which fills new memory."""
+    graph = checked(graph._replace(steps=_hoisted(graph.steps)), "hoisting")
+    graph = checked(Graph(graph.inputs, *_without_repeats(graph.steps, graph.outputs)), "dropping repeated calls")
+    values = Values(graph.steps, graph.outputs)
+    inputs, outputs = list(map(new_block, graph.inputs)), list(map(new_block, graph.outputs))
     for buffer, block in zip(graph.inputs, inputs, strict=True):
-        values.define(buffer, block.laid_out(buffer.shape))
-    return Lowered(inputs, _lower_steps(values, steps, graph.outputs, outputs, {}), outputs)
+        values.define(buffer, Access(block, buffer.strides))
+    for step in graph.steps:
+        _lower_step(values, step)
+    _store_all(values, graph.outputs, outputs)
+    return Lowered(inputs, values.statements, outputs)
+
+
+def _renamed(value: Any, names: dict[Buffer, Buffer]) -> Any:
+    """A step, or a part of one, with other buffers."""
+    match value:
+        case View(buffer, shape, strides, offset):
+            return View(names[buffer], shape, strides, offset) if buffer in names else value
+        case Buffer():
+            return names.get(value, value)
+        case Call():
+            args, kwargs = map_arguments(lambda view: _renamed(view, names), View, (value.args, value.kwargs))
+            return dataclasses.replace(value, args=args, kwargs=kwargs, results=_renamed(value.results, names))
+        case Loop() | Branch():
+            return type(value)(**{field: _renamed(part, names) for field, part in vars(value).items()})
+        case Carry() | Row() | Stack() | Case():
+            return type(value)(*[_renamed(part, names) for part in value])
+        case list():
+            return [_renamed(part, names) for part in value]
+    return value
 
 
 def _has_effect(step: Step) -> bool:
@@ -48,112 +86,156 @@ def _hoisted(steps: Sequence[Step]) -> list[Step]:
     """The same steps, with those that a loop would only repeat moved in front of it."""
     result: list[Step] = []
     for step in steps:
-        if isinstance(step, Loop):
-            changing, body = {carry.buffer for carry in step.carries} | {row.buffer for row in step.rows}, []
-            is_counted = getattr(step, "gate", None) is None and step.limit is None and not step.is_conditional
-            always_repeats = is_counted and (step.length or 0) > 1
+        if isinstance(step, Branch):
+            step = dataclasses.replace(step, cases=[Case(_hoisted(body), outputs) for body, outputs in step.cases])
+        elif isinstance(step, Loop):
+            always_repeats = (step.length or 0) > 1 and step.limit is None and not step.is_conditional
+            changing = {carry.buffer for carry in step.carries} | {row.buffer for row in step.rows}
+            moved, body = [], []
             for inner in _hoisted(step.body):
                 if always_repeats and not _has_effect(inner) and changing.isdisjoint(v.buffer for v in inner.reads()):
-                    result.append(inner)
+                    moved.append(inner)
                 else:
                     changing.update(inner.results)
                     body.append(inner)
             step = dataclasses.replace(step, body=body)
+            if moved:  # they get new buffers, since a backward loop may hold the same steps
+                names = {buffer: dataclasses.replace(buffer) for inner in moved for buffer in inner.results}
+                *moved, step = _renamed([*moved, step], names)
+                result += moved
         result.append(step)
     return result
 
 
-def _lower_steps(
-    values: Values,
-    steps: Sequence[Step],
-    outputs: Sequence[View],
-    targets: Sequence[Block],
-    carries: dict[Block, Block],
-) -> list[Statement]:
-    """Statements that fill `targets` with `outputs`. `carries` is as for `share_memory`."""
+def _without_repeats(steps: Sequence[Step], outputs: list[View]) -> tuple[list[Step], list[View]]:
+    """The same steps and outputs, without the small calls that an earlier step of the same list has made already."""
+    kept: list[Step] = []
+    earlier: dict[object, Call] = {}
+    names: dict[Buffer, Buffer] = {}
     for step in steps:
-        if isinstance(step, Loop):
-            _lower_loop(values, step)
-            continue
+        if names and any(view.buffer in names for view in step.reads()):
+            step = _renamed(step, names)
         if isinstance(step, Branch):
-            _lower_branch(values, step)
-            continue
-        values.origin = str(step.origin)
-        if not _lower_natively(values, step):
-            inputs = [values.in_memory(view.buffer) for view in step.reads()]
-            blocks = [values.allocate(result).block for result in step.results]
-            values.statements.append(TorchCall(step, inputs, [block for block in blocks if block is not None]))
-    for view, target in zip(outputs, targets, strict=True):
-        values.store(view.shape, target.laid_out(view.shape), values.read(view))
-    return fuse(share_memory(values.statements, set(targets), carries), set(targets))
+            step = dataclasses.replace(step, cases=[Case(*_without_repeats(*case)) for case in step.cases])
+        elif isinstance(step, Loop):
+            body, ends = _without_repeats(step.body, step.body_outputs())
+            carries = [carry._replace(next=end) for carry, end in zip(step.carries, ends, strict=False)]
+            stacks = [stack._replace(value=end) for stack, end in zip(step.stacks, ends[len(carries) :], strict=True)]
+            step = dataclasses.replace(step, body=body, carries=carries, stacks=stacks)
+        elif getattr(step.op, "namespace", "") in ("aten", "tdfunc") and not _has_effect(step):
+            if all(math.prod(result.shape) <= _LARGEST_REUSED for result in step.results):
+                layouts = tuple([tuple(vars(result).values()) for result in step.results])
+                key = step.op, hashable((step.args, step.kwargs)), layouts, tuple(step.positions)
+                if (first := earlier.setdefault(key, step)) is not step:
+                    names.update(zip(step.results, first.results, strict=True))
+                    continue
+        kept.append(step)
+    return kept, _renamed(outputs, names)
 
 
-def _arguments_by_name(step: Call) -> dict[str, Any] | None:
-    """All arguments of a step in their declared order, defaults included."""
-    if inspect.isfunction(step.op):
-        return dict(zip(inspect.signature(step.op).parameters, step.args, strict=True))
-    if isinstance(step.op, operations.OnCopies):
-        return None
-    return _torch.named_arguments(step.op, step.args, step.kwargs)
+def _store_all(values: Values, views: Sequence[View], blocks: Sequence[Block]) -> None:
+    for view, block in zip(views, blocks, strict=True):
+        values.store(view.shape, block.laid_out(view.shape), values.read(view))
 
 
-def _lower_natively(values: Values, step: Call) -> bool:
-    """Lower a step to native statements, if there is a way."""
-    if step.op is operations.require_true:
-        lower_check(values, step.args[0])
-        return True
-    if step.op is operations.any_member:
-        return lower_reduction(values, "any", {"self": step.args[0]}, step.results[0])
-    if step.is_random or len(step.results) != 1 or (given := _arguments_by_name(step)) is None:
-        return False
-    result, name = step.results[0], step.op.__name__.partition(".")[0]
-    if getattr(step.op, "namespace", "aten") not in ("aten", "prims"):
-        name = ""
-    dtypes = {view.dtype for view in step.reads()} | {result.dtype}
+def _lower_step(values: Values, step: Step) -> None:
+    values.begin(step)
+    if isinstance(step, Loop):
+        _lower_loop(values, step)
+    elif isinstance(step, Branch):
+        _lower_branch(values, step)
+    else:
+        try:
+            _lower_natively(values, step)
+        except Unsupported:
+            loads = [values.in_memory(view.buffer) for view in step.reads()]
+            values.statements.append(TorchCall(step, list(map(values.allocate, step.results)), loads))
+
+
+def _name_and_arguments(step: Call) -> tuple[str, dict[str, Any]]:
+    """The name by which a step's rule is found, and all its arguments in their declared order, defaults included."""
+    if inspect.isfunction(step.op):  # one of `graph.operations`
+        return step.op.__name__, dict(inspect.signature(step.op).bind(*step.args, **step.kwargs).arguments)
+    namespace = getattr(step.op, "namespace", None)
+    if step.is_random or not (namespace in ("aten", "prims") or (namespace and is_registered(step.op))):
+        raise Unsupported
+    return step.op.__name__.partition(".")[0], _torch.named_arguments(step.op, step.args, step.kwargs)
+
+
+def _lower_natively(values: Values, step: Call) -> None:
+    name, given = _name_and_arguments(step)
+    dtypes = {view.dtype for view in step.reads()} | {result.dtype for result in step.results}
     only_moves = len(dtypes) == 1 and name in ("copy", "clone", "cat", "overwrite")
     if not (only_moves or dtypes <= C_TYPES.keys()) or any(isinstance(value, complex) for value in given.values()):
-        return False
-    if (expression := pointwise(values, step.op, name, given, result)) is not None:
-        values.define(result, expression)
-        return True
-    return lower_indexing(values, name, given, result) or lower_reduction(values, name, given, result)
+        raise Unsupported
+    is_torchs = getattr(step.op, "namespace", None) == "aten"
+    if len(step.results) == 1 and (value := pointwise(values, step.op, name, given, step.results[0])) is not None:
+        if is_torchs and not torch_accepts(step.op, step.args, step.kwargs, is_elementwise=True):
+            raise Unsupported
+        values.define(step.results[0], value)
+    elif name in RULES and (not is_torchs or torch_accepts(step.op, step.args, step.kwargs)):
+        by_position = dict(zip(step.positions, step.results, strict=False))
+        RULES[name](values, name, given, [by_position.get(i) for i in range(max(by_position, default=-1) + 1)])
+    else:
+        raise Unsupported
 
 
 def _lower_branch(outer: Values, branch: Branch) -> None:
-    results = list(map(_block_for, branch.results))
-    cases = [_lower_steps(Values(body, outputs, outer), body, outputs, results, {}) for body, outputs in branch.cases]
-    outer.statements.append(Choose(outer.load(branch.index), cases, results))
+    results, bodies = list(map(new_block, branch.results)), []
+    for case in branch.cases:
+        inside = {result for step in case.body for result in step.results}
+        for view in case.outputs:
+            if view.buffer not in inside:
+                outer.release(view)
+    for steps, outputs in branch.cases:
+        values = Values(steps, outputs, outer)
+        for step in steps:
+            _lower_step(values, step)
+        _store_together(values, outputs, results)
+        bodies.append(values.statements)
+    outer.statements.append(Choose(outer.load(branch.index), bodies))
     for result, block in zip(branch.results, results, strict=True):
         outer.define(result, block.laid_out(result.shape))
 
 
-def _lower_loop(outer: Values, loop: Loop) -> None:
-    if (gate := getattr(loop, "gate", None)) is not None:
-        inner = dataclasses.replace(loop, gate=None)
-        zeros = [Call(torch.ops.aten.zeros.default, (s.stacked.shape,), {}, [s.stacked]) for s in loop.stacks]
-        skipped = Case([*zeros], [c.first for c in loop.carries] + [s.stacked.whole for s in loop.stacks])
-        return _lower_branch(
-            outer, Branch(gate, [skipped, Case([inner], [x.whole for x in loop.results])], loop.results)
-        )
-    values = Values(loop.body, loop.body_outputs(), outer, repeats=loop.length != 1)
-    carries, rows, stacks = [], [], []
-    for carry in loop.carries:
-        current, shape = _block_for(carry.buffer), carry.buffer.shape
-        outer.store(shape, current.laid_out(shape), outer.read(carry.first))
-        values.define(carry.buffer, current.laid_out(shape))
-        carries.append((current, _block_for(carry.buffer)))
-    for row in loop.rows:
-        source, block = outer.load(row.rows), _block_for(row.buffer)
-        assert source.block is not None
-        values.define(row.buffer, Access(block, source.strides[1:]))
-        rows.append(Window(block, source.block, source.offset, source.strides[0]))
-    for stack in loop.stacks:
-        stacks.append(Window(_block_for(stack.value), _block_for(stack.stacked), 0, math.prod(stack.value.shape)))
-    condition = Access(carries[0][0], ()) if loop.is_conditional else None
-    limit = None if loop.limit is None else outer.load(loop.limit)
+def _store_together(values: Values, views: Sequence[View], blocks: Sequence[Block]) -> None:
+    """Compute all the views before any block is written, since their values may depend on what those hold."""
+    drafts = list(map(new_block, views))
+    _store_all(values, views, drafts)
+    values.statements += [Copy(draft, block) for draft, block in zip(drafts, blocks, strict=True) if block.size]
 
-    targets = [following for _, following in carries] + [stack.block for stack in stacks]
-    body = _lower_steps(values, loop.body, loop.body_outputs(), targets, {b: a for a, b in carries})
-    outer.statements.append(Repeat(body, loop.length, loop.reverse, carries, rows, stacks, condition, limit))
-    for result, block in zip(loop.results, [a for a, _ in carries] + [stack.whole for stack in stacks], strict=True):
+
+def _lower_loop(outer: Values, loop: Loop) -> None:
+    values, counter = Values(loop.body, loop.body_outputs(), outer, repeats=loop.length != 1), Counter(loop.length or 0)
+    carries = [new_block(carry.buffer) for carry in loop.carries]
+    stacks = [new_block(stack.stacked) for stack in loop.stacks]
+    for carry, block in zip(loop.carries, carries, strict=True):
+        values.define(carry.buffer, block.laid_out(carry.buffer.shape))
+    for row in loop.rows:
+        rows = outer.load(row.rows)
+        values.define(
+            row.buffer,
+            restrided(rows, rows.strides[1:])._replace(counters=(*rows.counters, (counter, rows.strides[0]))),
+        )
+
+    # A value is stacked as soon as it is there, so that its memory is free to be updated in place.
+    filled_by = {result: step for step in loop.body for result in step.results}
+    stacked_after = collections.defaultdict(list)
+    for (value, _), block in zip(loop.stacks, stacks, strict=True):
+        target = Access(block, contiguous_strides(value.shape), counters=((counter, math.prod(value.shape)),))
+        stacked_after[filled_by.get(value.buffer)].append((value, target))
+    for step in [None, *loop.body]:
+        if step is not None:
+            _lower_step(values, step)
+        for value, target in stacked_after[step]:
+            values.store(value.shape, target, values.read(value), updates=True)
+    _store_together(values, [carry.next for carry in loop.carries], carries)
+
+    limit = None if loop.limit is None else outer.load(loop.limit)
+    for carry in loop.carries:
+        outer.release(carry.first)
+    _store_all(outer, [carry.first for carry in loop.carries], carries)
+    condition = Access(carries[0], ()) if loop.is_conditional else None
+    outer.statements.append(Repeat(values.statements, counter, loop.length, loop.reverse, stacks, condition, limit))
+    for result, block in zip(loop.results, carries + stacks, strict=True):
         outer.define(result, block.laid_out(result.shape))

@@ -1,17 +1,14 @@
-"""Lowering the operations whose result has one expression for each element."""
+"""The operations whose result has one expression for each element. `OPERATIONS` has the C++ of each."""
 
 import math
 from typing import Any
 
 import torch
 
-from tdfunc.backends.cpu.statements import Access, Expression, Formula
-from tdfunc.backends.cpu.values import Values
+from tdfunc.backends.cpu.statements import Access, Apply, Constant, Expression, Operation
+from tdfunc.backends.cpu.values import Unsupported, Values
 from tdfunc.graph.steps import Buffer, View
 
-#: Pointwise operations that `jit` compiles for the CPU besides its own. Each has a C++ expression, in which `{0}`,
-#: `{1}` and so on are the arguments in their own dtypes, and the definitions that this needs.
-NATIVE_POINTWISE: dict[object, tuple[str, str]] = {}
 #: The dtypes that compiled code computes with. It only copies the others.
 C_TYPES = {
     torch.float32: "float",
@@ -24,60 +21,113 @@ C_TYPES = {
     torch.bool: "bool",
 }
 
-_FUNCTIONS = (
-    "abs acos asin atan ceil cos cosh erf erfc exp expm1 floor log log10 log1p log2 sigmoid sign sin sinh sqrt tan "
-    "tanh trunc"
-)
-#: Operations whose arguments are converted to the dtype of the result. Each has all of its arguments, in order.
-_ARITHMETIC = {name: f"td::{name}({{0}})" for name in _FUNCTIONS.split()} | {
-    "addcdiv": "{0} + {3} * {1} / {2}",
-    "addcmul": "{0} + {3} * {1} * {2}",
-    "atan2": "td::atan2({0}, {1})",
-    "bitwise_and": "{0} & {1}",
-    "bitwise_or": "{0} | {1}",
-    "bitwise_xor": "{0} ^ {1}",
-    "bitwise_left_shift": "td::shift_left({0}, {1})",
-    "bitwise_right_shift": "td::shift_right({0}, {1})",
-    "__lshift__": "td::shift_left({0}, {1})",
-    "__rshift__": "td::shift_right({0}, {1})",
-    "clamp_max": "td::min({0}, {1})",
-    "clamp_min": "td::max({0}, {1})",
-    "lerp": "td::lerp({0}, {1}, {2})",
-    "maximum": "td::max({0}, {1})",
-    "minimum": "td::min({0}, {1})",
-    "mul": "{0} * {1}",
-    "neg": "-{0}",
-    "reciprocal": "1 / {0}",
-    "relu": "{0} < 0 ? 0 : {0}",
-    "rsqrt": "1 / td::sqrt({0})",
-    "sgn": "td::sign({0})",
-    "sigmoid_backward": "{0} * (1 - {1}) * {1}",
-    "tanh_backward": "{0} * (1 - {1} * {1})",
-    "threshold_backward": "{1} <= {2} ? 0 : {0}",
-}
+
+def _functions(names: str, cost: int, arguments: str = "{0}") -> list[Operation]:
+    """Operations that are the functions of the same names in scalars.h."""
+    return [Operation(name, f"td::{name}({arguments})", cost) for name in names.split()]
+
+
+#: To compile one more of torch's elementwise operations, add a line with its name. It gets all of the operation's
+#: arguments in their declared order, converted to the dtype of the result.
+_OF_TORCH = [
+    *_functions("abs ceil floor sign trunc", 1),
+    *_functions("sqrt", 6),
+    *_functions("acos acosh asin asinh atan atanh cos cosh erf erfc exp exp2 expm1 log log10 log1p log2", 20),
+    *_functions("sigmoid sin sinh tan tanh", 20),
+    *_functions("digamma erfinv lgamma", 60),
+    *_functions("atan2 hypot", 40, "{0}, {1}"),
+    *_functions("copysign", 2, "{0}, {1}"),
+    Operation("addcdiv", "{0} + {3} * {1} / {2}", 8),
+    Operation("addcmul", "{0} + {3} * {1} * {2}", 3),
+    Operation("bitwise_and", "{0} & {1}"),
+    Operation("bitwise_or", "{0} | {1}"),
+    Operation("bitwise_xor", "{0} ^ {1}"),
+    *[Operation(name, "td::shift_left({0}, {1})") for name in ("bitwise_left_shift", "__lshift__")],
+    *[Operation(name, "td::shift_right({0}, {1})") for name in ("bitwise_right_shift", "__rshift__")],
+    *[Operation(name, "td::max({0}, {1})", 2) for name in ("maximum", "clamp_min")],
+    *[Operation(name, "td::min({0}, {1})", 2) for name in ("minimum", "clamp_max")],
+    Operation("fmax", "({0} > {1}) | ({1} != {1}) ? {0} : {1}", 3),
+    Operation("fmin", "({0} < {1}) | ({1} != {1}) ? {0} : {1}", 3),
+    Operation("frac", "{0} - td::trunc({0})", 2),
+    Operation("lerp", "td::lerp({0}, {1}, {2})", 5),
+    Operation("mul", "{0} * {1}"),
+    Operation("neg", "-{0}"),
+    Operation("reciprocal", "1 / {0}", 6),
+    Operation("relu", "{0} < 0 ? 0 : {0}"),
+    Operation("rsqrt", "1 / td::sqrt({0})", 12),
+    Operation("sgn", "td::sign({0})"),
+    Operation("sigmoid_backward", "{0} * (1 - {1}) * {1}", 3),
+    Operation("tanh_backward", "{0} * (1 - {1} * {1})", 3),
+    Operation("threshold", "{0} <= {1} ? {2} : {0}", 2),
+    Operation("threshold_backward", "{1} <= {2} ? 0 : {0}", 2),
+]
+#: These get their arguments in the dtype in which torch compares them.
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
-_LOGICAL = {"logical_and": "{0} & {1}", "logical_or": "{0} | {1}", "logical_xor": "{0} ^ {1}", "logical_not": "!{0}"}
+#: What the others are put together from.
+_PARTS = [
+    *[Operation(name, f"{{0}} {sign} {{1}}") for name, sign in (_COMPARISONS | {"add": "+", "sub": "-"}).items()],
+    *_functions("floor_divide fmod pow remainder truncated_divide", 40, "{0}, {1}"),
+    *_functions("round", 1),
+    *_functions("trigamma", 60),
+    Operation("bitwise_not", "~{0}"),
+    Operation("convert", "{0}"),
+    Operation("div", "{0} / {1}", 6),
+    Operation("logical_not", "!{0}"),
+    Operation("same_bits", "td::Bits({0})"),
+    Operation("signbit", "td::is_negative({0})"),
+    Operation("where", "{0} ? {1} : {2}"),
+    Operation("checked_divisor", "td::checked_divisor({0}, {report})", 3),
+    Operation("checked_index", "td::checked_index({0}, {1}, {2}, {report})", 5),
+    Operation("require", "{report}.unless({0})", 2),
+]
+OPERATIONS = {operation.name: operation for operation in _OF_TORCH + _PARTS}
+_DIRECT = {operation.name for operation in _OF_TORCH}
+_REGISTERED: dict[object, Operation] = {}
+NATIVE_POINTWISE: dict[object, tuple[str, str]] = {}
+
+_LOGICAL = {"logical_and": "bitwise_and", "logical_or": "bitwise_or", "logical_xor": "bitwise_xor"}
 _FILLS = dict.fromkeys(["zeros", "zeros_like", "new_zeros", "zero", "_efficientzerotensor"], 0)
 _FILLS |= dict.fromkeys(["empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided", "empty_permuted"], 0)
 _FILLS |= dict.fromkeys(["ones", "ones_like", "new_ones"], 1)
-_POWERS = {0: "1", 1: "{0}", 2: "{0} * {0}", 3: "{0} * {0} * {0}"}
-_FLOAT_POWERS = {0.5: "td::sqrt({0})", -0.5: "1 / td::sqrt({0})", -1: "1 / {0}", -2: "1 / ({0} * {0})"}
 
 
-def literal(number: float, dtype: torch.dtype) -> Formula:
-    """A Python number, converted to `dtype`."""
-    if not isinstance(number, float) and not dtype.is_floating_point:
-        return Formula(f"int64_t({int(number) % 2**64}ull)", dtype)
-    if math.isfinite(number):
-        return Formula(float(number).hex(), dtype)
-    return Formula('__builtin_nan("")' if math.isnan(number) else f"{'-' * (number < 0)}__builtin_inf()", dtype)
+def register(op: Any, code: str, definitions: str = "", cost: int = 50) -> None:
+    """Have `jit` compile an elementwise operator that a higher layer defines.
+
+    Args:
+        op: An overload, such as `torch.ops.tdfunc.threefry32.default`, with one result.
+        code: A C++ expression, in which `{0}`, `{1}` and so on are the arguments. A tensor's element has its own
+            dtype, an int is an `int64_t`, and a float has the dtype of the result.
+        definitions: C++ that the code needs. It may use scalars.h. Operators that have the same text share it.
+        cost: About how many instructions an element takes.
+    """
+    _REGISTERED[op] = Operation(op.__name__.partition(".")[0], code, cost, definitions)
+
+
+def is_registered(op: Any) -> bool:
+    if op in NATIVE_POINTWISE and op.namespace != "aten":
+        register(op, *NATIVE_POINTWISE[op])
+    return op in _REGISTERED
 
 
 def converted(expression: Expression, dtype: torch.dtype) -> Expression:
     if expression.dtype == dtype:
         return expression
-    is_narrowed = expression.dtype.is_floating_point and dtype in (torch.uint8, torch.int8, torch.int16)
-    return Formula("int64_t({0})" if is_narrowed else "{0}", dtype, (expression,))
+    if expression.dtype.is_floating_point and dtype in (torch.uint8, torch.int8, torch.int16):
+        expression = converted(expression, torch.int64)  # so that it wraps around, as in torch
+    return Apply(OPERATIONS["convert"], dtype, (expression,))
+
+
+def apply(name: str, *operands: Expression | float) -> Apply:
+    """An operation on expressions of one dtype, apart from a condition, and on numbers, which are converted to it."""
+    dtype = [x.dtype for x in operands if isinstance(x, Expression)][-1]
+    arguments = tuple([x if isinstance(x, Expression) else Constant(x, dtype) for x in operands])
+    return Apply(OPERATIONS[name], torch.bool if name in _COMPARISONS else dtype, arguments)
+
+
+def require(values: Values, shape: tuple[int, ...], valid: Expression, error: type[Exception], problem: str) -> None:
+    """Append a check that each element of `valid` is true."""
+    values.computed(shape, Apply(OPERATIONS["require"], torch.int32, (valid,), values.failure(error, problem)))
 
 
 class _Elementwise:
@@ -91,40 +141,64 @@ class _Elementwise:
         if isinstance(value, View):
             value = self.values.read(value, self.shape)
         dtype = dtype or self.dtype
-        return converted(value, dtype) if isinstance(value, (Access, Formula)) else literal(value, dtype)
+        return converted(value, dtype) if isinstance(value, Expression) else Constant(value, dtype)
 
-    def formula(self, code: str, *operands: Any, dtype: torch.dtype | None = None) -> Formula:
+    def apply(self, name: str, *operands: Any, dtype: torch.dtype | None = None) -> Apply:
         """A value of the result's dtype, from operands that are converted to `dtype` first."""
-        return Formula(code, self.dtype, tuple([self.operand(value, dtype) for value in operands]))
+        return Apply(OPERATIONS[name], self.dtype, tuple([self.operand(value, dtype) for value in operands]))
 
-    def add(self, sign: str, a: Any, b: Any, alpha: float) -> Formula:
-        return self.formula(f"{{0}} {sign} {{1}}", a, b if alpha == 1 else self.formula("{0} * {1}", b, alpha))
+    def add(self, name: str, a: Any, b: Any, alpha: float) -> Apply:
+        return self.apply(name, a, b if alpha == 1 else self.apply("mul", b, alpha))
 
-    def where(self, condition: Any, a: Any, b: Any) -> Formula:
-        return Formula("{0} ? {1} : {2}", self.dtype, (self.operand(condition, torch.bool), *map(self.operand, (a, b))))
+    def where(self, condition: Any, a: Any, b: Any) -> Apply:
+        return apply("where", self.operand(condition, torch.bool), self.operand(a), self.operand(b))
 
     def clamp(self, x: Any, low: Any, high: Any) -> Expression:
-        x = self.operand(x) if low is None else self.formula("td::max({0}, {1})", x, low)
-        return x if high is None else self.formula("td::min({0}, {1})", x, high)
+        x = self.operand(x) if low is None else self.apply("maximum", x, low)
+        return x if high is None else self.apply("minimum", x, high)
 
-    def divide(self, a: Any, b: Any, rounding_mode: str | None = None) -> Formula | None:
+    def divide(self, a: Any, b: Any, rounding_mode: str | None = None) -> Apply:
         if rounding_mode is None:
-            return self.formula("{0} / {1}", a, b) if self.dtype.is_floating_point else None
-        return self.divide_to_whole("floor_divide", a, b) if rounding_mode == "floor" else None
+            return self.apply("div", a, b)
+        return self.divide_to_whole("floor_divide" if rounding_mode == "floor" else "truncated_divide", a, b)
 
-    def divide_to_whole(self, function: str, a: Any, b: Any) -> Formula:
-        may_be_zero = not self.dtype.is_floating_point and (isinstance(b, View) or not b % 256**self.dtype.itemsize)
-        return self.formula(f"td::{function}({{0}}, {'td::divisor({1}, failed)' if may_be_zero else '{1}'})", a, b)
+    def divide_to_whole(self, name: str, a: Any, b: Any) -> Apply:
+        if not self.dtype.is_floating_point and (isinstance(b, View) or not b % 256**self.dtype.itemsize):
+            failure = self.values.failure(RuntimeError, "an integer was divided by zero")
+            b = self.apply("checked_divisor", b)._replace(failure=failure)
+        return self.apply(name, a, b)
 
-    def power(self, base: Any, exponent: Any) -> Formula | None:
-        known = _POWERS | _FLOAT_POWERS if self.dtype.is_floating_point else _POWERS
-        if not isinstance(exponent, View) and exponent in known:
-            return self.formula(known[exponent], base)
-        return self.formula("td::pow({0}, {1})", base, exponent) if self.dtype.is_floating_point else None
+    def power(self, base: Any, exponent: Any) -> Expression:
+        if not isinstance(exponent, View) and exponent in (0, 1, 2, 3):
+            result = x = self.operand(base if exponent else 1)
+            for _ in range(int(exponent) - 1):
+                result = self.apply("mul", result, x)
+            return result
+        if not self.dtype.is_floating_point:
+            raise Unsupported
+        if not isinstance(exponent, View) and exponent == 0.5:
+            return self.apply("sqrt", base)
+        if not isinstance(exponent, View) and exponent in (-0.5, -1, -2):
+            return self.apply("reciprocal", self.power(base, -exponent))
+        return self.apply("pow", base, exponent)
 
-    def arange(self, start: float = 0, step: float = 1, **_: Any) -> Formula:
-        wide = torch.float64 if self.dtype.is_floating_point else torch.int64
-        return self.formula("{0} + {1} * {2}", start, step, Access(None, (1,)), dtype=wide)
+    def arange(self, start: float = 0, step: float = 1, **_: Any) -> Expression:
+        if not self.dtype.is_floating_point:
+            return self.operand(Access(None, (int(step),), int(start)))
+        return self.operand(apply("add", apply("mul", converted(Access(None, (1,)), torch.float64), step), start))
+
+    def linspace(self, start: Any, end: Any, steps: int, **_: Any) -> Expression:
+        """Each half is measured from its own end, so that both ends are exact."""
+        if isinstance(start, View) or isinstance(end, View) or steps < 2 or not self.dtype.is_floating_point:
+            raise Unsupported
+        step, position = self.apply("div", self.apply("sub", end, start), steps - 1), Access(None, (1,))
+        rising = self.apply("add", start, self.apply("mul", step, position))
+        falling = self.apply("sub", end, self.apply("mul", step, Access(None, (-1,), steps - 1)))
+        return self.where(apply("lt", position, steps // 2), rising, falling)
+
+    def triangle(self, name: str, x: View, diagonal: int) -> Apply:
+        above_diagonal = Access(None, (*[0] * (len(self.shape) - 2), -1, 1))
+        return self.where(apply("le" if name == "tril" else "ge", above_diagonal, diagonal), x, 0)
 
 
 def _common_dtype(*operands: Any) -> torch.dtype:
@@ -136,19 +210,15 @@ def _common_dtype(*operands: Any) -> torch.dtype:
 def pointwise(values: Values, op: Any, name: str, given: dict[str, Any], result: Buffer) -> Expression | None:
     """The expression for an operation's result, or `None` if it is not one of these. `given` has all its arguments."""
     each, operands = _Elementwise(values, result), list(given.values())
-    if op in NATIVE_POINTWISE:
-        arguments = [
-            each.operand(x, getattr(x, "dtype", torch.int64 if isinstance(x, int) else None)) for x in operands
-        ]
-        return Formula(NATIVE_POINTWISE[op][0], result.dtype, tuple(arguments))
-    if name in ("floor_divide", "remainder"):
-        return each.divide_to_whole(name, *operands)
-    if name in _ARITHMETIC:
-        return each.formula(_ARITHMETIC[name], *operands)
+    if op in _REGISTERED:
+        dtypes = [getattr(x, "dtype", torch.int64 if isinstance(x, int) else None) for x in operands]
+        return Apply(_REGISTERED[op], result.dtype, tuple(map(each.operand, operands, dtypes)))
+    if name in _DIRECT:
+        return each.apply(name, *operands)
     if name in _COMPARISONS:
-        return each.formula(f"{{0}} {_COMPARISONS[name]} {{1}}", *operands, dtype=_common_dtype(*operands))
-    if name in _LOGICAL:
-        return each.formula(_LOGICAL[name], *operands, dtype=torch.bool)
+        return each.apply(name, *operands, dtype=_common_dtype(*operands))
+    if name in _LOGICAL or name == "logical_not":
+        return each.apply(_LOGICAL.get(name, name), *operands, dtype=torch.bool)
     if name in _FILLS:
         return each.operand(_FILLS[name])
     match name:
@@ -157,11 +227,13 @@ def pointwise(values: Values, op: Any, name: str, given: dict[str, Any], result:
         case "full" | "full_like" | "new_full" | "fill" | "scalar_tensor":
             return each.operand(given.get("fill_value", given.get("value", operands[0])))
         case "add" | "sub":
-            return each.add("+" if name == "add" else "-", operands[0], operands[1], given.get("alpha", 1))
+            return each.add(name, operands[0], operands[1], given.get("alpha", 1))
         case "rsub":
-            return each.add("-", operands[1], operands[0], given["alpha"])
+            return each.add("sub", operands[1], operands[0], given["alpha"])
         case "div":
             return each.divide(*operands)
+        case "floor_divide" | "remainder" | "fmod":
+            return each.divide_to_whole(name, *operands)
         case "pow":
             return each.power(*operands)
         case "where":
@@ -171,17 +243,25 @@ def pointwise(values: Values, op: Any, name: str, given: dict[str, Any], result:
         case "clamp":
             return each.clamp(*operands)
         case "bitwise_not":
-            return each.formula("!{0}" if result.dtype == torch.bool else "~{0}", *operands)
+            return each.apply("logical_not" if result.dtype == torch.bool else name, *operands)
         case "round" if len(operands) == 1:
-            return each.formula("td::round({0})", *operands)
+            return each.apply(name, *operands)
+        case "polygamma" if operands[0] in (0, 1):
+            return each.apply("trigamma" if operands[0] else "digamma", operands[1])
         case "isposinf" | "isneginf":
-            return each.formula(
-                "{0} == {1}", *operands, math.inf if name == "isposinf" else -math.inf, dtype=torch.float64
-            )
+            return each.apply("eq", *operands, math.inf if name == "isposinf" else -math.inf, dtype=torch.float64)
         case "isnan":
-            return each.formula("{0} != {0}", *operands, dtype=operands[0].dtype)
+            return each.apply("ne", *operands, *operands, dtype=operands[0].dtype)
+        case "signbit":
+            return each.apply(name, *operands, dtype=operands[0].dtype)
         case "arange":
             return each.arange(**given)
+        case "linspace":
+            return each.linspace(**given)
+        case "eye":
+            return each.operand(apply("eq", Access(None, (-1, 1)), 0))
+        case "tril" | "triu":
+            return each.triangle(name, *operands)
         case "reinterpret" if operands[0].dtype.itemsize == result.dtype.itemsize and result.dtype != torch.bool:
-            return each.formula(f"td::same_bits<{C_TYPES[result.dtype]}>({{0}})", operands[0], dtype=operands[0].dtype)
+            return each.apply("same_bits", operands[0], dtype=operands[0].dtype)
     return None

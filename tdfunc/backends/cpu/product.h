@@ -4,15 +4,7 @@
 // summed over. A *panel* is the part of the right factor that one column of tiles reads.
 namespace td {
 
-#if defined(__AVX512F__)
-constexpr int VECTOR_BYTES = 64, MOST_VECTORS = 4;
-#elif defined(__AVX__)
-constexpr int VECTOR_BYTES = 32, MOST_VECTORS = 2;
-#elif defined(__aarch64__)
-constexpr int VECTOR_BYTES = 16, MOST_VECTORS = 4;
-#else
-constexpr int VECTOR_BYTES = 16, MOST_VECTORS = 2;
-#endif
+constexpr int MOST_VECTORS = VECTOR_BYTES == 64 || IS_ARM ? 4 : 2;  // a tile must fit into the registers
 
 // Only here may a product and a sum be rounded once. Elsewhere, results are rounded as torch rounds them.
 #ifdef __clang__
@@ -26,10 +18,6 @@ constexpr int VECTOR_BYTES = 16, MOST_VECTORS = 2;
 
 constexpr int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 constexpr int64_t pieces(int64_t total, int64_t each) { return (total + each - 1) / each; }
-
-template <class T, int bytes> struct VectorOf {
-  typedef T type __attribute__((vector_size(bytes), aligned(sizeof(T)), may_alias));
-};
 
 // out = left * panel, or out += left * panel.
 template <class T, int rows, int vectors, int64_t row_step, int64_t depth_step, int64_t panel_step, int64_t out_step>
@@ -78,9 +66,8 @@ static TD_NOINLINE void pack_panel(const T* __restrict right, T* __restrict pane
   }
 }
 
-// out[b][m][n] = sum over k of left[b * LB + m * LM + k * LK] * right[b * RB + k * RK + n * RN].
-template <class T, int64_t B, int64_t M, int64_t N, int64_t K,
-          int64_t LB, int64_t LM, int64_t LK, int64_t RB, int64_t RK, int64_t RN>
+// out[m * OM + n] = sum over k of left[m * LM + k * LK] * right[k * RK + n * RN].
+template <class T, int64_t M, int64_t N, int64_t K, int64_t LM, int64_t LK, int64_t RK, int64_t RN, int64_t OM>
 struct Product {
   static constexpr int64_t LANES = VECTOR_BYTES / sizeof(T);
   static constexpr int64_t VECTORS = smaller(MOST_VECTORS, pieces(N, LANES)), WIDTH = VECTORS * LANES;
@@ -101,12 +88,12 @@ struct Product {
     constexpr int64_t vectors = pieces(columns, LANES), row_step = PACKS_LEFT ? 1 : LM;
     constexpr int64_t depth_step = PACKS_LEFT ? PACKED_ROWS : LK;
     if constexpr (columns % LANES == 0) {
-      tile<T, rows, vectors, row_step, depth_step, panel_step, N>(left, panel, out, depth, adds);
+      tile<T, rows, vectors, row_step, depth_step, panel_step, OM>(left, panel, out, depth, adds);
     } else {
       T whole[rows * WIDTH];
       tile<T, rows, vectors, row_step, depth_step, panel_step, WIDTH>(left, panel, whole, depth, false);
       for (int i = 0; i < rows; i++) {
-        for (int j = 0; j < columns; j++) out[i * N + j] = adds ? out[i * N + j] + whole[i * WIDTH + j] : whole[i * WIDTH + j];
+        for (int j = 0; j < columns; j++) out[i * OM + j] = adds ? out[i * OM + j] + whole[i * WIDTH + j] : whole[i * WIDTH + j];
       }
     }
   }
@@ -121,8 +108,8 @@ struct Product {
     const T* panel = packs ? packed : right;
     _Pragma("GCC unroll 1") for (int64_t t = first; t < last; t++) {
       const T* rows = PACKS_LEFT ? left + (t - first) * DEPTH * PACKED_ROWS : left + first_row(t) * LM;
-      if (t < TALL) one_tile<PACKED_ROWS, columns, panel_step>(rows, panel, out + first_row(t) * N, depth, adds);
-      else one_tile<ROWS, columns, panel_step>(rows, panel, out + first_row(t) * N, depth, adds);
+      if (t < TALL) one_tile<PACKED_ROWS, columns, panel_step>(rows, panel, out + first_row(t) * OM, depth, adds);
+      else one_tile<ROWS, columns, panel_step>(rows, panel, out + first_row(t) * OM, depth, adds);
     }
   }
 
@@ -138,8 +125,7 @@ struct Product {
   }
 
   // One band of tiles, in the columns from `start` to `stop`.
-  static TD_NOINLINE void one_band(const T* left, const T* right, T* out, int64_t first, int64_t start, int64_t stop) {
-    const int64_t last = smaller(first + BAND, TILES);
+  TD_INLINE void one_band(const T* left, const T* right, T* out, int64_t first, int64_t last, int64_t start, int64_t stop) {
     alignas(64) T packed[PACKS_LEFT ? BAND * DEPTH * PACKED_ROWS : 1];
     _Pragma("GCC unroll 1") for (int64_t k = 0; k < K; k += DEPTH) {
       const int64_t depth = smaller(DEPTH, K - k);
@@ -158,23 +144,18 @@ struct Product {
     }
   }
 
-  static TD_NOINLINE void run(const T* left, const T* right, T* out, int threads) {
-    constexpr int64_t bands = pieces(TILES, BAND), panels = pieces(N, WIDTH);
-    if constexpr (B * M * N * K >= 1 << 22) {
-      if (threads > 1) {  // the columns are divided too, unless the bands alone keep all threads equally busy
-        const int64_t parts = B * bands % threads && B * bands < 8 * threads ? smaller(threads, panels) : 1;
-        _Pragma("omp parallel for num_threads(threads)") for (int64_t job = 0; job < B * bands * parts; job++) {
-          const int64_t b = job / parts / bands, first = job / parts % bands * BAND, part = job % parts;
-          const int64_t start = part * panels / parts * WIDTH, stop = (part + 1) * panels / parts * WIDTH;
-          one_band(left + b * LB, right + b * RB, out + b * M * N, first, start, stop);
-        }
-        return;
-      }
-    }
-    _Pragma("GCC unroll 1") for (int64_t job = 0; job < B * bands; job++) {
-      const int64_t b = job / bands;
-      one_band(left + b * LB, right + b * RB, out + b * M * N, job % bands * BAND, 0, N);
-    }
+  TD_INLINE void rectangle(const T* left, const T* right, T* out, int64_t first, int64_t last, int64_t start, int64_t stop) {
+    _Pragma("GCC unroll 1") for (; first < last; first += BAND) one_band(left, right, out, first, smaller(first + BAND, last), start, stop);
+  }
+
+  static TD_NOINLINE void whole(const T* left, const T* right, T* out) { rectangle(left, right, out, 0, TILES, 0, N); }
+
+  // One of several parts. The longer side is divided, so that the smaller factor is the one that each part reads whole.
+  static TD_NOINLINE void part(const T* left, const T* right, T* out, int64_t number, int64_t parts) {
+    constexpr int64_t count = M > N ? TILES : pieces(N, WIDTH);
+    const int64_t from = count * number / parts, to = count * (number + 1) / parts;
+    if constexpr (M > N) rectangle(left, right, out, from, to, 0, N);
+    else rectangle(left, right, out, 0, TILES, from * WIDTH, to * WIDTH);
   }
 };
 

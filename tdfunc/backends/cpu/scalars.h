@@ -2,6 +2,7 @@
 #include <stdint.h>
 
 #define TD_INLINE static inline __attribute__((always_inline))
+#define TD_METHOD inline __attribute__((always_inline))
 #define TD_NOINLINE __attribute__((noinline))
 
 // glibc has vector forms of some functions, and of more from version 2.35 on.
@@ -41,19 +42,29 @@ TD_FROM_LIBM(acos, TD_NEWER_VECTOR) TD_FROM_LIBM(asin, TD_NEWER_VECTOR) TD_FROM_
 TD_FROM_LIBM(cosh, TD_NEWER_VECTOR) TD_FROM_LIBM(sinh, TD_NEWER_VECTOR) TD_FROM_LIBM(tan, TD_NEWER_VECTOR)
 TD_FROM_LIBM(erf, TD_NEWER_VECTOR) TD_FROM_LIBM(erfc, TD_NEWER_VECTOR) TD_FROM_LIBM(expm1, TD_NEWER_VECTOR)
 TD_FROM_LIBM(log10, TD_NEWER_VECTOR) TD_FROM_LIBM(log1p, TD_NEWER_VECTOR) TD_FROM_LIBM(log2, TD_NEWER_VECTOR)
+TD_FROM_LIBM(acosh, TD_NEWER_VECTOR) TD_FROM_LIBM(asinh, TD_NEWER_VECTOR) TD_FROM_LIBM(atanh, TD_NEWER_VECTOR)
+TD_FROM_LIBM(exp2, TD_NEWER_VECTOR) TD_BINARY(hypot, TD_NEWER_VECTOR)
+extern "C" double lgamma_r(double, int*) noexcept;
 TD_BINARY(pow, TD_VECTOR) TD_BINARY(atan2, TD_NEWER_VECTOR) TD_BINARY(fmod, )
 
 namespace td {
 
-// What a kernel reports in `failed`. program.py turns these into errors.
-enum Failure { BAD_INDEX = 1, ZERO_DIVISOR = 2, FAILED_CHECK = 4 };
+#if defined(__AVX512F__)
+constexpr int VECTOR_BYTES = 64;
+#elif defined(__AVX__)
+constexpr int VECTOR_BYTES = 32;
+#else
+constexpr int VECTOR_BYTES = 16;
+#endif
+#ifdef __aarch64__
+constexpr bool IS_ARM = true;
+#else
+constexpr bool IS_ARM = false;
+#endif
 
-// Runs the torch operation with this number, or for -1 only sees to signals. It sets addresses[0] if all went well.
-typedef void (*CallPython)(int number, void** addresses);
-TD_INLINE bool call(CallPython python, int number, void** addresses) {
-  python(number, addresses);
-  return addresses[0] != nullptr;
-}
+template <class T, int bytes> struct VectorOf {
+  typedef T type __attribute__((vector_size(bytes), aligned(sizeof(T)), may_alias));
+};
 
 // An element of a dtype that is only copied.
 template <int size> struct Bytes { char bytes[size]; };
@@ -66,6 +77,15 @@ template <class To, class From> TD_INLINE To same_bits(From x) {
   union { From from; To to; } both = {x};
   return both.to;
 }
+// A number that keeps its bits when it is converted to another type of the same width.
+template <class From> struct Bits {
+  From value;
+  TD_METHOD explicit Bits(From value) : value(value) {}
+  template <class To> TD_METHOD operator To() const { return same_bits<To>(value); }
+};
+int32_t same_width_integer(float);
+int64_t same_width_integer(double);
+
 template <class T> TD_INLINE void swap(T& a, T& b) { T old = a; a = b; b = old; }
 
 template <class T> TD_INLINE T highest() {
@@ -88,16 +108,79 @@ TD_INLINE float sqrt(float x) { return __builtin_sqrtf(x); }
 TD_INLINE double sqrt(double x) { return __builtin_sqrt(x); }
 TD_ROUNDING(floor, floor) TD_ROUNDING(ceil, ceil) TD_ROUNDING(trunc, trunc) TD_ROUNDING(round, nearbyint)
 
-// Combines the totals of a reduction's parts, half with half, so that each round is one vector operation.
-template <int count, class T, class Combine> TD_INLINE T fold_first(T* totals, Combine combine) {
-  constexpr int half = (count + 1) / 2;
-  for (int i = half; i < count; i++) totals[i - half] = combine(totals[i - half], totals[i]);
-  if constexpr (half > 1) return fold_first<half>(totals, combine);
-  return totals[0];
+TD_INLINE float copysign(float x, float y) { return __builtin_copysignf(x, y); }
+TD_INLINE double copysign(double x, double y) { return __builtin_copysign(x, y); }
+template <class T> TD_INLINE bool is_negative(T x) {
+  if constexpr (is_float<T>) return copysign(T(1), x) < 0;
+  else return x < 0;
 }
-template <int count, class T, class Combine> TD_INLINE T fold(T (&totals)[count], Combine combine) {
-  return fold_first<count>(totals, combine);
+
+// a * b + c, rounded once where the processor can do that.
+template <class T> TD_INLINE T multiply_add(T a, T b, T c) { return a * b + c; }
+#if defined(__FMA__) || defined(__aarch64__)
+TD_INLINE float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+TD_INLINE double multiply_add(double a, double b, double c) { return __builtin_fma(a, b, c); }
+#endif
+
+// Reductions. Each `of` takes numbers or vectors.
+
+struct Sum {
+  template <class T> TD_INLINE T start() { return 0; }
+  template <class T> TD_INLINE T of(T a, T b) { return a + b; }
+};
+struct Prod {
+  template <class T> TD_INLINE T start() { return 1; }
+  template <class T> TD_INLINE T of(T a, T b) { return a * b; }
+};
+struct Max {
+  template <class T> TD_INLINE T start() { return lowest<T>(); }
+  template <class T> TD_INLINE T of(T a, T b) { return (a > b) | (a != a) ? a : b; }
+};
+struct Min {
+  template <class T> TD_INLINE T start() { return highest<T>(); }
+  template <class T> TD_INLINE T of(T a, T b) { return (a < b) | (a != a) ? a : b; }
+};
+
+// Combines a power of two of numbers, half with half, so that each round is one vector operation.
+template <class How, int count, class T> TD_INLINE T fold(const T* numbers) {
+  if constexpr (count == 1) {
+    return numbers[0];
+  } else if constexpr (count == 2) {
+    return How::of(numbers[0], numbers[1]);
+  } else {
+    constexpr int half = count / 2, bytes = half * sizeof(T) < VECTOR_BYTES ? half * sizeof(T) : VECTOR_BYTES;
+    typedef typename VectorOf<T, bytes>::type Vector;
+    Vector halves[half * sizeof(T) / bytes];
+    _Pragma("GCC unroll 16") for (int i = 0; i < half * sizeof(T) / bytes; i++) {
+      halves[i] = How::of(((const Vector*)numbers)[i], ((const Vector*)(numbers + half))[i]);
+    }
+    return fold<How, half>((const T*)halves);
+  }
 }
+
+// Running totals side by side.
+template <class How, class T, int count> struct Totals {
+  T totals[count];
+  TD_METHOD Totals() { _Pragma("omp simd") for (int i = 0; i < count; i++) totals[i] = How::template start<T>(); }
+  TD_METHOD void add(int64_t i, T x) { totals[i] = How::of(totals[i], x); }
+  TD_METHOD void add_product(int64_t i, T a, T b) { totals[i] = multiply_add(a, b, totals[i]); }
+  TD_METHOD T operator[](int64_t i) const { return totals[i]; }
+  TD_METHOD T all() const { return fold<How, count>(totals); }
+};
+
+// Sums of many terms. Those of float32 are kept in float64, and those of float64 along with what rounding took away.
+template <class T, int count> struct LongSums : Totals<Sum, double, count> {};
+template <int count> struct LongSums<double, count> {
+  Totals<Sum, double, count> sums, errors;
+  TD_METHOD void add(int64_t i, double x) {
+    const double old = sums[i], sum = old + x, added = sum - old, error = (old - (sum - added)) + (x - added);
+    sums.totals[i] = sum;
+    errors.add(i, error == error ? error : 0);  // with an infinity there is nothing to mend
+  }
+  TD_METHOD void add_product(int64_t i, double a, double b) { add(i, a * b); }
+  TD_METHOD double operator[](int64_t i) const { return sums[i] + errors[i]; }
+  TD_METHOD double all() const { return sums.all() + errors.all(); }
+};
 
 // Measured from the nearer end, so that weights of 0 and 1 are exact.
 template <class T> TD_INLINE T lerp(T a, T b, T weight) {
@@ -108,50 +191,44 @@ template <class T> TD_INLINE T lerp(T a, T b, T weight) {
 template <class T> TD_INLINE T shift_left(T x, T by) { return uint64_t(by) < 8 * sizeof(T) ? T(x << by) : T(0); }
 template <class T> TD_INLINE T shift_right(T x, T by) { return uint64_t(by) < 8 * sizeof(T) ? T(x >> by) : T(-(x < 0)); }
 
-template <class T> TD_INLINE T divisor(T x, int& failed) {
-  failed |= x == 0 ? ZERO_DIVISOR : 0;
-  return x == 0 ? T(1) : x;
+// Where a check notes that it has failed.
+struct Report {
+  int& failed;
+  int bit;
+  TD_METHOD int unless(bool valid) const { return failed |= valid ? 0 : bit, 0; }
+};
+template <class T> TD_INLINE T checked_divisor(T x, Report report) { return report.unless(x != 0), x == 0 ? T(1) : x; }
+TD_INLINE int64_t checked_index(int64_t index, int64_t size, bool wraps, Report report) {
+  index += wraps && index < 0 ? size : 0;
+  const bool is_inside = uint64_t(index) < uint64_t(size);
+  return report.unless(is_inside), is_inside ? index : 0;
+}
+
+template <class T> TD_INLINE T fmod(T a, T b) { return a % (b == -1 ? 1 : b); }
+template <class T> TD_INLINE T truncated_divide(T a, T b) {
+  if constexpr (is_float<T>) return trunc(a / b);
+  else return b == -1 ? -a : a / b;
 }
 // Both have Python's rule for signs.
 template <class T> TD_INLINE T remainder(T a, T b) {
-  T rest;
-  if constexpr (is_float<T>) {
-    rest = fmod(a, b);
-  } else {
-    rest = a % (b == -1 ? 1 : b);
+  if constexpr (!is_float<T>) {
+    if (__builtin_constant_p(b) && b > 0 && !(b & (b - 1))) return a & (b - 1);
   }
+  const T rest = fmod(a, b);
   return rest != 0 && (rest < 0) != (b < 0) ? T(rest + b) : rest;
 }
 template <class T> TD_INLINE T floor_divide(T a, T b) {
+  const T rest = fmod(a, b), lower = rest != 0 && (rest < 0) != (b < 0);
   if constexpr (is_float<T>) {
-    const T rest = fmod(a, b);
-    return b == 0 ? a / b : round((a - rest) / b) - T(rest != 0 && (rest < 0) != (b < 0));
+    const T quotient = (a - rest) / b - lower, whole = floor(quotient);
+    return b == 0 ? a / b : quotient == 0 ? copysign(T(0), a / b) : whole + T(quotient - whole > T(0.5));
   } else {
-    if (b == -1) return -a;
-    return a / b - (a % b != 0 && (a < 0) != (b < 0));
+    return truncated_divide(a, b) - lower;
   }
-}
-
-template <int64_t size, bool wraps> TD_INLINE int64_t checked(int64_t index, int& failed) {
-  index += wraps && index < 0 ? size : 0;
-  const bool outside = uint64_t(index) >= uint64_t(size);
-  failed |= outside ? BAD_INDEX : 0;
-  return outside ? 0 : index;
-}
-TD_INLINE int require(bool valid, int& failed) {
-  failed |= valid ? 0 : FAILED_CHECK;
-  return 0;
 }
 
 // exp and tanh in float32 are most of a small network's time, so they are inlined. Both are within 3 ulp.
 
-TD_INLINE float multiply_add(float a, float b, float c) {
-#ifdef __FP_FAST_FMAF
-  return __builtin_fmaf(a, b, c);
-#else
-  return a * b + c;
-#endif
-}
 TD_INLINE float two_to_the(int32_t power) { return same_bits<float>((power + 127) << 23); }
 
 // Splits x into power * ln(2) + r, and gives exp(r) - 1 from its Taylor series.
@@ -180,5 +257,57 @@ TD_INLINE float tanh(float x) {
   return __builtin_copysignf(expm1 / (expm1 + 2), x);
 }
 template <class T> TD_INLINE T sigmoid(T x) { return 1 / (1 + exp(-x)); }
+
+// erfinv(x) / x is smooth in w = -log(1 - x * x). The polynomials interpolate it at Chebyshev points, to within 5e-8:
+// the first for w up to 5, and the second, in sqrt(w), for all larger w that a double can give.
+template <class T, class... Rest> TD_INLINE T polynomial(T x, double constant, Rest... rest) {
+  if constexpr (sizeof...(rest) == 0) return T(constant);
+  else return multiply_add(x, polynomial(x, rest...), T(constant));
+}
+template <class T> TD_INLINE T erfinv(T x) {
+  const T size = abs(x), w = -log((1 - size) * (1 + size));
+  const T near = polynomial(w - T(2.5), 1.501409360, 2.466402791e-1, -4.177392875e-3, -1.252726392e-3, 2.183493862e-4,
+                            -4.972419688e-6, -3.463985269e-6, 4.681313477e-7, 2.333596730e-8, -8.931925945e-9);
+  const T far = polynomial(sqrt(abs(w)) - 4, 3.839783923, 1.009492842, 1.257013379e-3, -8.655246430e-4, 3.313191816e-4,
+                           -1.267904570e-4, 4.185897031e-5, -2.205979819e-5, 2.676109213e-5, -1.524924817e-5,
+                           1.170348593e-6, 1.558248390e-6, -3.643451673e-7);
+  T y = size * (w < 5 ? near : far);
+  if constexpr (sizeof(T) == 8) {  // one step of Halley's method gives a double all its digits
+    const T error = size < 0.5 ? erf(y) - size : (1 - size) - erfc(y), step = error * exp(y * y) * 0.886226925452758;
+    y -= step / (1 + y * step);
+  }
+  return copysign(size == 1 ? highest<T>() : y, x);
+}
+
+// The logarithm of the gamma function, and its derivatives, in float64. A negative x is reflected to 1 - x. That is
+// raised by 10 through the recurrence, which brings it to where Stirling's series is exact.
+constexpr double PI = 3.14159265358979323846;
+
+template <class T> TD_INLINE T lgamma(T number) {
+  int sign;
+  if constexpr (sizeof(T) == 8) return lgamma_r(number, &sign);  // the series would lose digits near the zeros
+  const double x = number, y = x < 0 ? 1 - x : x, z = y + 10, r = 1 / z;
+  double product = y * r;
+  _Pragma("GCC unroll 9") for (int i = 1; i < 10; i++) product *= (y + i) * r;
+  const double series = r * polynomial(r * r, 1. / 12, -1. / 360, 1. / 1260, -1. / 1680, 1. / 1188, -691. / 360360);
+  const double rest = (y - 0.5) * log(z) - z + 0.918938533204672742 + series;
+  const double logarithm = log(product * (x < 0 ? PI / abs(sin(PI * (x - round(x)))) : 1));
+  return abs(x) == highest<double>() ? abs(x) : (x == 1) | (x == 2) ? 0 : x < 0 ? logarithm - rest : rest - logarithm;
+}
+template <class T> TD_INLINE T digamma(T number) {
+  const double x = number, y = x < 0 ? 1 - x : x, z = y + 10, r = 1 / z;
+  double steps = 0;
+  _Pragma("GCC unroll 10") for (int i = 0; i < 10; i += 2) steps += (2 * y + (2 * i + 1)) / ((y + i) * (y + (i + 1)));
+  const double series = polynomial(r * r, 0, 1. / 12, -1. / 120, 1. / 252, -1. / 240, 1. / 132, -691. / 32760, 1. / 12);
+  const double positive = log(z) - 0.5 * r - series - (y > 1e100 ? 0 : steps), fraction = x - round(x);
+  const double reflected = fraction == 0 ? __builtin_nan("") : positive - PI / tan(PI * fraction);
+  return x < 0 ? reflected : positive;
+}
+template <class T> TD_INLINE T trigamma(T number) {
+  const double x = number, y = x < 0 ? 1 - x : x, r = 1 / (y + 10), angle = PI / sin(PI * (x - round(x)));
+  double total = r * (0.5 * r + polynomial(r * r, 1, 1. / 6, -1. / 30, 1. / 42, -1. / 30, 5. / 66, -691. / 2730, 7. / 6));
+  _Pragma("GCC unroll 10") for (int i = 0; i < 10; i++) total += 1 / ((y + i) * (y + i));
+  return x < 0 ? angle * angle - total : total;
+}
 
 }  // namespace td

@@ -1,180 +1,429 @@
-"""Writing a lowered graph as a C++ file with one function, `run`."""
+"""Writing a lowered graph as C++: a function for each distinct kernel, and one, `run`, that calls them."""
 
-import bisect
 import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from tdfunc.backends.cpu.kernels import kernel_function, memory_type
-from tdfunc.backends.cpu.lowering import Lowered
-from tdfunc.backends.cpu.pointwise import NATIVE_POINTWISE
-from tdfunc.backends.cpu.statements import Block, Choose, Copy, Kernel, Product, Repeat, Statement, TorchCall
+import torch
 
-_ALIGNMENT = 64
-#: After about this many operations a loop lets Python see to signals, such as Ctrl-C.
-_WORK_BETWEEN_SIGNALS = 1 << 28
+from tdfunc.backends.cpu.members import WORTH_THREADS
+from tdfunc.backends.cpu.passes import ALIGNMENT, place
+from tdfunc.backends.cpu.pointwise import C_TYPES
+from tdfunc.backends.cpu.statements import (
+    Access,
+    Apply,
+    Choose,
+    Constant,
+    Counter,
+    Expression,
+    Failure,
+    InFirstShare,
+    Kernel,
+    Lowered,
+    Raise,
+    Repeat,
+    Routine,
+    Shares,
+    Statement,
+    Store,
+    TorchCall,
+    as_load,
+    blocks_of,
+    in_fewest_dims,
+    picking_dims,
+    walk,
+    work_of,
+)
+from tdfunc.typing import Shape
 
-
-def _lifetimes(statements: Sequence[Statement]) -> dict[Block, list[int]]:
-    """For each block, the first and last moment at which it is in use. A loop keeps all that it shares alive."""
-    spans: dict[Block, list[int]] = {}
-    clock = 0
-
-    def touch(blocks: Sequence[Block]) -> None:
-        for block in blocks:
-            spans.setdefault(block.root, [clock, clock])[1] = clock
-
-    def visit(statements: Sequence[Statement]) -> None:
-        nonlocal clock
-        for statement in statements:
-            clock += 1
-            if isinstance(statement, Repeat):
-                start = clock
-                touch(statement.writes())
-                visit(statement.body)
-                touch([block for block in statement.reads() if spans.get(block.root, [clock])[0] <= start])
-                touch(statement.writes())
-                pairs.extend(statement.swapped)
-            elif isinstance(statement, Choose):
-                touch(statement.reads()[:1] + statement.writes())
-                for case in statement.cases:
-                    visit(case)
-                touch(statement.writes())
-            else:
-                touch(statement.reads() + statement.writes())
-
-    pairs: list[tuple[Block, Block]] = []
-    visit(statements)
-    for current, following in pairs:  # either may hold the final value
-        spans[following] = spans[current]
-    return spans
+#: A sum that adds more terms than this one after another keeps track of what rounding takes away.
+_LONG_SUM = 64
+#: How many results a reduction across rows accumulates at a time.
+_STRIP = 128
+#: How many columns a transposing loop takes at a time, so that the rows that it jumps between stay in the cache.
+_TILE = 16
+#: For each reduction, the struct of scalars.h that combines two numbers.
+_REDUCTIONS = {"sum": "Sum", "dot": "Sum", "prod": "Prod", "max": "Max", "min": "Min", "any_member": "Max"}
+_HEADERS = ("scalars.h", "product.h", "routines.h", "runtime.h")
 
 
-def _place(spans: dict[Block, list[int]]) -> tuple[dict[Block, int], int]:
-    """An offset for each block in one workspace, where those that are alive together do not overlap; and its size."""
-    offsets, size = {}, 0
-    alive: list[tuple[int, int, int]] = []  # the start, end and last moment of each, by address
-    for block, (first, last) in sorted(spans.items(), key=lambda item: item[1][0]):
-        # The extra line keeps blocks whose sizes are powers of two from competing for the same cache sets.
-        length = (math.ceil(block.size * block.dtype.itemsize / _ALIGNMENT) + 1) * _ALIGNMENT
-        alive, offset = [each for each in alive if each[2] >= first], 0
-        for start, end, _ in alive:
-            if offset + length <= start:
-                break
-            offset = end
-        bisect.insort(alive, (offset, offset + length, last))
-        offsets[block], size = offset, max(size, offset + length)
-    return offsets, size
+def _memory_type(dtype: torch.dtype) -> str:
+    """The C++ type of an element in memory."""
+    return "uint8_t" if dtype == torch.bool else C_TYPES.get(dtype, f"td::Bytes<{dtype.itemsize}>")
 
 
-def _work(statement: Statement) -> int:
-    """Roughly how many operations a statement takes, not counting the loops inside it."""
-    if isinstance(statement, Product):
-        return math.prod(statement.sizes) // 8
-    return 64 + (math.prod(statement.shape) if isinstance(statement, Kernel) else 0)
+def _constant(value: float, dtype: torch.dtype) -> str:
+    if not isinstance(value, float):
+        return f"{'uint64_t' if value >= 2**63 else 'int64_t'}({int(value) % 2**64}ull)"
+    if math.isfinite(value):
+        return value.hex() if dtype.is_floating_point or dtype == torch.bool else _constant(int(value), dtype)
+    return '__builtin_nan("")' if math.isnan(value) else f"{'-' * (value < 0)}__builtin_inf()"
+
+
+def _sum(terms: Sequence[tuple[str, int]], offset: int = 0) -> str:
+    words = [name if factor == 1 else f"{name} * {factor}" for name, factor in terms if factor]
+    return " + ".join([*words, str(offset)] if offset or not words else words)
+
+
+def _loops(shape: Shape, dims: Sequence[int], lines: list[str]) -> list[str]:
+    return [f"for (int64_t i{dim} = 0; i{dim} < {shape[dim]}; i{dim}++) {{" for dim in dims] + lines + ["}"] * len(dims)
+
+
+def _merit(kernel: Kernel, dim: int) -> float:
+    """How good a dim is to vectorize."""
+    strides = [abs(access.strides[dim]) for access in kernel.targets + kernel.loads if access.block is not None]
+    return min(kernel.shape[dim], 16) / (len(strides) + 6 * sum(stride > 1 for stride in strides))
+
+
+def _loop_nest(kernel: Kernel) -> Kernel:
+    """The same kernel with as few dims as can be, and last the one that is best to vectorize."""
+    dims = list(range(len(kernel.shape)))
+    if kernel.reduction:  # follow the layout of the operand that varies most
+        strides = [access.strides for access in kernel.loads or kernel.targets]
+        main = max(strides, key=lambda each: math.prod([kernel.shape[d] for d in dims if each[d]]))
+        dims.sort(key=lambda dim: -abs(main[dim]) or -math.inf)
+    kernel = in_fewest_dims(kernel, dims)
+    if not kernel.shape:
+        return kernel.changed(picking_dims([None]), (1,))
+    dims = list(range(len(kernel.shape)))
+    best = max(reversed(dims), key=lambda dim: _merit(kernel, dim))
+    if kernel.collides or best == dims[-1]:  # collisions keep their order, so that the last write wins
+        return kernel
+    dims.append(dims.pop(best))
+    return kernel.changed(picking_dims(dims), tuple([kernel.shape[dim] for dim in dims]))
+
+
+class _Function:
+    """The C++ function for a kernel or a routine. It returns a bit for each check that has failed.
+
+    Attributes:
+        text: Its parameters and body. They do not depend on where the blocks are, so equal kernels share them.
+        places: What the caller passes for each pointer, or number, after the range of jobs.
+        jobs: In how many parts threads can share it. With 0 it takes no range.
+    """
+
+    def __init__(self, statement: Kernel | Routine, threads: int) -> None:
+        self.places: list[Access] = []
+        self.failures: list[Failure] = []
+        self.definitions: dict[str, None] = {}
+        self.jobs, self._threads = 0, threads if work_of(statement) >= WORTH_THREADS else 1
+        self._lines: list[str] = []
+        self._variables: dict[tuple[torch.dtype, str], str] = {}
+        self._written = set(blocks_of(statement.targets))
+        if isinstance(statement, Routine):
+            lines = self._routine(statement)
+        else:
+            lines = self._product(statement) or self._kernel(_loop_nest(statement))
+        parameters = ["int64_t begin", "int64_t end"] * bool(self.jobs)
+        for i, (block, *_) in enumerate(self.places):
+            is_alone = block not in self._written or sum(each.block is block for each in self.places) == 1
+            kind = "int64_t" if block is None else f"{_memory_type(block.dtype)}*{' __restrict' * is_alone}"
+            parameters.append(f"{kind} p{i}")
+        self.text = "\n".join([f"({', '.join(parameters)}) {{", "int failed = 0;", *lines, "return failed;", "}"])
+
+    def _base(self, access: Access) -> tuple[str, int]:
+        """The parameter that an access starts from, and how far from it."""
+        for i, each in enumerate(self.places):
+            if each.block is access.block and each.counters == access.counters:
+                return f"p{i}", access.offset - each.offset
+        self.places.append(Access(access.block, (), access.offset, (), access.counters))
+        return f"p{len(self.places) - 1}", 0
+
+    def _element(self, access: Access) -> str:
+        terms = [(f"i{dim}", stride) for dim, stride in enumerate(access.strides)]
+        terms += [(self._value(each.position), each.stride) for each in access.lookups]
+        if access.block is None and not access.counters:
+            return _sum(terms, access.offset)
+        name, offset = self._base(access)
+        return _sum([(name, 1), *terms], offset) if access.block is None else f"{name}[{_sum(terms, offset)}]"
+
+    def _value(self, expression: Expression) -> str:
+        """The variable for an expression at the element `i0, i1, ...`. Each distinct one is computed once."""
+        if isinstance(expression, Access):
+            code = self._element(expression)
+        elif isinstance(expression, Constant):
+            code = _constant(*expression)
+        else:
+            arguments, failure = list(map(self._value, expression.arguments)), expression.failure
+            if failure is not None and failure not in self.failures:
+                self.failures.append(failure)
+            bit = 0 if failure is None else 1 << self.failures.index(failure)
+            code = expression.operation.code.format(*arguments, report=f"td::Report{{failed, {bit}}}")
+            self.definitions[expression.operation.definitions] = None
+        if (key := (expression.dtype, code)) not in self._variables:
+            self._variables[key] = f"v{len(self._lines)}"
+            kind = C_TYPES.get(expression.dtype) or _memory_type(expression.dtype)
+            self._lines.append(f"const {kind} {self._variables[key]} = {code};")
+        return self._variables[key]
+
+    def _store(self, target: Access, value: Expression) -> None:
+        name = self._value(value)
+        self._variables[target.dtype, element := self._element(target)] = name
+        if target.block is not None and not target.block.is_local:
+            self._lines.append(f"{element} = {name};")
+
+    @property
+    def _simd(self) -> str:
+        return f"#pragma omp simd{' reduction(|: failed)' * bool(self.failures)}"
+
+    def _outermost(self, shape: Shape, dims: Sequence[int], lines: list[str], strip: int = 0) -> list[str]:
+        """Loops whose rounds are independent. With `strip`, one more takes the last dim from `first` to `last`."""
+        size = shape[-1] if shape else 0
+        if strip:
+            last = f"first + {strip}" if size % strip == 0 else f"td::min<int64_t>(first + {strip}, {size})"
+            lines = [f"const int64_t first = i{len(shape)} * {strip}, last = {last};", *lines]
+            shape, dims = (*shape, math.ceil(size / strip)), [*dims, len(shape)]
+        jobs = math.prod([shape[dim] for dim in dims])
+        if self._threads == 1 or jobs == 1:
+            return _loops(shape, dims, ["{", *lines, "}"])
+        self.jobs, positions = jobs, []
+        for dim in dims:
+            jobs //= shape[dim]
+            positions.append(f"const int64_t i{dim} = job / {jobs} % {shape[dim]};")
+        return ["for (int64_t job = begin; job < end; job++) {", *positions, *lines, "}"]
+
+    def _across_strip(self, shape: Shape, lines: list[str]) -> list[str]:
+        i = f"i{len(shape) - 1}"
+        return [self._simd, f"for (int64_t {i} = first; {i} < last; {i}++) {{", *lines, "}"]
+
+    def _kernel(self, kernel: Kernel) -> list[str]:
+        if kernel.reduction is not None:
+            return self._reduction(kernel)
+        for store in kernel.stores:
+            self._store(*store)
+        shape, (*outer, inner), target = kernel.shape, range(len(kernel.shape)), kernel.targets[0]
+        row = _loops(shape, [inner], self._lines)
+        if kernel.collides:  # a row is vectorized if its own elements go to different places
+            positions = Kernel(shape, [Store(target, Constant(0, target.dtype))]).loads
+            is_apart = target.strides[inner] and not any(each.strides[inner] for each in positions)
+            return _loops(shape, outer, [self._simd, *row] if is_apart else row)
+        if (
+            outer
+            and shape[inner] > 4 * _TILE
+            and any(abs(x.strides[inner]) >= 128 for x in kernel.targets + kernel.loads)
+        ):
+            return self._outermost(shape, [], _loops(shape, outer, self._across_strip(shape, self._lines)), _TILE)
+        if self._threads > 1 and shape[inner] > 8192:
+            return self._outermost(shape, outer, self._across_strip(shape, self._lines), 4096)
+        return self._outermost(shape, outer, [self._simd, *row])
+
+    def _reduction(self, kernel: Kernel) -> list[str]:
+        """The last dim is taken in strips, with a running total for each place in a strip."""
+        shape, (*outer, inner), (target, value) = kernel.shape, range(len(kernel.shape)), kernel.stores[0]
+        kept, reduced = [d for d in outer if target.strides[d]], [d for d in outer if not target.strides[d]]
+        size, is_along_rows, chain = shape[inner], not target.strides[inner], math.prod([shape[d] for d in reduced])
+        width = min(size, _STRIP)
+        if is_along_rows:
+            width = 64 if size >= 256 else 16 if size >= 16 else 1 << size.bit_length() - 1
+            chain *= math.ceil(size / width)
+        combine = _REDUCTIONS[str(kernel.reduction)]
+        is_long = (
+            combine == "Sum"
+            and value.dtype.is_floating_point
+            and chain > _LONG_SUM * (1 + 3 * (kernel.reduction == "dot"))
+        )
+        kind = (
+            f"td::LongSums<{C_TYPES[value.dtype]}" if is_long else f"td::Totals<td::{combine}, {C_TYPES[value.dtype]}"
+        )
+        if kernel.reduction == "dot" and isinstance(value, Apply):
+            step = f"totals.add_product(i{inner} - first, {', '.join(map(self._value, value.arguments))});"
+        else:
+            step = f"totals.add(i{inner} - first, {self._value(value)});"
+        begin, strip = f"{kind}, {width}> totals;", self._across_strip(shape, [*self._lines, step])
+        if not is_along_rows:
+            finish = self._across_strip(shape, [f"{self._element(target)} = totals[i{inner} - first];"])
+            return self._outermost(shape, kept, [begin, *_loops(shape, reduced, strip), *finish], width)
+        whole = size - size % width
+        row = [
+            f"for (int64_t first = 0; first < {whole}; first += {width}) {{",
+            f"const int64_t last = first + {width};",
+            *strip,
+            "}",
+        ]
+        row += [f"const int64_t first = {whole}, last = {size};", *strip] if whole < size else []
+        return self._outermost(
+            shape, kept, [begin, *_loops(shape, reduced, row), f"{self._element(target)} = totals.all();"]
+        )
+
+    def _product(self, kernel: Kernel) -> list[str]:
+        """Calls of product.h, or nothing if the kernel is no matrix product or is too narrow for tiles."""
+        value = kernel.stores[0].value
+        if kernel.reduction != "dot" or not value.dtype.is_floating_point or not isinstance(value, Apply):
+            return []
+        if not all(map(as_load, value.arguments)):
+            return []
+        strides = kernel.targets[0].strides
+        kernel = in_fewest_dims(kernel, sorted(range(len(strides)), key=lambda dim: -strides[dim]))
+        shape, out, (left, right) = kernel.shape, kernel.targets[0], kernel.loads
+        depth, column = len(shape) - 1, len(shape) - 2
+        if column < 0 or out.strides[depth] or out.strides[column] != 1 or shape[column] < 4:
+            return []
+        left, right = (right, left) if left.strides[column] else (left, right)
+        rows = [dim for dim in range(column) if not right.strides[dim]]
+        if left.strides[column] or not (rows or right.strides[column] == 1):
+            return []
+        row = max(rows, key=shape.__getitem__, default=None)
+        batch = [dim for dim in range(column) if dim != row]
+        sizes = [1 if row is None else shape[row], shape[column], shape[depth]]
+        steps = [
+            0 if dim is None else x.strides[dim]
+            for x, dim in [(left, row), (left, depth), (right, depth), (right, column), (out, row)]
+        ]
+        starts = ", ".join(
+            f"&{self._element(picking_dims([d if d in batch else None for d in range(len(shape))])(x))}"
+            for x in (left, right, out)
+        )
+        name = f"td::Product<{', '.join(map(str, [C_TYPES[out.dtype], *sizes, *steps]))}>"
+        parts = self._threads // math.gcd(self._threads, math.prod([shape[dim] for dim in batch]))
+        if parts == 1:
+            return self._outermost(shape, batch, [f"{name}::whole({starts});"])
+        return self._outermost(
+            (*shape, parts), [*batch, len(shape)], [f"{name}::part({starts}, i{len(shape)}, {parts});"]
+        )
+
+    def _routine(self, routine: Routine) -> list[str]:
+        batch, matrices = routine.batch_ndim, []
+        for i, access in enumerate(routine.targets + routine.loads):
+            dims = slice(batch + 2 * i, batch + 2 * i + 2)
+            layout = ", ".join(map(str, [_memory_type(access.dtype), *routine.shape[dims], *access.strides[dims]]))
+            matrices.append(
+                f"td::Matrix<{layout}>{{&{self._element(access._replace(strides=access.strides[:batch]))}}}"
+            )
+        options = f"<{', '.join(map(str, routine.options))}>" * bool(routine.options)
+        return self._outermost(routine.shape, range(batch), [f"td::{routine.name}{options}({', '.join(matrices)});"])
 
 
 class Source:
-    """The C++ for a lowered graph.
-
-    `run(tensors, workspace, threads, call_python)` takes the addresses of the inputs and then the outputs. It returns
-    0, or -1 if a call of Python raised, or `8 * i + failed` if the kernel from `origins[i]` failed.
+    """The C++ for a lowered graph, for so many threads. runtime.h says how `run` is called and what it returns.
 
     Attributes:
-        text: The file.
         workspace_size: How many bytes it needs for intermediate values.
         torch_calls: The steps that it asks Python to run, by number.
-        origins: The user's line for each kernel.
+        failures: What to raise for each check, by number.
+        kernels: How many kernels and routines the program has.
     """
 
-    def __init__(self, lowered: Lowered) -> None:
+    def __init__(self, lowered: Lowered, threads: int) -> None:
         self.torch_calls: list[TorchCall] = []
-        self.origins: list[str] = []
+        self.failures: list[Failure] = []
+        self.kernels = 0
+        self._threads = threads
         self._functions: dict[str, str] = {}
+        self._definitions: dict[str, None] = {}
+        self._counters: dict[Counter, str] = {}
         self._pointers = {block: f"tensors[{i}]" for i, block in enumerate(lowered.inputs + lowered.outputs)}
-        self._spans = _lifetimes(lowered.statements)
-        windows = self._windows(lowered.statements)
-        own = {b: span for b, span in self._spans.items() if not (b in self._pointers or b in windows or b.is_local)}
-        offsets, self.workspace_size = _place(own)
+        private = [each.private for each in walk(lowered.statements) if isinstance(each, Shares)]
+        offsets, self._shared_size = place(lowered.statements, set(self._pointers).union(*private))
+        self.workspace_size = self._shared_size
         self._pointers |= {block: f"(workspace + {offset})" for block, offset in offsets.items()}
-        self._variables: list[str] = []
-        body = self._statements(lowered.statements)
-        functions = [f"static TD_NOINLINE int {name}{text}" for text, name in self._functions.items()]
-        used = {text for code, text in NATIVE_POINTWISE.values() if any(code.partition("{")[0] in f for f in functions)}
-        headers = [Path(__file__).with_name(name).read_text(encoding="utf-8") for name in ("scalars.h", "product.h")]
-        opening = 'extern "C" int run(char** tensors, char* workspace, int threads, td::CallPython call_python) {'
-        lines = [*headers, *sorted(used), *functions, opening, "int64_t work = 0;", *self._variables, *body]
-        self.text = "\n".join([*lines, "return 0;", "}", ""])
+        opening = 'extern "C" int run(char** tensors, char* workspace, td::Host* host, void* python) {'
+        start = "td::Call call(host, python); td::Thread thread(call);"
+        self._run = "\n".join([opening, start, *self._statements(lowered.statements), "return 0;", "}", ""])
 
-    def _windows(self, statements: Sequence[Statement]) -> set[Block]:
-        loops = [statement for statement in statements if isinstance(statement, Repeat)]
-        own = {window.block for loop in loops for window in loop.rows + loop.stacks}
-        cases = [case for statement in statements if isinstance(statement, Choose) for case in statement.cases]
-        return own.union(*map(self._windows, [loop.body for loop in loops] + cases))
+    def __str__(self) -> str:
+        return self.files(1)[0]
 
-    def _pointer(self, block: Block | None, offset: int = 0) -> str:
-        assert block is not None
-        return f"(({memory_type(block.dtype)}*){self._pointers.get(block.root, 'workspace')} + {offset})"
+    def files(self, count: int) -> list[str]:
+        """The program as files that can be compiled at the same time, and then linked."""
+        headers = [Path(__file__).with_name(name).read_text(encoding="utf-8") for name in _HEADERS]
+        parts: list[list[str]] = [[self._run], *[[] for _ in range(count - 1)]]
+        for text, name in self._functions.items():
+            min(parts, key=lambda part: sum(map(_time_to_compile, part))).insert(0, f"TD_KERNEL {name}{text}")
+        declarations = [f"TD_KERNEL {name}{text.partition(' {')[0]};" for text, name in self._functions.items()]
+        parts[0].insert(0, "\n".join(declarations * (count > 1)))
+        return ["\n".join([*headers, *self._definitions, *part]) for part in parts]
 
-    def _as_variable(self, block: Block) -> str:
-        """Make the address of a block a variable, which a loop can change."""
-        name = f"block{len(self._variables)}"
-        self._variables.append(f"char* {name} = {self._pointers.get(block, 'nullptr')};")
-        self._pointers[block] = name
-        return name
+    @property
+    def time_to_compile(self) -> float:
+        """Roughly, in seconds."""
+        return sum(map(_time_to_compile, [self._run, *self._functions]))
+
+    def _place(self, access: Access) -> str:
+        offset = _sum([(self._counters[counter], stride) for counter, stride in access.counters], access.offset)
+        if access.block is None:
+            return offset
+        pointer = f"({_memory_type(access.block.dtype)}*){self._pointers.get(access.block, 'workspace')}"
+        return pointer if offset == "0" else f"({pointer} + {offset})"
 
     def _statements(self, statements: Sequence[Statement]) -> list[str]:
-        for loop in statements:  # their first values are stored before the loop, at wherever the blocks are then
-            for current, following in loop.swapped if isinstance(loop, Repeat) else ():
-                self._as_variable(current), self._as_variable(following)
         return [line for statement in statements for line in self._statement(statement)]
 
     def _statement(self, statement: Statement) -> list[str]:
         match statement:
-            case Kernel():
-                text, blocks = kernel_function(statement)
-                name = self._functions.setdefault(text, f"kernel{len(self._functions)}")
-                self.origins.append(statement.origin)
-                call = f"{name}({', '.join(['threads', *map(self._pointer, blocks)])})"
-                return [f"if (int failed = {call}) return {8 * (len(self.origins) - 1)} + failed;"]
-            case Copy(source, target):
-                size = target.size * target.dtype.itemsize
-                return [f"__builtin_memcpy({self._pointer(target)}, {self._pointer(source)}, {size});"]
-            case Product(sizes, left, right, target):
-                layout = ", ".join(map(str, [memory_type(target.dtype), *sizes, *left.strides, *right.strides]))
-                factors = [self._pointer(access.block, access.offset) for access in (left, right)]
-                return [f"td::Product<{layout}>::run({', '.join(factors)}, {self._pointer(target)}, threads);"]
-            case TorchCall(_, inputs, results):
+            case Kernel() | Routine():
+                return [self._call(_Function(statement, self._threads))]
+            case TorchCall(_, targets, loads):
                 self.torch_calls.append(statement)
-                pointers = ["nullptr", *[self._pointer(*each) for each in inputs], *map(self._pointer, results)]
-                call = f"td::call(call_python, {len(self.torch_calls) - 1}, addresses)"
-                return [f"{{ void* addresses[] = {{{', '.join(pointers)}}}; if (!{call}) return -1; }}"]
+                addresses = f"void* addresses[] = {{{', '.join([*map(self._place, loads + targets), 'nullptr'])}}};"
+                return [f"{{ {addresses} TD_TRY(call.run_in_python({len(self.torch_calls) - 1}, addresses)); }}"]
+            case Raise():
+                return ["return td::FAILED_IN_SHARE;"]
             case Repeat():
                 return self._loop(statement)
-            case Choose(index, cases, _):
-                lines = [f"switch (*{self._pointer(index.block, index.offset)}) {{"]
-                for number, case in enumerate(cases):
-                    lines += [f"case {number}: {{", *self._statements(case), "break;", "}"]
-                return [*lines, "}"]
+            case Choose(index, bodies):
+                cases = [[f"case {i}: {{", *self._statements(body), "break;", "}"] for i, body in enumerate(bodies)]
+                return [f"switch (*{self._place(index)}) {{", *[line for case in cases for line in case], "}"]
+            case InFirstShare([body], counter):
+                return [f"if ({self._counters[counter]} == 0) {{", *self._statements(body), "}"] if body else []
+            case Shares():
+                return self._shares(statement)
+        raise AssertionError(f"{statement} is left in a finished program")
+
+    def _call(self, function: _Function) -> str:
+        self.kernels += 1
+        self._definitions |= function.definitions
+        name = self._functions.setdefault(function.text, f"kernel{len(self._functions)}")
+        call = f"{name}({', '.join(['begin', 'end'] * bool(function.jobs) + list(map(self._place, function.places)))})"
+        if function.jobs:
+            job = f"[&](int64_t begin, int64_t end) {{ return {call}; }}"
+            call = f"call.in_threads({self._threads}, {function.jobs}, {job})"
+        if not function.failures:
+            return f"{call};"
+        self.failures += function.failures
+        return f"TD_CHECK({call}, {len(self.failures) - len(function.failures)});"
 
     def _loop(self, loop: Repeat) -> list[str]:
-        condition = loop.condition and f"*{self._pointer(loop.condition.block, loop.condition.offset)}"
-        if loop.length is None:
-            lines = [f"while ({condition}) {{"]
+        step = self._counters.setdefault(loop.counter, f"step{len(self._counters)}")
+        count = loop.length if loop.limit is None else f"*{self._place(loop.limit)}"
+        if count is None:
+            lines = ["while (true) {"]
+        elif loop.reverse:
+            lines = [f"for (int64_t {step} = {count} - 1; {step} >= 0; {step}--) {{"]
         else:
-            count = loop.length if loop.limit is None else f"*{self._pointer(loop.limit.block, loop.limit.offset)}"
-            bounds = f"{count} - 1; step >= 0; step--" if loop.reverse else f"0; step < {count}; step++"
-            lines = [f"for (int64_t step = {bounds}) {{", *([f"if (!{condition}) break;"] if condition else [])]
-        for block, whole, offset, stride in loop.rows + loop.stacks:
-            lines.append(f"{self._as_variable(block)} = (char*)({self._pointer(whole, offset)} + step * {stride});")
-        lines += self._statements(loop.body)
-        for current, following in loop.swapped:
-            lines.append(f"td::swap({self._pointers[current]}, {self._pointers[following]});")
-        lines.append(f"if ((work += {1 + sum(map(_work, loop.body))}) > {_WORK_BETWEEN_SIGNALS}) {{")
-        lines += [
-            "void* addresses[] = {nullptr};",
-            "work = 0;",
-            "if (!td::call(call_python, -1, addresses)) return -1;",
+            lines = [f"for (int64_t {step} = 0; {step} < {count}; {step}++) {{"]
+        lines += [] if loop.condition is None else [f"if (!*{self._place(loop.condition)}) break;"]
+        return [*lines, *self._statements(loop.body), f"TD_TRY(thread.worked({_work_outside_loops(loop.body)}));", "}"]
+
+    def _shares(self, shares: Shares) -> list[str]:
+        first, size = self._counters.setdefault(shares.counter, f"member{len(self._counters)}"), 0
+        threads, self._threads, lines = self._threads, 1, []
+        for body, condition in zip(
+            shares.bodies, [f"{first} + {shares.size} <= {shares.counter.count}", "true"], strict=False
+        ):
+            offsets, own_size = place(body, self._pointers)
+            self._pointers |= {block: f"(own + {offset})" for block, offset in offsets.items()}
+            size = max(size, own_size + 2 * ALIGNMENT)  # so that no two threads share a pair of cache lines
+            lines += [
+                f"if ({condition}) {{",
+                *self._statements(body),
+                f"return thread.worked({_work_outside_loops(body)});",
+                "}",
+            ]
+        self._threads, count = threads, math.ceil(shares.counter.count / shares.size)
+        self.workspace_size = max(self.workspace_size, self._shared_size + size * min(count, shares.threads))
+        return [
+            f"TD_TRY(thread.in_shares({shares.threads}, {count}, [=, &call](td::Thread& thread) -> int {{",
+            f"const int64_t {first} = thread.share * {shares.size};",
+            f"char* const own = workspace + {self._shared_size} + thread.number * int64_t({size});",
+            *lines,
+            "}));",
         ]
-        lines += ["}", "}"]
-        return lines
+
+
+def _work_outside_loops(statements: Sequence[Statement]) -> int:
+    inner = [body for each in statements if isinstance(each, (Choose, Shares)) for body in each.bodies]
+    return 64 + sum(64 + work_of(each) for each in statements) + sum(map(_work_outside_loops, inner))
+
+
+def _time_to_compile(text: str) -> float:
+    return 0.004 + len(text) * 1e-5 + 0.03 * ("td::Product" in text or "td::Matrix" in text)

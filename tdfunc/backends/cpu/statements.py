@@ -1,15 +1,18 @@
-"""What a graph is lowered to: expressions for one element, and statements that store them in memory.
+"""The lower form of a graph: expressions for one element, and statements that store them in memory.
 
-An expression belongs to a shape. Each `Access` in it has one stride for each dim of that shape.
+An expression belongs to a shape. Each `Access` in it has one stride for each dim of that shape. All of this is data,
+which only `source` turns into C++.
 """
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import torch
 
-from tdfunc.graph.steps import Call, contiguous_strides
+from tdfunc.graph.printer import describe_step
+from tdfunc.graph.steps import Call, Origin, contiguous_strides
 from tdfunc.typing import Shape
 
 
@@ -19,96 +22,150 @@ class Block:
 
     dtype: torch.dtype
     size: int
-    #: Another block that has turned out to be the same memory.
-    same_as: "Block | None" = None
-    #: Whether one kernel both writes and reads it, and no other, so that it needs no memory.
+    #: Whether only one kernel uses it, so that it needs no memory.
     is_local: bool = False
-
-    @property
-    def root(self) -> "Block":
-        return self if self.same_as is None else self.same_as.root
 
     def laid_out(self, shape: Shape) -> "Access":
         """This block as a contiguous tensor."""
         return Access(self, contiguous_strides(shape))
 
 
+@dataclasses.dataclass(eq=False)
+class Counter:
+    """A number below `count` that an address may depend on: the step of a loop, or the first member of a share."""
+
+    count: int
+
+
 class Lookup(NamedTuple):
-    """A part of an address that is data: `index * stride`, where `index` must be within `size`."""
+    """A part of an address that is data: `position * stride`. The position is sure to be below `size`."""
 
     position: "Expression"
     size: int
     stride: int
-    #: Whether a negative index counts from the end.
-    wraps: bool
 
 
-@dataclasses.dataclass(frozen=True)
-class Access:
-    """An element of a block. Without a block, it is the element's own position, as an int64."""
+class Access(NamedTuple):
+    """An element of a block. Without a block, it is the address itself, as an int64."""
 
     block: Block | None
     strides: Shape
     offset: int = 0
     lookups: tuple[Lookup, ...] = ()
+    #: The stride of each counter.
+    counters: tuple[tuple[Counter, int], ...] = ()
 
     @property
     def dtype(self) -> torch.dtype:
         return torch.int64 if self.block is None else self.block.dtype
 
 
-@dataclasses.dataclass(frozen=True)
-class Formula:
-    """C++ code in which `{0}`, `{1}` and so on are the arguments. Its value is converted to `dtype`."""
+class Constant(NamedTuple):
+    """A Python number, converted to `dtype`."""
 
-    code: str
+    value: float
     dtype: torch.dtype
-    arguments: tuple["Expression", ...] = ()
 
 
-Expression: TypeAlias = Access | Formula
+class Operation(NamedTuple):
+    """A function of single numbers."""
+
+    name: str
+    #: A C++ expression, in which `{0}`, `{1}` and so on are the arguments. It may pass `{report}` to a check.
+    code: str
+    #: About how many instructions it takes.
+    cost: int = 1
+    #: C++ that `code` needs, beyond scalars.h.
+    definitions: str = ""
 
 
-def parts_of_expression(expression: Expression) -> Iterator[Expression]:
+class Failure(NamedTuple):
+    """What to raise when a check of values fails."""
+
+    error: type[Exception]
+    problem: str
+    origin: Origin
+
+
+class Apply(NamedTuple):
+    """The value of an operation, converted to `dtype`."""
+
+    operation: Operation
+    dtype: torch.dtype
+    arguments: tuple["Expression", ...]
+    #: For an operation that checks its arguments.
+    failure: Failure | None = None
+
+
+Expression: TypeAlias = Access | Constant | Apply
+
+
+def parts_of(expression: Expression) -> list[Expression]:
     """An expression and all that are inside it."""
-    yield expression
-    inner = expression.arguments if isinstance(expression, Formula) else [each.position for each in expression.lookups]
-    for part in inner:
-        yield from parts_of_expression(part)
+    parts = [expression]
+    for part in parts:
+        if isinstance(part, Apply):
+            parts += part.arguments
+        elif isinstance(part, Access) and part.lookups:
+            parts += [each.position for each in part.lookups]
+    return parts
 
 
-def accesses(expression: Expression) -> list[Access]:
-    return [part for part in parts_of_expression(expression) if isinstance(part, Access)]
+def accesses_in(expression: Expression) -> list[Access]:
+    return [part for part in parts_of(expression) if isinstance(part, Access)]
 
 
 def can_fail(expression: Expression) -> bool:
-    """Whether an expression checks an index or a divisor. Such a one gets its own kernel, which knows its line."""
-    parts = parts_of_expression(expression)
-    return any(part.lookups if isinstance(part, Access) else "failed" in part.code for part in parts)
+    return any(isinstance(part, Apply) and part.failure is not None for part in parts_of(expression))
 
 
-def restride(expression: Expression, change: Callable[[Shape], tuple[Sequence[int], int]]) -> Expression:
-    """An expression for another shape. `change` gives each access its new strides, and a shift of its offset."""
-    if isinstance(expression, Formula):
-        return Formula(expression.code, expression.dtype, tuple([restride(x, change) for x in expression.arguments]))
-    strides, shift = change(expression.strides)
-    lookups = tuple([each._replace(position=restride(each.position, change)) for each in expression.lookups])
-    return Access(expression.block, tuple(strides), expression.offset + shift, lookups)
+def with_accesses(expression: Expression, change: Callable[[Access], Access]) -> Expression:
+    """An expression with each of its accesses changed."""
+    if isinstance(expression, Apply):
+        arguments = tuple([with_accesses(x, change) for x in expression.arguments])
+        return Apply(expression.operation, expression.dtype, arguments, expression.failure)
+    return expression if isinstance(expression, Constant) else changed_access(expression, change)
+
+
+def changed_access(access: Access, change: Callable[[Access], Access]) -> Access:
+    """`with_accesses` for an access."""
+    if access.lookups:
+        lookups = [each._replace(position=with_accesses(each.position, change)) for each in access.lookups]
+        access = access._replace(lookups=tuple(lookups))
+    return change(access)
+
+
+def restrided(access: Access, strides: Sequence[int], shift: int = 0) -> Access:
+    return Access(access.block, tuple(strides), access.offset + shift, access.lookups, access.counters)
+
+
+def picking_dims(dims: Sequence[int | None]) -> Callable[[Access], Access]:
+    """The change for a shape whose dim `i` is the old `dims[i]`. Values are constant along each dim that is `None`."""
+    return lambda access: restrided(access, [0 if dim is None else access.strides[dim] for dim in dims])
 
 
 def with_dims(expression: Expression, dims: Sequence[int | None]) -> Expression:
-    """An expression for a shape whose dim `i` is the old `dims[i]`. It is constant along each dim that is `None`."""
-    return restride(expression, lambda strides: ([0 if dim is None else strides[dim] for dim in dims], 0))
+    return with_accesses(expression, picking_dims(dims))
 
 
-def is_load(expression: Expression) -> bool:
-    """Whether an expression only reads memory at fixed strides."""
-    return isinstance(expression, Access) and expression.block is not None and not expression.lookups
+def as_load(expression: Expression) -> Access | None:
+    """The expression, if it only reads memory at fixed strides."""
+    is_load = isinstance(expression, Access) and expression.block is not None and not expression.lookups
+    return expression if is_load else None  # type: ignore[return-value]
+
+
+def blocks_of(accesses: Sequence[Access | None]) -> list[Block]:
+    return [access.block for access in accesses if access is not None and access.block is not None]
 
 
 class Store(NamedTuple):
     target: Access
     value: Expression
+
+
+#: A `"dot"` is a sum of products, which may be rounded as in a matrix product. `"any_member"` is a maximum, for which a
+#: share of the members may look at itself alone.
+Reduction: TypeAlias = Literal["sum", "dot", "prod", "max", "min", "any_member"]
 
 
 @dataclasses.dataclass(eq=False)
@@ -117,121 +174,267 @@ class Kernel:
 
     shape: Shape
     stores: list[Store]
-    #: The user's line, for an error.
-    origin: str = ""
-    #: With `"sum"`, `"prod"`, `"max"` or `"min"`, its one store reduces over the dims in which its target has stride 0.
-    reduction: str | None = None
-    #: Whether it changes a block that an earlier statement has filled.
+    #: How its one store reduces over the dims in which its target has stride 0.
+    reduction: Reduction | None = None
+    #: Whether its target keeps values that an earlier statement has stored.
     updates: bool = False
+    #: Whether several elements may go to one place, so that they must do so one after another.
+    collides: bool = False
 
-    def expressions(self) -> list[Expression]:
-        return [x for store in self.stores for x in (store.value, *[each.position for each in store.target.lookups])]
+    def __post_init__(self) -> None:
+        self.targets = [store.target for store in self.stores]
+        self.loads = [access for store in self.stores for access in accesses_in(store.value)]
+        self.loads += [access for target in self.targets if target.lookups for access in accesses_in(target)[1:]]
 
-    def reads(self) -> list[Block]:
-        found = [access.block for x in self.expressions() for access in accesses(x) if access.block is not None]
-        return found + self.writes() * self.updates
+    def changed(self, change: Callable[[Access], Access], shape: Shape | None = None) -> "Kernel":
+        stores = [Store(changed_access(target, change), with_accesses(value, change)) for target, value in self.stores]
+        return Kernel(self.shape if shape is None else shape, stores, self.reduction, self.updates, self.collides)
 
-    def writes(self) -> list[Block]:
-        return [store.target.block for store in self.stores if store.target.block is not None]
-
-
-@dataclasses.dataclass(eq=False)
-class Copy:
-    """All of one block into another. Often the two can be one instead."""
-
-    source: Block
-    target: Block
-
-    def reads(self) -> list[Block]:
-        return [self.source]
-
-    def writes(self) -> list[Block]:
-        return [self.target]
+    def parts(self) -> list[Expression]:
+        return [part for store in self.stores for side in store for part in parts_of(side)]
 
 
 @dataclasses.dataclass(eq=False)
-class Product:
-    """A batch of matrix products, with a contiguous result. `sizes` are the batch, rows, columns and depth."""
+class Routine:
+    """A function of routines.h, called for each element of a batch with a matrix of each of `targets` and `loads`.
 
-    sizes: tuple[int, int, int, int]
-    left: Access
-    right: Access
-    target: Block
+    `shape` has the batch dims, and then two dims for each of those matrices, along which no other has a stride.
+    """
 
-    def reads(self) -> list[Block]:
-        return [access.block for access in (self.left, self.right) if access.block is not None]
+    name: str
+    options: tuple[int, ...]
+    shape: Shape
+    targets: list[Access]
+    loads: list[Access]
+    #: About how many cycles one call takes.
+    cost: int
 
-    def writes(self) -> list[Block]:
-        return [self.target]
+    @property
+    def batch_ndim(self) -> int:
+        return len(self.shape) - 2 * (len(self.targets) + len(self.loads))
+
+    def changed(self, change: Callable[[Access], Access], shape: Shape | None = None) -> "Routine":
+        targets, loads = list(map(change, self.targets)), list(map(change, self.loads))
+        return Routine(self.name, self.options, self.shape if shape is None else shape, targets, loads, self.cost)
 
 
 @dataclasses.dataclass(eq=False)
 class TorchCall:
-    """A step that torch runs. `inputs` has the block under each view that it reads, and where the buffer starts."""
+    """A step that Python runs. Its accesses are where the buffer of each result, and of each view it reads, starts."""
 
     step: Call
-    inputs: list[tuple[Block, int]]
-    results: list[Block]
+    targets: list[Access]
+    loads: list[Access]
 
-    def reads(self) -> list[Block]:
-        return [block for block, _ in self.inputs]
-
-    def writes(self) -> list[Block]:
-        return self.results
+    def changed(self, change: Callable[[Access], Access]) -> "TorchCall":
+        return TorchCall(self.step, list(map(change, self.targets)), list(map(change, self.loads)))
 
 
-class Window(NamedTuple):
-    """In step `i` of a loop, `block` is the memory at `offset + i * stride` in `whole`."""
+@dataclasses.dataclass(eq=False)
+class Copy:
+    """All of one block into another. `memory.without_copies` makes the two one, or this a kernel."""
 
-    block: Block
-    whole: Block
-    offset: int
-    stride: int
+    source: Block
+    target: Block
+
+    def __post_init__(self) -> None:
+        self.loads, self.targets = [Access(self.source, (1,))], [Access(self.target, (1,))]
 
 
 @dataclasses.dataclass(eq=False)
 class Repeat:
-    """A loop. After each step, the two blocks of each carry change places, so the first always holds the value."""
+    """A loop over `counter`, whose body fills `stacks` row by row."""
 
     body: list["Statement"]
-    #: `None` to go on while `condition` holds.
+    counter: Counter
+    #: `None` if only `condition` ends it.
     length: int | None
     reverse: bool
-    carries: list[tuple[Block, Block]]
-    rows: list[Window]
-    stacks: list[Window]
+    stacks: list[Block]
     #: A boolean that is tested before each step.
     condition: Access | None
+    #: A number that takes the place of `length`.
     limit: Access | None
 
     @property
-    def swapped(self) -> list[tuple[Block, Block]]:
-        """The carries that have two blocks. The others are unchanged, or are updated in place."""
-        return [(current, following) for current, following in self.carries if following.root is not current.root]
+    def bodies(self) -> list[list["Statement"]]:
+        return [self.body]
 
-    def reads(self) -> list[Block]:
-        own = [row.whole for row in self.rows] + [current for current, _ in self.carries]
-        own += [each.block for each in (self.condition, self.limit) if each is not None and each.block]
-        return own + [block for statement in self.body for block in statement.reads()]
+    @property
+    def loads(self) -> list[Access]:
+        return [access for access in (self.condition, self.limit) if access is not None]
 
-    def writes(self) -> list[Block]:
-        return [stack.whole for stack in self.stacks] + [block for pair in self.carries for block in pair]
+    def changed(self, change: Callable[[Access], Access], bodies: list[list["Statement"]]) -> "Repeat":
+        stacks = blocks_of([change(Access(block, ())) for block in self.stacks])
+        condition, limit = [None if each is None else change(each) for each in (self.condition, self.limit)]
+        return Repeat(bodies[0], self.counter, self.length, self.reverse, stacks, condition, limit)
 
 
 @dataclasses.dataclass(eq=False)
 class Choose:
-    """Runs the case that `index` picks. Each fills `results`."""
+    """Runs the one of `bodies` that `index` picks."""
 
     index: Access
-    cases: list[list["Statement"]]
-    results: list[Block]
+    bodies: list[list["Statement"]]
 
-    def reads(self) -> list[Block]:
-        own = [self.index.block] if self.index.block else []
-        return own + [block for case in self.cases for statement in case for block in statement.reads()]
+    @property
+    def loads(self) -> list[Access]:
+        return [self.index]
 
-    def writes(self) -> list[Block]:
-        return self.results
+    def changed(self, change: Callable[[Access], Access], bodies: list[list["Statement"]]) -> "Choose":
+        return Choose(change(self.index), bodies)
 
 
-Statement: TypeAlias = Kernel | Copy | Product | TorchCall | Repeat | Choose
+@dataclasses.dataclass(eq=False)
+class Shares:
+    """Runs a body for each share of `size` members, on up to `threads` threads. `counter` is a share's first member.
+
+    A second body is for a last share that is smaller. Each thread has its own memory for the `private` blocks.
+    """
+
+    bodies: list[list["Statement"]]
+    counter: Counter
+    size: int
+    threads: int
+    private: set[Block]
+
+    @property
+    def loads(self) -> list[Access]:
+        return []
+
+
+@dataclasses.dataclass(eq=False)
+class InFirstShare:
+    """What all shares would do alike, and only one may."""
+
+    bodies: list[list["Statement"]]
+    counter: Counter
+
+    @property
+    def loads(self) -> list[Access]:
+        return []
+
+
+@dataclasses.dataclass(eq=False)
+class Raise:
+    """Ends the program, since a share has met a failure whose message must be made from all members."""
+
+    targets: list[Access] = dataclasses.field(default_factory=list)
+    loads: list[Access] = dataclasses.field(default_factory=list)
+
+
+Leaf: TypeAlias = Kernel | Routine | TorchCall | Copy | Raise
+Nest: TypeAlias = Repeat | Choose | Shares | InFirstShare
+Statement: TypeAlias = Leaf | Nest
+
+
+def walk(statements: Sequence[Statement]) -> Iterator[Statement]:
+    """These statements and all that are inside them, in order."""
+    for statement in statements:
+        yield statement
+        if isinstance(statement, Nest):
+            for body in statement.bodies:
+                yield from walk(body)
+
+
+def read_by(statement: Statement) -> set[Block]:
+    return {access.block for each in walk([statement]) for access in each.loads if access.block is not None}
+
+
+def written_by(statement: Statement) -> set[Block]:
+    return {block for each in walk([statement]) if isinstance(each, Leaf) for block in blocks_of(each.targets)}
+
+
+def work_of(statement: Statement) -> int:
+    """About how many instructions a statement takes without vectors, not counting the statements inside it."""
+    if isinstance(statement, Routine):
+        return 4 * statement.cost * math.prod(statement.shape[: statement.batch_ndim])
+    if not isinstance(statement, Kernel):
+        return 0
+    if statement.reduction == "dot":
+        return math.prod(statement.shape)
+    each = sum(part.operation.cost if isinstance(part, Apply) else 1 for part in statement.parts())
+    return each * math.prod(statement.shape)
+
+
+def in_fewest_dims(kernel: Kernel, order: Sequence[int]) -> Kernel:
+    """A kernel with its dims in this order. Those of size 1 are dropped, and neighbours merged where they can be."""
+    shape, strides = kernel.shape, {access.strides for access in kernel.targets + kernel.loads}
+    sizes: dict[int, int] = {}
+    for dim in order:
+        if shape[dim] != 1:
+            outer = next(reversed(sizes), None)
+            is_merged = outer is not None and all(each[outer] == each[dim] * shape[dim] for each in strides)
+            sizes[dim] = shape[dim] * (sizes.popitem()[1] if is_merged else 1)
+    if list(sizes) == list(range(len(shape))):
+        return kernel
+    return kernel.changed(picking_dims(list(sizes)), tuple(sizes.values()))
+
+
+class Lowered(NamedTuple):
+    """A graph as statements. Its inputs and outputs are contiguous."""
+
+    inputs: list[Block]
+    statements: list[Statement]
+    outputs: list[Block]
+
+    def __str__(self) -> str:
+        text = _Text()
+        head = f"lowered({', '.join(map(text.name, self.inputs))}):"
+        return "\n".join([head, *text.body(self.statements), f"  return {', '.join(map(text.name, self.outputs))}"])
+
+
+class _Text:
+    """The text form. Blocks are `b0`, `b1` and so on, counters `n0`, and the dims of a kernel `i0`."""
+
+    def __init__(self) -> None:
+        self._blocks: dict[Block | Counter, str] = {}
+        self._counters: dict[Block | Counter, str] = {}
+
+    def name(self, thing: Block | Counter) -> str:
+        letter, names = ("b", self._blocks) if isinstance(thing, Block) else ("n", self._counters)
+        return names.setdefault(thing, f"{letter}{len(names)}")
+
+    def value(self, x: Expression) -> str:
+        if isinstance(x, Constant):
+            return repr(x.value)
+        if isinstance(x, Apply):
+            return f"{x.operation.name}({', '.join(map(self.value, x.arguments))})"
+        terms = [(self.name(counter), stride) for counter, stride in x.counters]
+        terms += [(f"i{dim}", stride) for dim, stride in enumerate(x.strides)]
+        terms += [(self.value(each.position), each.stride) for each in x.lookups]
+        words = [name if stride == 1 else f"{stride} {name}" for name, stride in terms if stride]
+        address = " + ".join(words + [str(x.offset)] * bool(x.offset or not words))
+        return f"({address})" if x.block is None else f"{self.name(x.block)}[{address}]"
+
+    def _values(self, values: Sequence[Expression]) -> str:
+        return ", ".join(map(self.value, values))
+
+    def body(self, statements: Sequence[Statement]) -> list[str]:
+        return [f"  {line}" for statement in statements for line in self._statement(statement)]
+
+    def _statement(self, statement: Statement) -> list[str]:
+        match statement:
+            case Kernel(shape, stores, reduction):
+                lines = [f"  {self.value(target)} {reduction or ''}= {self.value(value)}" for target, value in stores]
+                return [f"for {list(shape)}:", *lines]
+            case Routine(name, _, shape, targets, loads):
+                return [f"for {list(shape)}:", f"  {self._values(targets)} = {name}({self._values(loads)})"]
+            case TorchCall(step, targets, loads):
+                return [f"{self._values(targets) or '_'} = python({self._values(loads)})  # {describe_step(step)}"]
+            case Copy(source, target):
+                return [f"{self.name(target)} = {self.name(source)}"]
+            case Raise():
+                return ["raise"]
+            case Repeat(body, counter, length, reverse, _, condition, limit):
+                head = f"repeat {self.name(counter)} below {length if limit is None else self.value(limit)}"
+                head += ", in reverse" * reverse + ("" if condition is None else f", while {self.value(condition)}")
+                return [f"{head}:", *self.body(body)]
+            case Choose(index, bodies):
+                heads = [f"if {self.value(index)} is {number}:" for number in range(len(bodies))]
+            case Shares(bodies, counter, size, threads):
+                heads = [f"for each {size} of {counter.count} members from {self.name(counter)}, on {threads} threads:"]
+                heads.append("for the rest:")
+            case InFirstShare(bodies, counter):
+                heads = [f"if {self.name(counter)} is 0:"]
+        return [line for head, body in zip(heads, bodies, strict=False) for line in [head, *self.body(body)]]
