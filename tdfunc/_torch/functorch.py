@@ -33,6 +33,10 @@ def track_for_grad(tensor: Tensor, level: int) -> Tensor:
     return require_grad(_grad._wrap_for_grad(tensor, level))
 
 
+#: The open function modes, outermost first.
+function_modes = torch.overrides._get_current_function_mode_stack
+#: Whether `torch.compile` follows a function mode that is opened inside a transform.
+COMPILER_FOLLOWS_FUNCTION_MODES = torch.__version__ >= "2.13"
 #: Whether this code runs inside a `torch.func` transform. Unlike `transform_level`, it can be compiled.
 is_transformed = torch._C._are_functorch_transforms_active
 #: Whether a vmap is the innermost transform that a tensor has passed through.
@@ -58,6 +62,12 @@ def is_vmapped(tensor: Tensor) -> bool:
 def is_mapped_at(tensor: Tensor, level: int) -> bool:
     """Whether `tensor` varies along the dim of the vmap at `level`."""
     return _functorch._unwrap_batched(tensor, level)[1] is not None
+
+
+@untraced
+def vmap_levels() -> int:
+    """How many `vmap`s are around this code."""
+    return [level.key() for level in _functorch.get_interpreter_stack() or ()].count(_functorch.TransformType.Vmap)
 
 
 @untraced

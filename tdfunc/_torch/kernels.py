@@ -15,11 +15,9 @@ def fused_adam_(param: Tensor, grad: Tensor, slots: list[Tensor], step: Tensor, 
 is_all_true = torch._is_all_true
 
 
-#: The samplers behind `torch.distributions.Gamma` and `Dirichlet`, and the derivative of a gamma sample by its shape.
+#: The samplers behind `torch.distributions.Gamma` and `Dirichlet`, and the `autograd.Function` around the second.
 standard_gamma, sample_dirichlet = torch._standard_gamma, torch._sample_dirichlet
-standard_gamma_grad = torch._standard_gamma_grad
-#: The `autograd.Function` with which `torch.distributions.Dirichlet` samples, and the derivative that it uses.
-DirichletFunction, dirichlet_grad = torch.distributions.dirichlet._Dirichlet, torch._dirichlet_grad
+DirichletFunction = torch.distributions.dirichlet._Dirichlet
 #: The argument through which fractional pooling takes its random numbers.
 POOLING_SAMPLES = "_random_samples"
 #: `(weight, mode)` gives the fan that Kaiming's initialization divides by.

@@ -1,6 +1,8 @@
 """Running a module with other tensors."""
 
+import contextlib
 import functools
+import weakref
 from collections.abc import Callable
 from types import MethodType
 from typing import Any
@@ -8,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.nn.utils.parametrize import ParametrizationList
+from torch.overrides import TorchFunctionMode
 
 from tdfunc import _torch
 from tdfunc._torch import same_view
@@ -16,11 +20,16 @@ from tdfunc.core.packed import packed_as
 from tdfunc.core.traverse import from_paths
 from tdfunc.errors import MismatchError, show
 from tdfunc.modules.copies import Binding
+from tdfunc.modules.recurrent import keep_unflattened
 from tdfunc.modules.tensors import ModuleTensors, Place, distinct, locate, module_tensors
-from tdfunc.stand_ins.layers import adapt
-from tdfunc.stand_ins.value_readers import MAPPED_READS
+from tdfunc.stand_ins.second_order import is_recorded, recorded_by_autograd
 from tdfunc.tracing.context import note_module
+from tdfunc.tracing.stand_in_table import TABLE, Function, resolved, standing_in
 from tdfunc.tree.frozen import FrozenTensorDict
+from tdfunc.tree.pytrees import tensors_of
+
+_ATTENTION = (torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer, torch.nn.TransformerEncoder)
+_PLAIN = {getattr(torch.nn, name).__module__ for name in ("Linear", "ReLU", "Sequential", "Dropout", "Conv1d", "Flatten")}
 
 
 def same_tensor(a: Tensor, b: Tensor) -> bool:
@@ -35,7 +44,8 @@ def _replacements(places: list[Place]) -> dict[int, Tensor]:
     """The given tensors, by the id of the module's tensor that each stands in for."""
     if torch.compiler.is_compiling():
         return _checked_replacements(places)
-    return _torch.call_without(MAPPED_READS, _checked_replacements, places)  # it would slow each read of a shape
+    with _torch.without_function_modes():  # they would slow each read of a shape
+        return _checked_replacements(places)
 
 
 def _checked_replacements(places: list[Place]) -> dict[int, Tensor]:
@@ -59,6 +69,93 @@ def _checked_replacements(places: list[Place]) -> dict[int, Tensor]:
     return replaced
 
 
+def is_plain(layer: Module) -> bool:
+    """Whether this is one of torch's simplest layers, which run no code of the user's."""
+    return type(layer).__module__ in _PLAIN and not isinstance(layer, torch.nn.MultiheadAttention)
+
+
+class _GivenTensors(TorchFunctionMode):
+    """Hands torch the given tensors where code has reached the module's own, as through a global variable."""
+
+    def __init__(self, replaced: dict[int, Any]) -> None:
+        super().__init__()
+        self.replaced = replaced
+
+    def _swapped(self, values: Any) -> Any:
+        new = [self._swapped(x) if type(x) in (list, tuple) else self.replaced.get(id(x), x) for x in values]
+        return type(values)(new)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if kwargs:
+            return func(*self._swapped(args), **dict(zip(kwargs, self._swapped(list(kwargs.values())), strict=True)))
+        return func(*self._swapped(args))
+
+
+def _call_with_layer(forward: Function, layer: Callable[[], Any], /, *args: Any, **kwargs: Any) -> Any:
+    return forward(layer(), *args, **kwargs)
+
+
+def _replace_forward(layer: Module, forward: Function) -> None:
+    if torch.compiler.is_compiling():
+        layer.__dict__["forward"] = functools.partial(forward, layer)
+    else:  # a cycle would keep the weights alive until the next garbage collection
+        layer.__dict__["forward"] = functools.partial(_call_with_layer, forward, weakref.ref(layer))
+
+
+def _run_inside(blocks: list[Any], entry: Function, /, *args: Any, **kwargs: Any) -> Any:
+    if not blocks:
+        return entry(*args, **kwargs)
+    with blocks[0]():
+        return _run_inside(blocks[1:], entry, *args, **kwargs)
+
+
+def _given_tensors(binding: Binding, inputs: list[Tensor]) -> _GivenTensors:
+    """A tensor of the module's that is also given, or is an input, stands for itself."""
+    new = {key: x for key, x in binding.replaced.items() if isinstance(x, Tensor)}
+    meant = {id(x) for x in (*new.values(), *inputs)}
+    return _GivenTensors({key: x for key, x in new.items() if key not in meant})
+
+
+def _adapted(binding: Binding, inputs: Any, entry: Function) -> Function:
+    """Give the copies of the layers their stand-ins, and return what to call in place of `entry`."""
+    compiling, transformed = torch.compiler.is_compiling(), _torch.is_transformed()
+    plain, has_weight_norm = entry is binding.module, False
+    runs_other_code = not plain
+    for layer in binding.layers:
+        kind, state = type(layer), layer.__dict__
+        if "forward" in state or state[_torch.FORWARD_PRE_HOOKS] or state[_torch.FORWARD_HOOKS]:
+            plain, runs_other_code = False, True
+        elif not is_plain(layer):
+            plain, runs_other_code = False, runs_other_code or not kind.__module__.startswith("torch.nn.modules")
+        has_weight_norm = has_weight_norm or kind is ParametrizationList or bool(state[_torch.FORWARD_PRE_HOOKS])
+        keep_unflattened(layer)
+        if transformed and "forward" not in state and kind.forward in TABLE:
+            _replace_forward(layer, resolved(kind.forward))
+    blocks: list[Callable[[], contextlib.AbstractContextManager[object]]] = []
+    if transformed or (has_weight_norm and torch.is_grad_enabled() and not compiling):
+        blocks.append(standing_in)
+    if not plain and not compiling:
+        blocks += _for_any_code(binding, tensors_of(inputs), transformed, runs_other_code)
+    return functools.partial(_run_inside, blocks, entry) if blocks else entry
+
+
+def _for_any_code(binding: Binding, inputs: list[Tensor], transformed: bool, runs_other_code: bool) -> list[Any]:
+    """The blocks that a module needs if it has more than torch's simplest layers."""
+    blocks: list[Any] = []
+    if transformed:
+        blocks.append(_torch.ignoring_new_saved_tensors_hooks)  # see the stand-ins for torch's checkpoints
+        own = [x for layer in binding.layers for x in layer.__dict__[_torch.PARAMETERS].values() if x is not None]
+        with _torch.without_function_modes():
+            if any(map(is_recorded, own + inputs)):
+                blocks.append(recorded_by_autograd)
+    if runs_other_code and (mode := _given_tensors(binding, inputs)).replaced:
+        blocks.append(lambda: mode)
+        for layer in binding.layers:  # these take their fused kernels only where no mode is open
+            if type(layer) in _ATTENTION and "forward" not in layer.__dict__:
+                _replace_forward(layer, functools.partial(_torch.call_without, mode, type(layer).forward))
+    return blocks
+
+
 def bind(
     module: Module, replaced: dict[int, Tensor], inputs: Any, method: MethodType | None = None
 ) -> tuple[Module, Callable[..., Any]]:
@@ -66,7 +163,7 @@ def bind(
     note_module(module)
     binding = Binding(module, replaced)
     entry = binding.module if method is None else functools.partial(_run_method, binding.module, method)
-    return binding.module, adapt(binding.layers, inputs, entry)
+    return binding.module, _adapted(binding, inputs, entry)
 
 
 def _run_method(copy: Module, method: Any, /, *args: Any, **kwargs: Any) -> Any:

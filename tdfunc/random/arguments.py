@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdfunc.tracing.context import is_recording
+from tdfunc.tracing import checks
 from tdfunc.tree.pytrees import describe
 from tdfunc.typing import Device, Shape
 
@@ -112,11 +112,8 @@ def result_shape(key: Tensor, shape: ShapeLike | None, verb: str, **parameters: 
 
 
 def require(holds: bool | Tensor, message: str) -> None:
-    """Raise unless a condition holds everywhere. Values that are being traced, or are on a GPU, are not read."""
+    """Raise a `ValueError` unless a condition holds everywhere."""
     if isinstance(holds, Tensor):
-        if is_recording() or not holds.is_cpu:
-            return
-        holds = torch.func.debug_unwrap(holds)
-        holds = type(holds) is not Tensor or bool(holds.all())
-    if not holds:
+        checks.require(holds, ValueError, message)
+    elif not holds:
         raise ValueError(message)

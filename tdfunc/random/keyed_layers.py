@@ -1,4 +1,4 @@
-"""Stand-ins for those of torch's layers that draw inside a kernel. Each takes a key stream, and then its arguments."""
+"""Stand-ins for those of torch's layers that draw inside a kernel."""
 
 import functools
 from collections.abc import Callable
@@ -11,9 +11,10 @@ from torch.nn import functional
 from tdfunc import _torch
 from tdfunc.random.arguments import require
 from tdfunc.random.keyed_samplers import fractions
-from tdfunc.random.keying import KeyStream
+from tdfunc.random.redirect import KeyStream, draw_with, keyed, stream_in_use
 from tdfunc.random.samplers import unit_interval
-from tdfunc.stand_ins.second_order import plain_attention
+from tdfunc.stand_ins.attention import plain_attention
+from tdfunc.tracing.stand_in_table import Function, look_inside, stand_in
 
 #: What SELU tends to for very negative inputs. Alpha dropout puts it in the place of a dropped value.
 _SELU_LIMIT = -1.7580993408473766
@@ -63,13 +64,14 @@ def _in_place(layer: Callable[..., Tensor], stream: KeyStream, input: Tensor, *a
     return input if output is old else stream.write(input, output)
 
 
-def _attention(stream: KeyStream, *args: Any, **kwargs: Any) -> Tensor:
-    if not (args[4] if len(args) > 4 else kwargs.get("dropout_p")):
-        return functional.scaled_dot_product_attention(*args, **kwargs)
-    return plain_attention(functools.partial(_dropout, stream, train=True), *args, **kwargs)
+@stand_in(functional.scaled_dot_product_attention, when=keyed)
+def _attention(original: Function, /, *args: Any, **kwargs: Any) -> Tensor:
+    has_dropout = args[4] if len(args) > 4 else kwargs.get("dropout_p")
+    return (plain_attention if has_dropout else original)(*args, **kwargs)
 
 
-def _recurrent(kernel: Callable[..., Any], stream: KeyStream, x: Tensor, *args: Any) -> tuple[Tensor, ...]:
+@stand_in(torch.rnn_tanh, torch.rnn_relu, torch.gru, torch.lstm, when=keyed)
+def _recurrent(kernel: Function, x: Tensor, *args: Any) -> tuple[Tensor, ...]:
     """Runs one layer at a time, with dropout between them."""
     packed = not isinstance(args[2], bool)
     sizes, (hidden, weights, biased, depth, p, train, both_ways, *batch_first) = args[:packed], args[packed:]
@@ -82,7 +84,7 @@ def _recurrent(kernel: Callable[..., Any], stream: KeyStream, x: Tensor, *args: 
         rows = slice(layer * ways, (layer + 1) * ways)
         state = hidden[rows] if isinstance(hidden, Tensor) else [part[rows] for part in hidden]
         options = (biased, 1, 0.0, train, both_ways, *[False for _ in batch_first])
-        x = _dropout(stream, x, p, layer > 0)
+        x = _dropout(stream_in_use(), x, p, layer > 0)
         x, *final = kernel(x, *sizes, state, weights[layer * count : (layer + 1) * count], *options)
         finals.append(final)
     return x.transpose(0, 1) if any(batch_first) else x, *[torch.cat(parts) for parts in zip(*finals, strict=True)]
@@ -105,16 +107,13 @@ _ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     "rrelu": _rrelu,
 }
 
-#: The stand-in for each of torch's kernels.
-LAYERS: dict[Any, Callable[..., Any]] = {
-    **{getattr(torch, name): layer for name, layer in _ELEMENTWISE.items()},
-    **{getattr(torch, f"{name}_"): functools.partial(_in_place, layer) for name, layer in _ELEMENTWISE.items()},
-    **{run: functools.partial(_recurrent, run) for run in (torch.rnn_tanh, torch.rnn_relu, torch.gru, torch.lstm)},
-    **{
-        pool: functools.partial(_fractional_pool, pool, dims)
-        for dims in (2, 3)
-        for pool in [getattr(functional, f"fractional_max_pool{dims}d{suffix}") for suffix in ("", "_with_indices")]
-    },
-    torch.native_dropout: _native_dropout,
-    functional.scaled_dot_product_attention: _attention,
-}
+for _name, _layer in _ELEMENTWISE.items():
+    draw_with(_layer, getattr(torch, _name))
+    draw_with(functools.partial(_in_place, _layer), getattr(torch, f"{_name}_"))
+for _dims in (2, 3):
+    for _pool in [getattr(functional, f"fractional_max_pool{_dims}d{suffix}") for suffix in ("", "_with_indices")]:
+        draw_with(functools.partial(_fractional_pool, _pool, _dims), _pool)
+draw_with(_native_dropout, torch.native_dropout)
+look_inside(functional.dropout, functional.dropout1d, functional.dropout2d, functional.dropout3d, when=keyed)
+look_inside(functional.alpha_dropout, functional.feature_alpha_dropout, functional.rrelu, when=keyed)
+look_inside(functional.multi_head_attention_forward, when=keyed)

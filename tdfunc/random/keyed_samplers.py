@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from tdfunc import _torch
-from tdfunc.core.packed import may_be_differentiated
 from tdfunc.random.arguments import require, widest_float
-from tdfunc.random.keying import KeyStream
-from tdfunc.random.on_host import draw_on_host, sample_slope
+from tdfunc.random.redirect import KeyStream, draw_with
+from tdfunc.random.rejection import binomial_counts, dirichlet, gamma, poisson_counts
 from tdfunc.random.samplers import permutation, randint, remainder, standard_normal, unit_interval, weighted_indices
 from tdfunc.random.threefry import random_bits
+from tdfunc.tracing.stand_in_table import INITIALIZERS
 
 #: Takes a key, a tensor with the shape and dtype to draw, and the distribution's parameters.
 Filler = Callable[..., Tensor]
@@ -182,37 +182,20 @@ def _gumbel_softmax(stream: KeyStream, logits: Tensor, tau: float, hard: bool, e
 
 
 def _poisson(stream: KeyStream, input: Tensor) -> Tensor:
-    return draw_on_host("poisson", stream.next_key(input.device), input)
+    _require_floats(input)
+    return poisson_counts(stream.next_key(input.device), input, tuple(input.shape)).to(input.dtype)
 
 
 def _binomial(stream: KeyStream, count: Tensor, prob: Tensor) -> Tensor:
-    return draw_on_host("binomial", stream.next_key(count.device), count, prob)
+    return binomial_counts(stream.next_key(count.device), count, prob).to(count.dtype)
 
 
 def _gamma(stream: KeyStream, input: Tensor) -> Tensor:
-    drawn = draw_on_host("standard_gamma", stream.next_key(input.device), input).clamp(
-        min=torch.finfo(input.dtype).tiny
-    )
-    if not (torch.is_grad_enabled() and may_be_differentiated(input)):
-        return drawn
-    return drawn + (input - input.detach()) * sample_slope("standard_gamma", input.detach(), drawn)
+    return gamma(stream.next_key(input.device), input, dtype=input.dtype)
 
 
 def _dirichlet(stream: KeyStream, input: Tensor) -> Tensor:
-    # Gamma draws underflow for a small concentration a, so take logarithms: Gamma(a) = Gamma(a + 1) * U ** (1 / a).
-    wide, limits = input.detach().to(widest_float(input.device)), torch.finfo(input.dtype)
-    logs = _gamma(stream, wide + 1).log() + _open_fractions(stream.next_key(input.device), wide).log() / wide
-    return logs.softmax(-1).to(input.dtype).clamp(limits.tiny, 1 - limits.eps / 2)
-
-
-def differentiable_dirichlet(concentration: Tensor) -> Tensor:
-    """What `torch.distributions.Dirichlet` samples with, and its gradient, in operations that transforms can follow."""
-    fixed = concentration.detach()
-    drawn = _torch.sample_dirichlet(fixed)
-    if not (torch.is_grad_enabled() and may_be_differentiated(concentration)):
-        return drawn
-    change = (concentration - fixed) * sample_slope("dirichlet", drawn, fixed, fixed.sum(-1, True).expand_as(fixed))
-    return drawn + change - drawn * change.sum(-1, True)
+    return dirichlet(stream.next_key(input.device), input, dtype=input.dtype)
 
 
 def _init_uniform(stream: KeyStream, tensor: Tensor, a: float, b: float) -> Tensor:
@@ -230,37 +213,29 @@ def _init_kaiming(stream: KeyStream, tensor: Tensor, a: float, mode: Any, nonlin
     return _init_uniform(stream, tensor, -bound, bound)
 
 
-#: The stand-in for each of torch's samplers.
-SAMPLERS: dict[Any, Callable[..., Any]] = {
-    torch.rand: functools.partial(_factory, _uniform, torch.empty),
-    torch.randn: functools.partial(_factory, _normal, torch.empty),
-    torch.rand_like: functools.partial(_factory, _uniform, torch.empty_like),
-    torch.randn_like: functools.partial(_factory, _normal, torch.empty_like),
-    torch.randint: _randint,
-    torch.randint_like: _randint_like,
-    torch.randperm: _randperm,
-    torch.normal: _torch_normal,
-    torch.bernoulli: _torch_bernoulli,
-    Tensor.bernoulli: _torch_bernoulli,
-    torch.multinomial: _multinomial,
-    Tensor.multinomial: _multinomial,
-    torch.nn.functional.gumbel_softmax: _gumbel_softmax,
-    torch.poisson: _poisson,
-    torch.binomial: _binomial,
-    _torch.standard_gamma: _gamma,
-    _torch.sample_dirichlet: _dirichlet,
-    Tensor.uniform_: functools.partial(_in_place, _uniform),
-    Tensor.normal_: functools.partial(_in_place, _normal),
-    Tensor.log_normal_: functools.partial(_in_place, _log_normal),
-    Tensor.exponential_: functools.partial(_in_place, _exponential),
-    Tensor.cauchy_: functools.partial(_in_place, _cauchy),
-    Tensor.geometric_: functools.partial(_in_place, _geometric),
-    Tensor.bernoulli_: functools.partial(_in_place, _bernoulli),
-    Tensor.random_: functools.partial(_in_place, _integers),
-}
-#: The stand-ins for functions of `torch.nn.init`. They go by name, since transformers swaps the functions for wrappers.
-INITIALIZERS: dict[str, Callable[..., Any]] = {
-    "uniform_": _init_uniform,
-    "normal_": _init_normal,
-    "kaiming_uniform_": _init_kaiming,
-}
+draw_with(functools.partial(_factory, _uniform, torch.empty), torch.rand)
+draw_with(functools.partial(_factory, _normal, torch.empty), torch.randn)
+draw_with(functools.partial(_factory, _uniform, torch.empty_like), torch.rand_like)
+draw_with(functools.partial(_factory, _normal, torch.empty_like), torch.randn_like)
+draw_with(_randint, torch.randint)
+draw_with(_randint_like, torch.randint_like)
+draw_with(_randperm, torch.randperm)
+draw_with(_torch_normal, torch.normal)
+draw_with(_torch_bernoulli, torch.bernoulli, Tensor.bernoulli)
+draw_with(_multinomial, torch.multinomial, Tensor.multinomial)
+draw_with(_gumbel_softmax, torch.nn.functional.gumbel_softmax)
+draw_with(_poisson, torch.poisson)
+draw_with(_binomial, torch.binomial)
+draw_with(_gamma, _torch.standard_gamma)
+draw_with(_dirichlet, _torch.sample_dirichlet, _torch.DirichletFunction)
+draw_with(functools.partial(_in_place, _uniform), Tensor.uniform_)
+draw_with(functools.partial(_in_place, _normal), Tensor.normal_)
+draw_with(functools.partial(_in_place, _log_normal), Tensor.log_normal_)
+draw_with(functools.partial(_in_place, _exponential), Tensor.exponential_)
+draw_with(functools.partial(_in_place, _cauchy), Tensor.cauchy_)
+draw_with(functools.partial(_in_place, _geometric), Tensor.geometric_)
+draw_with(functools.partial(_in_place, _bernoulli), Tensor.bernoulli_)
+draw_with(functools.partial(_in_place, _integers), Tensor.random_)
+draw_with(_init_uniform, INITIALIZERS["uniform_"])
+draw_with(_init_normal, INITIALIZERS["normal_"])
+draw_with(_init_kaiming, INITIALIZERS["kaiming_uniform_"])

@@ -5,7 +5,7 @@ import json
 import math
 import numbers
 from collections.abc import Callable
-from typing import Any, TypeVar, overload
+from typing import Any, Literal, TypeVar, overload
 
 import torch
 from torch import Tensor
@@ -30,7 +30,7 @@ from tdfunc.random.keying import split
 from tdfunc.random.threefry import WORD, few_bits, random_bits, unsigned
 from tdfunc.transforms.map import map_with_path
 from tdfunc.tree.base import Tree
-from tdfunc.tree.pytrees import describe
+from tdfunc.tree.pytrees import PyTree, describe, leaves_of, map_structure
 from tdfunc.typing import Shape
 
 # Samplers of floating-point numbers.
@@ -49,13 +49,18 @@ def unit_interval(key: Tensor, shape: Shape, dtype: torch.dtype, scale: int = 1,
     return drawn.add_(shift) if shift else drawn
 
 
+def _signed_fractions(key: Tensor, shape: Shape, dtype: torch.dtype) -> Tensor:
+    """Uniform numbers between -1 and 1, and equal to neither."""
+    just_above_minus_one = 2.0 ** -(_BITS[dtype][0] + 1) - 1
+    return unit_interval(key, shape, dtype, 2, just_above_minus_one)
+
+
 def standard_normal(key: Tensor, shape: Shape, dtype: torch.dtype) -> Tensor:
     """`normal`, with nothing checked."""
-    just_above_minus_one = 2.0 ** -(_BITS[dtype][0] + 1) - 1
-    return unit_interval(key, shape, dtype, 2, just_above_minus_one).erfinv().mul_(math.sqrt(2))
+    return _signed_fractions(key, shape, dtype).erfinv().mul_(math.sqrt(2))
 
 
-def gumbel(key: Tensor, shape: Shape, dtype: torch.dtype) -> Tensor:
+def standard_gumbel(key: Tensor, shape: Shape, dtype: torch.dtype) -> Tensor:
     """Noise that, added to logits, makes their largest a sample of the categorical distribution."""
     return -(-unit_interval(key, shape, dtype).clamp(min=torch.finfo(dtype).tiny).log()).log()
 
@@ -111,6 +116,133 @@ def normal(key: Tensor, shape: ShapeLike = (), dtype: torch.dtype | None = None)
         A tensor on the key's device.
     """
     return standard_normal(as_key(key), as_shape(shape), as_float_dtype(dtype))
+
+
+def exponential(key: Tensor, shape: ShapeLike = (), dtype: torch.dtype | None = None) -> Tensor:
+    """Numbers from the exponential distribution with mean 1.
+
+    >>> tdfunc.random.exponential(tdfunc.random.key(0), (3,))
+    tensor([2.9501, 3.8434, 0.4039])
+
+    Args:
+        key: A key. A batch of keys gives a draw for each, in leading dims.
+        shape: The shape of one draw.
+        dtype: A floating-point dtype, by default torch's default.
+
+    Returns:
+        A tensor on the key's device.
+    """
+    return -(-unit_interval(as_key(key), as_shape(shape), as_float_dtype(dtype))).log1p()
+
+
+def gumbel(key: Tensor, shape: ShapeLike = (), dtype: torch.dtype | None = None) -> Tensor:
+    """Numbers from the standard Gumbel distribution. Added to logits, they make the largest a categorical draw.
+
+    >>> tdfunc.random.gumbel(tdfunc.random.key(0), (3,))
+    tensor([ 2.9234,  3.8326, -0.0969])
+
+    Args:
+        key: A key. A batch of keys gives a draw for each, in leading dims.
+        shape: The shape of one draw.
+        dtype: A floating-point dtype, by default torch's default.
+
+    Returns:
+        A tensor on the key's device.
+    """
+    return standard_gumbel(as_key(key), as_shape(shape), as_float_dtype(dtype))
+
+
+def laplace(key: Tensor, shape: ShapeLike = (), dtype: torch.dtype | None = None) -> Tensor:
+    """Numbers from the Laplace distribution with mean 0 and scale 1.
+
+    >>> tdfunc.random.laplace(tdfunc.random.key(0), (3,))
+    tensor([-2.2570, -3.1503,  0.4086])
+
+    Args:
+        key: A key. A batch of keys gives a draw for each, in leading dims.
+        shape: The shape of one draw.
+        dtype: A floating-point dtype, by default torch's default.
+
+    Returns:
+        A tensor on the key's device.
+    """
+    signed = _signed_fractions(as_key(key), as_shape(shape), as_float_dtype(dtype))
+    return signed.sign() * (-signed.abs()).log1p()
+
+
+def rademacher(key: Tensor, shape: ShapeLike = (), dtype: torch.dtype | None = None) -> Tensor:
+    """Random signs: -1 and 1, with equal probability.
+
+    >>> tdfunc.random.rademacher(tdfunc.random.key(0), (4,))
+    tensor([-1, -1,  1,  1])
+
+    Args:
+        key: A key. A batch of keys gives a draw for each, in leading dims.
+        shape: The shape of one draw.
+        dtype: Any signed dtype, by default int64.
+
+    Returns:
+        A tensor on the key's device.
+    """
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_signed):
+        raise TypeError(f"rademacher needs a dtype that can hold -1, not {dtype!r}.")
+    return (unit_interval(as_key(key), as_shape(shape), torch.float32) < 0.5).to(dtype or torch.int64) * 2 - 1
+
+
+def _covariance_factor(cov: Tensor, method: str) -> Tensor:
+    """A matrix whose product with its transpose is `cov`."""
+    fixed = cov.detach()
+    rounding = fixed.abs().amax((-2, -1), keepdim=True) * torch.finfo(cov.dtype).eps ** 0.5
+    require((fixed - fixed.mT).abs() <= rounding, "multivariate_normal needs a cov that is finite and symmetric.")
+    if method == "cholesky":
+        factor, failure = torch.linalg.cholesky_ex(cov)
+        require(failure == 0, 'multivariate_normal needs a positive definite cov. For a singular one, use method="svd".')
+        return factor
+    values, vectors = torch.linalg.eigh(cov)
+    require(values >= -rounding[..., 0], "multivariate_normal needs a cov with no negative eigenvalue.")
+    factor = vectors * values.clamp(min=0).sqrt().unsqueeze(-2)
+    return factor if method == "eigh" else factor.flip(-1)  # singular values come largest first
+
+
+def multivariate_normal(
+    key: Tensor,
+    mean: Tensor,
+    cov: Tensor,
+    shape: ShapeLike | None = None,
+    dtype: torch.dtype | None = None,
+    method: Literal["cholesky", "eigh", "svd"] = "cholesky",
+) -> Tensor:
+    """Vectors from a normal distribution with the given mean and covariance.
+
+    >>> tdfunc.random.multivariate_normal(tdfunc.random.key(0), torch.zeros(2), torch.tensor([[1.0, 0.9], [0.9, 1.0]]))
+    tensor([1.6226, 2.3432])
+
+    Args:
+        key: One key.
+        mean: A tensor of shape `[..., n]`. Gradients reach it.
+        cov: Symmetric matrices of shape `[..., n, n]`. Gradients reach them.
+        shape: The shape of the result before its last dim, to which the leading dims of `mean` and `cov` broadcast. By
+            default it is theirs.
+        dtype: A floating-point dtype, by default the wider of those of `mean` and `cov`.
+        method: How to factor `cov`. `"cholesky"` needs it to be positive definite; the others allow a singular one.
+
+    Returns:
+        A tensor on the key's device.
+    """
+    key = as_single_key(key, "multivariate_normal")
+    if method not in ("cholesky", "eigh", "svd"):
+        raise ValueError(f'method is "cholesky", "eigh" or "svd", not {method!r}.')
+    dtype = as_float_dtype(dtype or torch.promote_types(_float_dtype_of(mean), _float_dtype_of(cov)))
+    wide = torch.promote_types(dtype, torch.float32)
+    mean, cov = as_real(mean, "mean", wide, key), as_real(cov, "cov", wide, key)
+    if not mean.ndim or not mean.shape[-1] or cov.shape[-2:] != mean.shape[-1:] * 2:
+        raise ValueError(
+            f"multivariate_normal needs a mean of shape [..., n] and a cov of [..., n, n], not {list(mean.shape)} and "
+            f"{list(cov.shape)}."
+        )
+    shape = result_shape(key, shape, "multivariate_normal", mean=mean[..., 0], cov=cov[..., 0, 0])
+    noise = standard_normal(key, (*shape, mean.shape[-1]), wide)
+    return (mean + (noise.unsqueeze(-2) @ _covariance_factor(cov, method).mT).squeeze(-2)).to(dtype)
 
 
 def _normal_cdf(x: Tensor) -> Tensor:
@@ -255,9 +387,8 @@ def _take(rows: Any, index: Tensor, axis: int) -> Any:
 
 def _random_order(key: Tensor, shape: Shape, axis: int) -> Tensor:
     """Indices that shuffle each line along `axis`. Sorting again makes ties among 32-bit numbers harmless."""
-    size = shape[axis]
     order = torch.zeros((*key.shape[:-1], *shape), dtype=torch.int64, device=key.device)
-    for step in range(math.ceil(3 * math.log(max(size, 1)) / math.log(WORD))):
+    for step in range(math.ceil(3 * math.log(max(math.prod(shape), 1)) / math.log(WORD))):
         key, subkey = split(key).unbind(-2)
         ranks = unsigned(random_bits(subkey, shape)).sort(dim=axis, stable=True).indices
         order = order.gather(axis, ranks) if step else ranks
@@ -317,7 +448,7 @@ def categorical(key: Tensor, logits: Tensor, axis: int = -1, shape: ShapeLike | 
     sizes.insert(len(sizes) + axis + 1, logits.size(axis))
     # The noise that 16 bits can hold is so coarse that unlikely categories would never be drawn.
     dtype = torch.promote_types(logits.dtype, torch.float32)
-    return (gumbel(key.to(logits.device), tuple(sizes), dtype) + logits.to(dtype)).argmax(axis)
+    return (standard_gumbel(key.to(logits.device), tuple(sizes), dtype) + logits.to(dtype)).argmax(axis)
 
 
 def weighted_indices(key: Tensor, weights: Tensor, count: int, replace: bool) -> Tensor:
@@ -326,7 +457,7 @@ def weighted_indices(key: Tensor, weights: Tensor, count: int, replace: bool) ->
     require(usable, "probabilities must be finite and not negative, and not all zero.")
     if not replace:
         require((weights > 0).sum(-1) >= count, f"fewer than {count} items can be drawn. Draw with replacement.")
-        return (gumbel(key, tuple(weights.shape), weights.dtype) + weights.log()).topk(count).indices
+        return (standard_gumbel(key, tuple(weights.shape), weights.dtype) + weights.log()).topk(count).indices
     totals = weights.cumsum(-1)
     marks = totals[..., -1:] * (1 - unit_interval(key, (*weights.shape[:-1], count), weights.dtype))
     if count == 1:  # a policy's usual case, which a compiler can fuse
@@ -392,9 +523,24 @@ def _digest(path: Path, visit: int) -> tuple[int, int]:
     return int.from_bytes(digest[:4]), int.from_bytes(digest[4:8])
 
 
+def _with_a_row_for_each_key(batch: Shape, value: PyTree) -> PyTree:
+    """`value` with `batch` leading its batch size. If it has no batch dims, it is expanded."""
+    if not any([isinstance(leaf, Tree) and leaf.ndim for leaf in leaves_of(value)]):
+        return map_structure(lambda x: x.expand(*batch, *x.shape) if isinstance(x, (Tensor, Tree)) else x, value)
+    for leaf in leaves_of(value):
+        if leaf.shape[: len(batch)] != batch:
+            raise ValueError(
+                f"a batch of {list(batch)} keys needs a batch size that starts with it, or none, not "
+                f"{list(leaf.shape)}. For a whole draw for each key, map over the keys with tdfunc.vmap."
+            )
+    return value
+
+
 def _draw_like(sampler: Callable[[Tensor, Shape, torch.dtype], Tensor], key: Tensor, tree: Any) -> Any:
     key = as_key(key)
-    batch = key.shape[:-1]
+    batch = tuple(key.shape[:-1])
+    if batch:
+        tree = _with_a_row_for_each_key(batch, tree)
     visits: dict[Path, int] = {}  # ragged rows come in several groups under one path
 
     def draw(path: Path, leaf: Tensor) -> Tensor:
@@ -402,10 +548,6 @@ def _draw_like(sampler: Callable[[Tensor, Shape, torch.dtype], Tensor], key: Ten
             raise TypeError(f"a {leaf.dtype} leaf cannot hold noise. Convert it, or exclude this key.")
         if leaf.is_nested:
             raise TypeError("a nested tensor has no one shape to draw. Draw for its values(), or exclude this key.")
-        if leaf.shape[: len(batch)] != batch:
-            raise ValueError(
-                f"a batch of {list(batch)} keys needs leaves whose shapes start with it, not {list(leaf.shape)}."
-            )
         visits[path] = visits.get(path, 0) + 1
         own_key = key.to(leaf.device) ^ torch.tensor(_digest(path, visits[path]), device=leaf.device)
         return sampler(own_key, tuple(leaf.shape[len(batch) :]), leaf.dtype)
@@ -427,7 +569,7 @@ def normal_like(key: Tensor, tree: T) -> T:
     torch.Size([2, 3])
 
     Args:
-        key: A key, or a batch of keys with one for each row of the tree.
+        key: A key. A batch of keys gives a whole draw for each if the tree has no batch dims, and else one row each.
         tree: A tree, other pytree or tensor, whose tensors are all floating-point. Constants and columns pass through.
 
     Returns:
@@ -446,7 +588,7 @@ def uniform_like(key: Tensor, tree: T) -> T:
     True
 
     Args:
-        key: A key, or a batch of keys with one for each row of the tree.
+        key: A key. A batch of keys gives a whole draw for each if the tree has no batch dims, and else one row each.
         tree: A tree, other pytree or tensor, whose tensors are all floating-point. Constants and columns pass through.
 
     Returns:

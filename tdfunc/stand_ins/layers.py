@@ -1,73 +1,80 @@
-"""What torch's own layers need in order to run well under `vmap` and `grad`. Only copies of modules are touched."""
+"""Stand-ins for torch's layers, whose rules under `vmap` are wrong, missing or slow, and for its checkpoints.
 
-import functools
-import weakref
+Those that replace a `forward` run only on the copy of a module that `nn.call` makes, so they may rebind its buffers.
+"""
+
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor, nn
-from torch.nn.functional import batch_norm, embedding, linear, normalize
-from torch.nn.utils.parametrize import ParametrizationList
-from torch.nn.utils.weight_norm import WeightNorm
+from torch.nn import functional
 
 from tdfunc import _torch
-from tdfunc.stand_ins.autocast import AUTOCAST, is_autocasting
-from tdfunc.stand_ins.recurrent import KERNELS
-from tdfunc.stand_ins.second_order import SECOND_ORDER, WEIGHT_NORM
-from tdfunc.stand_ins.table import Rerouted, StandIns
-from tdfunc.stand_ins.torch_checkpoint import allow_requires_grad, run_without_checkpoints
-from tdfunc.stand_ins.value_readers import MAPPED_READS
-from tdfunc.tree.pytrees import tensors_of
-
-_ATTENTION = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
-_FUSED = (nn.RNNBase, nn.RNNCellBase, nn.Embedding, *_ATTENTION, _torch.SpectralNorm)
-_NO_SECOND_DERIVATIVE = (nn.Hardsigmoid, nn.Mish, nn.SiLU)
-_PLAIN = {kind.__module__ for kind in (nn.Linear, nn.ReLU, nn.Sequential, nn.Dropout, nn.Conv1d, nn.Flatten)}
+from tdfunc.stand_ins.autocast import is_autocasting
+from tdfunc.stand_ins.second_order import is_recorded
+from tdfunc.tracing.checks import require
+from tdfunc.tracing.context import captured
+from tdfunc.tracing.stand_in_table import Function, look_inside, mapped, stand_in, traced, transformed
 
 
-def _normalize_into(*args: Any, out: Tensor | None = None, **kwargs: Any) -> Tensor:
-    result = normalize(*args, **kwargs)
+@stand_in(torch.embedding, when=mapped)
+def _embedding(
+    original: Function,
+    weight: Tensor,
+    indices: Tensor,
+    padding_idx: int = -1,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Tensor:
+    """vmap's rule joins the members' tables and indices, so that it has one padding row, range and count for all."""
+    if _torch.is_vmapped(weight):
+        if sparse and torch.is_grad_enabled() and is_recorded(weight):
+            raise RuntimeError("vmap has no sparse gradients. Give the embedding sparse=False.")
+        if _torch.is_vmapped(indices):
+            message = f"an index is out of range for an embedding with {weight.shape[0]} rows."
+            require((indices >= 0) & (indices < weight.shape[0]), IndexError, message)
+    # A compiler can tell that the members are independent of each other only if their tables stay apart.
+    is_indexed = traced() and _torch.is_vmapped(weight) and _torch.is_vmapped(indices) and not sparse
+    output = weight[indices] if is_indexed and indices.ndim else original(weight, indices, -1, False, sparse)
+    if scale_grad_by_freq:
+        flat = indices.flatten().long()
+        counts = flat.new_zeros(weight.shape[0]).scatter_add(0, flat, torch.ones_like(flat))[flat]
+        output = output.detach() + (output - output.detach()) / counts.view(*indices.shape, 1)
+    return output if padding_idx < 0 else torch.where((indices == padding_idx).unsqueeze(-1), output.detach(), output)
+
+
+look_inside(functional.embedding, when=mapped)
+
+
+@stand_in(functional.normalize, when=transformed)
+def _normalize(original: Function, /, *args: Any, out: Tensor | None = None, **kwargs: Any) -> Tensor:
+    result = original(*args, **kwargs)
     return result if out is None else out.copy_(result)
 
 
-def _embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None, *args: Any, **kwargs: Any) -> Tensor:
-    """vmap's rule joins the members' tables into one, where only the first has a padding row."""
-    if kwargs.get("sparse") and _torch.is_vmapped(weight) and torch.is_grad_enabled() and _is_recorded(weight):
-        raise RuntimeError("vmap has no sparse gradients. Give the embedding sparse=False.")
-    output = embedding(input, weight, padding_idx, *args, **kwargs)
-    if padding_idx is None:
-        return output
-    return torch.where((input == padding_idx % weight.shape[0]).unsqueeze(-1), output.detach(), output)
-
-
-_UNFUSED = KERNELS | {normalize: _normalize_into, embedding: _embedding}
-
-
-def _rerouted(stand_ins: StandIns, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with Rerouted(stand_ins):
-        return forward(*args, **kwargs)
-
-
-def _with_mapped_buffers(layer: Any, input: Tensor) -> Any:
+@stand_in(_torch.SpectralNorm.forward, _torch.InstanceNorm.forward, when=transformed)
+def _with_mapped_buffers(original: Function, layer: Any, input: Tensor) -> Any:
     """Maps a layer's floating-point buffers as its input is, so that it may write into them."""
     buffers = layer.__dict__[_torch.BUFFERS]
     for key, buffer in list(buffers.items()):
-        if buffer is not None and (buffer.is_floating_point() or buffer.is_complex()):
+        if layer.training and buffer is not None and (buffer.is_floating_point() or buffer.is_complex()):
             buffers[key] = buffer + input.detach().new_zeros((), dtype=buffer.dtype)
-    return type(layer).forward(layer, input)
+    return original(layer, input)
 
 
-def _batch_norm(layer: Any, input: Tensor) -> Tensor:
+@stand_in(_torch.BatchNorm.forward, when=transformed)
+def _batch_norm(original: Function, layer: Any, input: Tensor) -> Tensor:
     """Rebinds the running statistics, since a transform may refuse to write into them."""
     own = layer.weight if layer.running_mean is None else layer.running_mean
     if own is not None and own.dtype == torch.float32 and input.dtype in (torch.float16, torch.bfloat16):
-        return _batch_norm(layer, input.float()).to(input.dtype)  # as autocast needs; vmap's rule takes one dtype
+        return _batch_norm(original, layer, input.float()).to(input.dtype)  # vmap's rule takes one dtype
     if not layer.training or not layer.track_running_stats or layer.running_mean is None:
-        return _torch.BatchNorm.forward(layer, input)
+        return original(layer, input)
     _torch.check_batch_norm_input(layer, input)
     mean, var = [input.detach().new_zeros(x.shape, dtype=x.dtype) for x in (layer.running_mean, layer.running_var)]
-    output = batch_norm(input, mean, var, layer.weight, layer.bias, True, 1.0, layer.eps)
+    output = functional.batch_norm(input, mean, var, layer.weight, layer.bias, True, 1.0, layer.eps)
     count = layer.num_batches_tracked + 1
     rate = 1 / count.to(mean.dtype) if layer.momentum is None else layer.momentum
     layer.__dict__[_torch.BUFFERS].update(
@@ -78,25 +85,29 @@ def _batch_norm(layer: Any, input: Tensor) -> Tensor:
     return output
 
 
-def _has_one_output(rows: Tensor, weight: Tensor) -> bool:
-    """Whether this is a head with one output, for which the CPU's batched product is up to three times slower."""
-    if (shape := weight.shape)[-2:-1] != (1,) or shape[-1] != rows.shape[-1] or not weight.is_cpu:
-        return False
-    return rows.dtype is (dtype := weight.dtype) and dtype.itemsize >= 4 and not torch.is_autocast_enabled("cpu")
-
-
-def _linear(layer: Any, input: Tensor) -> Tensor:
+@stand_in(nn.Linear.forward, when=transformed)
+def _linear(original: Function, layer: Any, input: Tensor) -> Tensor:
     """Allocates one result for all members, where vmap's own rule has a product, a scaled bias and their sum."""
-    weight, bias, level = layer.weight, layer.bias, _torch.transform_level()
-    if bias is None or level is None or input.ndim < 2 or bias.dtype != weight.dtype:
-        return linear(input, weight, bias)
-    if level == 2 and not _torch.is_batched(weight) and _torch.is_vmapped(weight):
+    if not (torch.compiler.is_compiling() or is_autocasting()) and type(input) is Tensor:
+        parameters = layer.__dict__[_torch.PARAMETERS]
+        weight, bias = parameters.get("weight"), parameters.get("bias")
+        if type(weight) is Tensor and type(bias) is Tensor and _torch.is_vmapped(weight) and _torch.is_vmapped(bias):
+            input, weight, bias = captured(input), captured(weight), captured(bias)
+            with _torch.without_function_modes():  # they would slow each read of a shape
+                if input.ndim > 1 and bias.dtype == weight.dtype:
+                    return _mapped_linear(input, weight, bias)
+    return original(layer, input)
+
+
+def _mapped_linear(input: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    level = _torch.transform_level() or 0
+    if level == 2 and not _torch.is_batched(weight) and not _torch.is_batched(bias):
         # This is `grad` inside a single vmap, so the product is mapped wherever the bias is.
         one_output = _has_one_output(input, weight)
-        return ((input * weight).sum(-1, keepdim=True) if one_output else linear(input, weight)).add_(bias)
+        return ((input * weight).sum(-1, keepdim=True) if one_output else functional.linear(input, weight)).add_(bias)
     (w, w_dim), (b, b_dim), (x, x_dim) = [_torch.unwrap_batched(x, level) for x in (weight, bias, input)]
     if w_dim != 0 or b_dim != 0 or x_dim not in (0, None):
-        return linear(input, weight, bias)
+        return functional.linear(input, weight, bias)
     x = x.expand(len(w), *x.shape) if x_dim is None else x
     rows = x if x.ndim == 3 else x.flatten(1, -2)
     if _has_one_output(rows, w):
@@ -106,129 +117,31 @@ def _linear(layer: Any, input: Tensor) -> Tensor:
     return _torch.add_batch_dim(output if x.ndim == 3 else output.unflatten(1, x.shape[1:-1]), 0, level)
 
 
-def _call_with_layer(forward: Callable[..., Any], layer: Callable[[], Any], /, *args: Any, **kwargs: Any) -> Any:
-    return forward(layer(), *args, **kwargs)
-
-
-def _replace_forward(layer: nn.Module, forward: Callable[..., Any]) -> None:
-    if torch.compiler.is_compiling():
-        layer.__dict__["forward"] = functools.partial(forward, layer)
-    else:  # a cycle would keep the weights alive until the next garbage collection
-        layer.__dict__["forward"] = functools.partial(_call_with_layer, forward, weakref.ref(layer))
-
-
-def _reroute(layer: nn.Module, stand_ins: StandIns) -> None:
-    """Give a layer stand-ins. Under any function mode, attention avoids its fused kernels, which lack gradients."""
-    if "forward" not in layer.__dict__:
-        _replace_forward(layer, type(layer).forward)
-    layer.__dict__["forward"] = functools.partial(_rerouted, stand_ins, layer.__dict__["forward"])
-
-
-def _do_nothing() -> None:
-    pass
-
-
-def keep_unflattened(layer: nn.Module, keep: bool = True) -> None:
-    """Stop a recurrent layer from moving its weights into one buffer for cuDNN, since they are not its own."""
-    if isinstance(layer, nn.RNNBase):
-        layer.__dict__["flatten_parameters"] = _do_nothing
-        if not keep:
-            del layer.flatten_parameters
-
-
-def is_plain(layer: nn.Module) -> bool:
-    """Whether this is one of torch's simplest layers, which run no code of the user's and need no stand-in."""
-    return type(layer).__module__ in _PLAIN and not isinstance(layer, nn.MultiheadAttention)
-
-
-def _is_recorded(x: Tensor) -> bool:
-    """Whether ordinary autograd follows `x`, outside all transforms."""
-    return torch.compiler.is_compiling() or torch.func.debug_unwrap(x).requires_grad
-
-
-def _is_second_order(layers: list[nn.Module], inputs: Any) -> bool:
-    """Whether the gradient that a transform takes of this call may be differentiated again."""
-    if torch.compiler.is_compiling():
-        return _torch.derivative_levels() > 0
-    (args, kwargs), tensors = inputs, []
-    for layer in layers:
-        tensors += [*layer.__dict__[_torch.PARAMETERS].values(), *layer.__dict__[_torch.BUFFERS].values()]
-    for value in (*args, *kwargs.values()):
-        tensors += [value] if type(value) is Tensor else tensors_of(value)
-    tensors = [x for x in tensors if x is not None]
-    if any([torch.func.debug_unwrap(x).requires_grad for x in tensors]):  # autograd counts as one derivative
-        return _torch.derivative_levels() > 0
-    # Counting the transforms is slow, and needless for a single one, or for two of which one is a vmap.
-    depth = _torch.transform_level()
-    if depth == 1 or (depth == 2 and any(map(_torch.is_vmapped, tensors))):
+def _has_one_output(rows: Tensor, weight: Tensor) -> bool:
+    """Whether this is a head with one output, for which the CPU's batched product is up to three times slower."""
+    if (shape := weight.shape)[-2:-1] != (1,) or shape[-1] != rows.shape[-1] or not weight.is_cpu:
         return False
-    return _torch.derivative_levels() > 1
+    return rows.dtype is (dtype := weight.dtype) and dtype.itemsize >= 4
 
 
-@_torch.untraced
-def _forward_mentions(kind: Any, word: str) -> bool:
-    """Whether a class's `forward` uses a name. The wrapper that the decorator `autocast` makes counts as using it."""
-    code = getattr(kind.forward, "__code__", None)
-    return code is not None and (word in code.co_names or f"{word}_instance" in code.co_freevars)
+@stand_in(nn.TransformerEncoderLayer.forward, nn.TransformerEncoder.forward, when=transformed)
+def _unfused(original: Function, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """torch's fused kernels for inference lack gradients. It avoids them under a mode, except while it compiles."""
+    for switch in ("activation_relu_or_gelu", "use_nested_tensor"):
+        if switch in layer.__dict__:
+            layer.__dict__[switch] = False
+    return original(layer, *args, **kwargs)
 
 
-def _adapt_layer(layer: nn.Module) -> None:
-    kind, state = type(layer), layer.__dict__
-    if kind is _torch.SpectralNorm and layer.training:
-        _replace_forward(layer, _with_mapped_buffers)
-    if isinstance(layer, _FUSED) or _forward_mentions(kind, "embedding"):
-        _reroute(layer, _UNFUSED)
-        for switch in ("activation_relu_or_gelu", "use_nested_tensor"):  # these select fused kernels when compiling
-            if switch in state:
-                state[switch] = False
-    elif kind.forward is _torch.BatchNorm.forward:
-        _replace_forward(layer, _batch_norm)
-    elif kind.forward is _torch.InstanceNorm.forward and layer.training and layer.running_mean is not None:
-        _replace_forward(layer, _with_mapped_buffers)
+# torch would run a checkpointed part again during the backward pass, when the transform that its tensors belong to has
+# ended. Without the second run, results are the same, and only the saving of memory is lost.
 
 
-def _may_be_weight_norm(layer: nn.Module) -> bool:
-    hooks = layer.__dict__[_torch.FORWARD_PRE_HOOKS].values()
-    return type(layer) is ParametrizationList or any([isinstance(hook, WeightNorm) for hook in hooks])
+@stand_in(torch.utils.checkpoint.CheckpointFunction, when=transformed)
+def _reentrant_checkpoint(_: Function, function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
+    return function(*args)
 
 
-def adapt(layers: list[nn.Module], inputs: Any, entry: Callable[..., Any]) -> Callable[..., Any]:
-    """Prepare the copies of a module's layers for one call, and return what to call in place of `entry`.
-
-    `inputs` has the call's arguments and keywords. `entry` is the copy of the root, or a method of it.
-    """
-    plain, has_weight_norm = entry is layers[0], False
-    for layer in layers:
-        if isinstance(layer, (nn.RNNBase, ParametrizationList)) or layer.__dict__[_torch.FORWARD_PRE_HOOKS]:
-            keep_unflattened(layer)
-            has_weight_norm = has_weight_norm or _may_be_weight_norm(layer)
-    compiling = torch.compiler.is_compiling()
-    if has_weight_norm and torch.is_grad_enabled() and not compiling:  # plain autograd may differentiate twice too
-        entry = functools.partial(_rerouted, WEIGHT_NORM, entry)
-    if not _torch.is_transformed():
-        return entry
-    autocasts = is_autocasting()
-    for layer in layers:
-        kind, state = type(layer), layer.__dict__
-        if "forward" in state or state[_torch.FORWARD_PRE_HOOKS] or state[_torch.FORWARD_HOOKS]:
-            plain = False
-            if not compiling:
-                allow_requires_grad(state[_torch.FORWARD_HOOKS])
-        if "forward" in state:
-            continue
-        if kind is nn.Linear:
-            weight = state[_torch.PARAMETERS].get("weight")
-            if weight is not None and not compiling and _torch.is_vmapped(weight):
-                _replace_forward(layer, _linear)
-        elif not is_plain(layer) or kind in _NO_SECOND_DERIVATIVE:
-            plain, autocasts = False, autocasts or _forward_mentions(kind, "autocast")
-            _adapt_layer(layer)
-    if not plain and _is_second_order(layers, inputs):
-        entry = functools.partial(_rerouted, SECOND_ORDER, entry)
-    if autocasts:
-        entry = functools.partial(_rerouted, AUTOCAST, entry)
-    if compiling:
-        return entry
-    if plain:  # these layers index nothing
-        return functools.partial(_torch.call_without, MAPPED_READS, entry)
-    return functools.partial(run_without_checkpoints, entry)
+if (_input_saver := getattr(torch.utils.checkpoint, _torch.CHECKPOINT_INPUT_SAVER, None)) is not None:
+    # A result with no history makes the other kind of checkpoint run its function without hooks.
+    stand_in(_input_saver, when=transformed)(lambda *_: torch.empty(0))

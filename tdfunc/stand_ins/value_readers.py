@@ -1,114 +1,127 @@
-"""Stand-ins for torch's functions that read a tensor into Python without need, which `vmap` and `jit` forbid.
-
-They are `x[i]` where `i` has no dims, `x[mask] = number`, and the checks in `one_hot` and `gaussian_nll_loss`. torch
-avoids some of those reads for a tensor that it knows to be mapped or traced, but not once `grad` has wrapped it.
-"""
+"""Stand-ins for torch's functions that read a tensor into Python, which `vmap` and `jit` forbid."""
 
 from collections.abc import Sequence
+from traceback import walk_stack
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.distributions import constraints
 from torch.nn import functional
 
 from tdfunc import _torch
-from tdfunc.leaves.entry import with_ndim
-from tdfunc.stand_ins.table import Rerouted, body_of
-
-aten = torch.ops.aten
-
-
-def _is_position(item: object) -> bool:
-    return isinstance(item, Tensor) and not item.ndim and item.dtype not in (torch.bool, torch.uint8)
-
-
-def _dims_taken(items: Sequence[object]) -> int:
-    """How many dims these items of an index consume."""
-    items = [item for item in items if item is not None and item is not Ellipsis and not isinstance(item, bool)]
-    return sum([item.ndim if isinstance(item, Tensor) and item.dtype == torch.bool else 1 for item in items])
+from tdfunc.graph.steps import tensors_among
+from tdfunc.stand_ins.second_order import differentiated
+from tdfunc.tracing import refusals
+from tdfunc.tracing.checks import require
+from tdfunc.tracing.context import current
+from tdfunc.tracing.stand_in_table import Function, look_inside, mapped, stand_in, traced, unreadable
+from tdfunc.tracing.wrappers import at_level
 
 
-def split_index(x: Tensor, index: object) -> tuple[list[Tensor | None], tuple[object, ...]] | None:
-    """The first such tensor in `index`, as an index of its own for `aten.index`; and the rest of `index`."""
-    items = index if isinstance(index, tuple) else (index,)
-    at = next((i for i, item in enumerate(items) if _is_position(item)), None)
-    if at is None:
-        return None
-    after_dots = any(item is Ellipsis for item in items[:at])
-    dim = x.ndim - _dims_taken(items[at:]) if after_dots else _dims_taken(items[:at])
-    return [*[None] * dim, items[at].to(torch.int64, copy=True)], items[:at] + items[at + 1 :]
-
-
-def _is_mask(x: Tensor, index: object) -> bool:
-    if not isinstance(index, Tensor) or index.dtype != torch.bool:
-        return False
-    return index.shape == x.shape[: index.ndim] and index.device == x.device
-
-
-def set_item(x: Tensor, index: Any, value: Any) -> None:
-    """`x[index] = value`."""
-    if (parts := split_index(x, index)) is not None:
-        rows = aten.index(x, parts[0])
-        set_item(rows, parts[1], value)
-        aten.index_put_(x, parts[0], rows)
-    elif _is_mask(x, index) and isinstance(value, (int, float, complex)):
-        x.masked_fill_(with_ndim(index, x.ndim), value)
-    elif _is_mask(x, index) and isinstance(value, Tensor) and not value.ndim:
-        x.copy_(torch.where(with_ndim(index, x.ndim), value.to(x.dtype), x))
-    else:
-        x[index] = value
-
-
-def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
-    """`functional.one_hot`. As under torch's vmap, a class that is out of range gives zeros."""
+@stand_in(functional.one_hot, when=unreadable)
+def _one_hot(original: Function, /, tensor: Tensor, num_classes: int = -1) -> Tensor:
     if num_classes < 1 or tensor.dtype != torch.int64:  # torch counts the classes, or raises
-        return functional.one_hot(tensor, num_classes)
+        return original(tensor, num_classes)
+    message = f"one_hot needs class values from 0 to {num_classes - 1}."
+    require((tensor >= 0) & (tensor < num_classes), RuntimeError, message)
     return (tensor.unsqueeze(-1) == torch.arange(num_classes, device=tensor.device)).long()
 
 
-_gaussian_nll_loss_body = body_of(functional.gaussian_nll_loss)
-_INSIDE_GAUSSIAN_NLL_LOSS = Rerouted(
-    {
-        torch.any: lambda is_negative: ~_torch.is_all_true(~is_negative),
-        Tensor.clamp_: lambda variance, min: variance.clamp_min_(min),  # vmap has a rule only for the second name
-    }
-)
+#: The code in torch that reads a tensor only to check its input: the value that passes, and what to say otherwise.
+_CHECKS = {
+    functional.gaussian_nll_loss.__code__: (False, "gaussian_nll_loss needs variances that are not negative."),
+    **{
+        type(constraint).check.__code__: (True, "a distribution needs a matrix that is square and symmetric.")
+        for constraint in (constraints.symmetric, constraints.positive_definite, constraints.positive_semidefinite)
+    },
+}
 
 
-def gaussian_nll_loss(*args: Any, **kwargs: Any) -> Any:
-    """`functional.gaussian_nll_loss`, which checks its variances in the way of `torch.distributions`."""
-    with _INSIDE_GAUSSIAN_NLL_LOSS:
-        return _gaussian_nll_loss_body(*args, **kwargs)
+@stand_in(Tensor.__bool__, when=unreadable)
+def _checked_bool(original: Function, x: Tensor) -> bool:
+    if traced() or _torch.is_vmapped(x):
+        for frame, _ in walk_stack(None):
+            if frame.f_code in _CHECKS:
+                passing, message = _CHECKS[frame.f_code]
+                require(x == passing, ValueError, message)
+                return passing
+    return original(x)
 
 
-def _has_mapped_position(index: object) -> bool:
-    items: Any = index if isinstance(index, tuple) else (index,)
-    return any([_is_position(item) and _torch.is_vmapped(item) for item in items])
+look_inside(functional.gaussian_nll_loss, when=unreadable)
 
 
-def _mapped_get_item(x: Tensor, index: Any) -> Tensor:
-    while _has_mapped_position(index) and (parts := split_index(x, index)) is not None:
-        x, index = aten.index(x, parts[0]), parts[1]
-    return x[index]
+@stand_in(Tensor.clamp_, when=mapped)
+def _clamp(original: Function, x: Tensor, min: Any = None, max: Any = None) -> Tensor:
+    """vmap has rules only for the other names, and would loop."""
+    if min is None and max is None:
+        return original(x)
+    x = x if min is None else x.clamp_min_(min)
+    return x if max is None else x.clamp_max_(max)
 
 
-def _mapped_set_item(x: Tensor, index: Any, value: Any) -> None:
-    if _has_mapped_position(index) or (_is_mask(x, index) and _torch.is_vmapped(index)):
-        set_item(x, index, value)
-    else:
-        x[index] = value
+def _unreadable_or_differentiated() -> bool:
+    return unreadable() or (not torch.compiler.is_compiling() and differentiated())
 
 
-def _mapped_one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
-    return (one_hot if _torch.is_vmapped(tensor) else functional.one_hot)(tensor, num_classes)
+@stand_in(torch.tensor, torch.as_tensor, torch.asarray, when=_unreadable_or_differentiated)
+def _from_lists(original: Function, /, *args: Any, **kwargs: Any) -> Tensor:
+    """torch would read each element, which also hides it from `grad`."""
+    if not _holds_tensors(args):
+        return original(*args, **kwargs)
+    options = dict(zip(("dtype", "device"), args[1:], strict=False)) | kwargs
+    stacked = _stacked(args[0], options.get("dtype")).to(options.get("device"), options.get("dtype"))
+    return stacked if differentiated() else stacked.detach()
 
 
-#: The function mode for a `grad` inside a `vmap`.
-MAPPED_READS = Rerouted(
-    {
-        Tensor.__getitem__: _mapped_get_item,
-        Tensor.__setitem__: _mapped_set_item,
-        functional.one_hot: _mapped_one_hot,
-        functional.gaussian_nll_loss: gaussian_nll_loss,
-    }
-)
+@stand_in(Tensor.new_tensor, when=_unreadable_or_differentiated)
+def _new_from_lists(original: Function, x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+    if not _holds_tensors(args):
+        return original(x, *args, **kwargs)
+    return _from_lists(torch.tensor, *args, **{"dtype": x.dtype, "device": x.device} | kwargs)
+
+
+def _holds_tensors(args: Sequence[object]) -> bool:
+    return bool(args) and isinstance(args[0], (list, tuple)) and any(True for _ in tensors_among(args[0]))
+
+
+def _stacked(values: Any, dtype: torch.dtype | None) -> Tensor:
+    """`torch.tensor` of nested lists that hold tensors with one element."""
+    if not isinstance(values, (list, tuple)):
+        return values.reshape(()) if isinstance(values, Tensor) else torch.tensor(values, dtype=dtype)
+    dtype = dtype or (torch.float64 if any(x.dtype == torch.float64 for x in tensors_among(values)) else None)
+    items = [_stacked(value, dtype) for value in values]
+    device = next((x.device for x in items if not x.is_cpu), None)
+    return torch.stack([x.to(device) for x in items])
+
+
+@stand_in(Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, when=traced)
+def _read_constant(original: Function, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    """A trace can read the values that follow from constants alone."""
+    values = None if _torch.is_vmapped(x) or current.tracer is None else current.tracer.known_values(x)
+    if values is None:
+        raise RuntimeError(*refusals.value_was_read().args)
+    with _torch.plain_kernels(), _torch.without_transforms():
+        result = original(values, *args, **kwargs)
+    if isinstance(result, np.ndarray):
+        result.flags.writeable = False  # it is a copy, so a write would not reach the tensor
+    return result
+
+
+@stand_in(Tensor.__format__, when=traced)
+def _format(original: Function, x: Tensor, spec: str) -> str:
+    return _read_constant(original, x, spec) if spec else original(x, spec)
+
+
+@stand_in(Tensor.__deepcopy__, when=traced)
+def _deep_copy(_: Function, x: Tensor, memo: object) -> Tensor:
+    return x.detach().clone().requires_grad_() if x.requires_grad else x.clone()
+
+
+@stand_in(torch.as_strided, Tensor.as_strided, Tensor.as_strided_, when=traced)
+def _as_strided(original: Function, /, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    if current.tracer is not None and current.tracer.root.is_input(at_level(input, 0)):
+        raise refusals.CannotTrace("as_strided depends on how an input lies in memory. Call it on a clone")
+    return original(input, *args, **kwargs)

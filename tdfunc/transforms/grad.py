@@ -14,8 +14,8 @@ from tdfunc.core.traverse import divide
 from tdfunc.errors import MismatchError
 from tdfunc.leaves.entry import Viewing
 from tdfunc.leaves.ragged import Ragged
-from tdfunc.stand_ins.value_readers import MAPPED_READS
-from tdfunc.tracing.context import captured, current, is_recording
+from tdfunc.stand_ins import standing_in
+from tdfunc.tracing.context import captured, current
 from tdfunc.tree.pytrees import (
     PyTree,
     map_structure,
@@ -40,12 +40,6 @@ def _without_foreign_hooks() -> contextlib.AbstractContextManager[None]:
     if not torch.compiler.is_compiling() and current.is_checkpointing:
         return contextlib.nullcontext()
     return torch.autograd.graph.disable_saved_tensors_hooks(_NO_HOOKS)
-
-
-def _with_mapped_reads() -> contextlib.AbstractContextManager[object]:
-    """Lets `x[i]` take a mapped `i`, and the like. `jit` sees to that by itself."""
-    is_needed = not is_recording() and any([name == "Vmap" for _, name, _ in _torch.running_transforms()])
-    return MAPPED_READS if is_needed else contextlib.nullcontext()
 
 
 def has_gradient(leaf: Any) -> bool:
@@ -148,13 +142,15 @@ def value_and_grad(
                     )
                 args = tuple([tracked[i] if i in tracked else protected(arg) for i, arg in enumerate(args)])
                 kwargs = protected(kwargs) if kwargs else kwargs
-                with _with_mapped_reads():
+                with standing_in():
                     out = fn(*args, **kwargs)
             loss = _loss(out, has_aux)
             value = map_tensors(Viewing(lambda x: _torch.unwrap_for_grad(x, level)), out)
-        # torch.func.grad always records the backward pass, in case the gradient is differentiated again.
-        again = torch.compiler.is_compiling() or may_be_differentiated(value[0] if has_aux else value)
-        gradients = iter(_torch.autograd_grad([loss], inputs, retain_graph=again, create_graph=again))
+            # torch.func.grad always records the backward pass, in case the gradient is differentiated again.
+            again = torch.compiler.is_compiling() or may_be_differentiated(value[0] if has_aux else value)
+            outputs = [loss] if torch.compiler.is_compiling() or _torch.level_of(loss) == level else []
+            found = _torch.autograd_grad(outputs, inputs, retain_graph=again, create_graph=again)
+            gradients = iter([_torch.unwrap_for_grad(x, level) for x in found])
         grads = map_structure(lambda x: _filled(differentiable(x), gradients), chosen)
         return value, grads[0] if isinstance(argnums, int) else grads
 

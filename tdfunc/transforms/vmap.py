@@ -18,8 +18,7 @@ from tdfunc.core.traverse import batch_of
 from tdfunc.errors import MismatchError
 from tdfunc.leaves.coded import Coded
 from tdfunc.leaves.entry import inserted, removed
-from tdfunc.stand_ins.autocast import AUTOCAST, is_autocasting
-from tdfunc.stand_ins.table import Rerouted
+from tdfunc.stand_ins import standing_in
 from tdfunc.tracing.context import captured, is_tracing
 from tdfunc.transforms.stacking import cat_leaves
 from tdfunc.tree.pytrees import PyTree, map_structure, named_after, protected, tensors_of
@@ -89,10 +88,17 @@ def _batch_dim_functions() -> tuple[Callable[..., Tensor], Callable[..., Tensor]
     """The functions with which a tensor enters and leaves a vmap here."""
     if torch.compiler.is_compiling():
         return _torch.add_batch_dim, _torch.remove_batch_dim
-    add, remove = _torch.add_batch_dim_eagerly, _torch.remove_batch_dim_eagerly
     if not is_tracing():
-        return add, remove
-    return lambda x, *args: add(captured(x), *args), lambda x, *args: remove(captured(x), *args)
+        return _add_batch_dim, _torch.remove_batch_dim_eagerly
+    return (
+        lambda x, *args: _add_batch_dim(captured(x), *args),
+        lambda x, *args: _torch.remove_batch_dim_eagerly(captured(x), *args),
+    )
+
+
+def _add_batch_dim(x: Tensor, dim: int, level: int) -> Tensor:
+    """As in a loop, the members get a view, so that their gradient hooks do not stay on `x`."""
+    return _torch.add_batch_dim_eagerly(x[...] if x.requires_grad else x, dim, level)
 
 
 def _run(
@@ -128,10 +134,7 @@ def _run(
     with _torch.vmap_level(size, randomness) as level:
         args, kwargs = map_structure(enter, args, in_dims), protected(kwargs) if kwargs else kwargs
         try:
-            if is_autocasting():
-                with Rerouted(AUTOCAST):
-                    out = fn(*args, **kwargs)
-            else:
+            with standing_in():
                 out = fn(*args, **kwargs)
         except RuntimeError as error:
             _add_remedy(error)

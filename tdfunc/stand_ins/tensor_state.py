@@ -1,0 +1,93 @@
+"""Stand-ins for what code can ask autograd about a tensor.
+
+The wrapper that `vmap` puts around a tensor knows nothing of autograd, which follows the tensor inside it. These give
+the answers that each member would have in a loop.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tdfunc import _torch
+from tdfunc.tracing.stand_in_table import Function, look_inside, stand_in, standing_in, transformed
+
+#: The functions that a mode is given when code reads these attributes.
+_REQUIRES_GRAD, _IS_LEAF, _GRAD_FN, _DATA = [
+    getattr(Tensor, name).__get__ for name in ("requires_grad", "is_leaf", "grad_fn", "data")
+]
+
+
+def _eagerly_transformed() -> bool:
+    return not torch.compiler.is_compiling() and transformed()
+
+
+def _all_members(x: Tensor) -> Tensor:
+    """`x` without the wrappers of the innermost `vmap`s."""
+    while _torch.is_batched(x):
+        x = torch.func.debug_unwrap(x, recurse=False)
+    return x
+
+
+def _is_followed(x: Tensor) -> bool:
+    """Whether `x` is mapped, and autograd follows the tensor inside it."""
+    return _torch.is_batched(x) and _all_members(x).requires_grad
+
+
+@stand_in(_REQUIRES_GRAD, when=_eagerly_transformed)
+def _requires_grad(original: Function, x: Tensor) -> bool:
+    return original(x) or _is_followed(x)
+
+
+@stand_in(_IS_LEAF, when=_eagerly_transformed)
+def _is_leaf(original: Function, x: Tensor) -> bool:
+    return original(x) and not _is_followed(x)
+
+
+@stand_in(_GRAD_FN, when=_eagerly_transformed)
+def _grad_fn(original: Function, x: Tensor) -> object:
+    if not _is_followed(x):
+        return original(x)
+    with torch.enable_grad(), _torch.without_transforms():
+        return (inner := _all_members(x)).grad_fn or inner.view_as(inner).grad_fn
+
+
+@stand_in(_DATA, when=_eagerly_transformed)
+def _data(original: Function, x: Tensor) -> Tensor:
+    return x.detach() if _torch.is_vmapped(x) else original(x)
+
+
+@stand_in(Tensor.requires_grad_, when=_eagerly_transformed)
+def _set_requires_grad(_: Function, x: Tensor, requires_grad: bool = True) -> Tensor:
+    """Transforms refuse the method. transformers calls it along with its checkpoints."""
+    if _is_followed(x) and not requires_grad:
+        raise RuntimeError("only a leaf can stop requiring a gradient. Use detach().")
+    if x.requires_grad != requires_grad and not _is_followed(x):
+        x.requires_grad = requires_grad
+    return x
+
+
+@stand_in(Tensor.register_hook, when=_eagerly_transformed)
+def _register_hook(original: Function, x: Tensor, hook: Callable[[Tensor], Tensor | None]) -> Any:
+    """The hook is mapped over the members' gradients."""
+    if not _is_followed(x):
+        return original(x, hook)
+    while _torch.is_batched(x):
+        hook = functools.partial(_run_for_members, hook, _torch.mapped_dim_of(x))
+        x = torch.func.debug_unwrap(x, recurse=False)
+    with _torch.without_transforms():
+        return original(x, hook)
+
+
+def _run_for_members(hook: Callable[[Tensor], Tensor | None], dim: int, gradient: Tensor) -> Tensor:
+    def run(row: Tensor) -> Tensor:
+        with standing_in():
+            return row if (changed := hook(row)) is None else changed
+
+    return torch.vmap(run, dim, dim)(gradient)
+
+
+# So that the stand-ins apply in the backward pass of a custom `autograd.Function`, and in hooks.
+look_inside(torch.autograd.grad, when=_eagerly_transformed)

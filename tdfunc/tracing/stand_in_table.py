@@ -1,0 +1,178 @@
+"""The one table of stand-ins for torch's functions, and the function mode that calls them.
+
+A row has a function, its stand-in, and a condition that says when the stand-in applies. `vmap`, `grad`, `jit`,
+`nn.call` and `random.use` all open the same mode, so a function is treated alike wherever it is called. The rows are
+in `tdfunc.stand_ins`, and in the higher layers whose tools they need.
+"""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from tdfunc import _torch
+from tdfunc.tracing.context import is_tracing
+from tdfunc.tree.base import Tree
+
+Function: TypeAlias = Callable[..., Any]
+F = TypeVar("F", bound=Function)
+
+# The conditions that several families share.
+
+
+def transformed() -> bool:
+    """Under `vmap`, `grad` or any other transform of `torch.func`."""
+    return _torch.is_transformed()
+
+
+def mapped() -> bool:
+    """Under `vmap`."""
+    return _torch.vmap_levels() > 0
+
+
+def traced() -> bool:
+    """Inside `jit`."""
+    return not torch.compiler.is_compiling() and is_tracing()
+
+
+def unreadable() -> bool:
+    """Where Python may be unable to read a tensor: inside `jit`, or under a `vmap` outside `torch.compile`."""
+    return not torch.compiler.is_compiling() and (is_tracing() or mapped())
+
+
+# The table.
+
+
+class Row(NamedTuple):
+    stand_in: Function
+    when: Callable[[], bool]
+
+
+#: The rows for each function. Where several apply, the last is called, and its `original` leads to the one before.
+TABLE: dict[Any, list[Row]] = {}
+#: The keys of `TABLE` that are subclasses of `autograd.Function`.
+_function_classes: list[Any] = []
+
+
+def stand_in(*functions: Any, when: Callable[[], bool]) -> Callable[[F], F]:
+    """A decorator that adds a row for each function. The stand-in takes the original, and then the call's arguments.
+
+    A function is one that function modes see, an `autograd.Function`, or the `forward` of a layer. A stand-in's own
+    calls go straight to torch, unless it opens `standing_in()`.
+    """
+
+    def add(replacement: F) -> F:
+        for function in functions:
+            TABLE.setdefault(function, []).append(Row(replacement, when))
+            if isinstance(function, type):
+                _function_classes.append(function)
+        return replacement
+
+    return add
+
+
+def resolved(function: Any, original: Function | None = None) -> Function:
+    """What to call here and now for a function of the table."""
+    found = original or function
+    for row in TABLE[function]:
+        if row.when():
+            found = functools.partial(row.stand_in, found)
+    return found
+
+
+def _no_override(*args: object) -> bool:
+    return False
+
+
+def _run_body(body: Function, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    with standing_in():
+        return body(*args, **kwargs)
+
+
+def look_inside(*functions: Any, when: Callable[[], bool]) -> None:
+    """Add rows that let the stand-ins apply to the calls inside some of torch's Python functions.
+
+    A mode is off inside a function that it intercepts. So this opens it again, and runs a copy that does not ask it.
+    """
+    for fn in functions:
+        checks = {name: _no_override for name in fn.__globals__ if name.startswith("has_torch_function")}
+        body = FunctionType(fn.__code__, fn.__globals__ | checks, fn.__name__, fn.__defaults__, fn.__closure__)
+        body.__kwdefaults__ = fn.__kwdefaults__
+        stand_in(fn, when=when)(functools.partial(_run_body, body))
+
+
+# Putting the table in place.
+
+#: The functions of `torch.nn.init` as they were at first. transformers swaps them for wrappers with the same names.
+INITIALIZERS = {name: fn for name, fn in vars(torch.nn.init).items() if type(fn) is FunctionType}
+
+
+class _Patches:
+    """Gives the table's `autograd.Function`s another `apply` while any thread has the mode open.
+
+    They raise under transforms before a mode is asked. In all other threads, that `apply` is torch's own.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._open_modes = threading.Lock(), 0
+
+    def add(self, change: int) -> None:
+        with self._lock:
+            self._open_modes += change
+            if self._open_modes == 0:
+                for kind in _function_classes:
+                    if "apply" in vars(kind):
+                        del kind.apply
+            elif self._open_modes == change:
+                for kind in _function_classes:
+                    kind.apply = classmethod(functools.partial(_apply, kind))
+
+
+def _apply(kind: Any, cls: Any, *args: Any) -> Any:
+    parent: Any = super(kind, cls)
+    return (resolved(kind, parent.apply) if _is_open() else parent.apply)(*args)
+
+
+_patches = _Patches()
+
+
+class StandInMode(TorchFunctionMode):
+    """Calls the stand-ins that apply."""
+
+    def __enter__(self) -> "StandInMode":
+        if not torch.compiler.is_compiling():
+            _patches.add(1)
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        if not torch.compiler.is_compiling():
+            _patches.add(-1)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        key = func
+        if type(func) is FunctionType and func.__name__ in INITIALIZERS:
+            key = INITIALIZERS[func.__name__] if func is getattr(torch.nn.init, func.__name__) else func
+        if key not in TABLE:
+            return func(*args, **kwargs) if kwargs else func(*args)
+        for kind in types:
+            if issubclass(kind, Tree):
+                with self:  # a tree calls the function again for each leaf
+                    return kind.__torch_function__(func, types, args, kwargs)
+        return resolved(key, func)(*args, **(kwargs or {}))
+
+
+def _is_open() -> bool:
+    return any([isinstance(mode, StandInMode) for mode in _torch.function_modes()])
+
+
+def standing_in() -> contextlib.AbstractContextManager[object]:
+    """A block in which this thread calls the stand-ins that apply."""
+    if torch.compiler.is_compiling() and not _torch.COMPILER_FOLLOWS_FUNCTION_MODES:
+        return contextlib.nullcontext()
+    return contextlib.nullcontext() if _is_open() else StandInMode()
