@@ -22,14 +22,18 @@ from tdfunc.errors import MismatchError, show
 from tdfunc.modules.copies import Binding
 from tdfunc.modules.recurrent import keep_unflattened
 from tdfunc.modules.tensors import ModuleTensors, Place, distinct, locate, module_tensors
+from tdfunc.stand_ins.autocast import is_autocasting
 from tdfunc.stand_ins.second_order import is_recorded, recorded_by_autograd
 from tdfunc.tracing.context import note_module
-from tdfunc.tracing.stand_in_table import TABLE, Function, resolved, standing_in
+from tdfunc.tracing.stand_in_table import TABLE, Function, call_directly, resolved, standing_in
 from tdfunc.tree.frozen import FrozenTensorDict
 from tdfunc.tree.pytrees import tensors_of
 
 _ATTENTION = (torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer, torch.nn.TransformerEncoder)
-_PLAIN = {getattr(torch.nn, name).__module__ for name in ("Linear", "ReLU", "Sequential", "Dropout", "Conv1d", "Flatten")}
+_PLAIN = {
+    getattr(torch.nn, name).__module__ for name in ("Linear", "ReLU", "Sequential", "Dropout", "Conv1d", "Flatten")
+}
+_NEED_NO_MODE = {torch.nn.Sequential, torch.nn.Linear, torch.nn.ReLU, torch.nn.Tanh, torch.nn.GELU, torch.nn.Flatten}
 
 
 def same_tensor(a: Tensor, b: Tensor) -> bool:
@@ -131,6 +135,8 @@ def _adapted(binding: Binding, inputs: Any, entry: Function) -> Function:
         keep_unflattened(layer)
         if transformed and "forward" not in state and kind.forward in TABLE:
             _replace_forward(layer, resolved(kind.forward))
+    if plain and {type(layer) for layer in binding.layers} <= _NEED_NO_MODE and not is_autocasting():
+        return functools.partial(call_directly, entry) if transformed else entry
     blocks: list[Callable[[], contextlib.AbstractContextManager[object]]] = []
     if transformed or (has_weight_norm and torch.is_grad_enabled() and not compiling):
         blocks.append(standing_in)

@@ -26,7 +26,8 @@ from tdfunc.modules.copies import HOOKS, independent_copy, is_derived
 from tdfunc.modules.tensors import distinct, module_tensors
 from tdfunc.random.keying import split
 from tdfunc.random.redirect import key_in_use, use
-from tdfunc.stand_ins.layers import is_plain, keep_unflattened
+from tdfunc.modules.call import is_plain
+from tdfunc.modules.recurrent import keep_unflattened
 from tdfunc.transforms.stacking import stack_outputs
 from tdfunc.transforms.vmap import Dims, mapped_size, rows_at, vmap
 from tdfunc.tree.base import Tree

@@ -10,13 +10,17 @@ from tdfunc.random.native import register as _register_native_code
 from tdfunc.random.redirect import use
 from tdfunc.random.rejection import beta, dirichlet, gamma, poisson
 from tdfunc.random.samplers import (
-    exponential, gumbel, laplace, multivariate_normal, rademacher,
     bernoulli,
     categorical,
     choice,
+    exponential,
+    gumbel,
+    laplace,
+    multivariate_normal,
     normal,
     normal_like,
     permutation,
+    rademacher,
     randint,
     truncated_normal,
     uniform,
@@ -24,15 +28,23 @@ from tdfunc.random.samplers import (
 )
 
 __all__ = [
-"beta","dirichlet","gamma","poisson","exponential","gumbel","laplace","multivariate_normal","rademacher",
     "bernoulli",
+    "beta",
     "categorical",
     "choice",
+    "dirichlet",
+    "exponential",
     "fold_in",
+    "gamma",
+    "gumbel",
     "key",
+    "laplace",
+    "multivariate_normal",
     "normal",
     "normal_like",
     "permutation",
+    "poisson",
+    "rademacher",
     "randint",
     "split",
     "truncated_normal",

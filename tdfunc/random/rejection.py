@@ -14,7 +14,16 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from tdfunc.leaves.entry import with_ndim
-from tdfunc.random.arguments import ShapeLike, as_float_dtype, as_key, as_real, as_single_key, require, result_shape, widest_float
+from tdfunc.random.arguments import (
+    ShapeLike,
+    as_float_dtype,
+    as_key,
+    as_real,
+    as_single_key,
+    require,
+    result_shape,
+    widest_float,
+)
 from tdfunc.random.keying import split
 from tdfunc.random.threefry import random_bits
 from tdfunc.stand_ins.second_order import differentiated, is_recorded
@@ -301,7 +310,9 @@ def binomial_counts(key: Tensor, trials: Tensor, chance: Tensor) -> Tensor:
     return torch.where(chance > 0.5, n - rarer, rarer)
 
 
-def poisson(key: Tensor, lam: float | Tensor, shape: ShapeLike | None = None, dtype: torch.dtype | None = None) -> Tensor:
+def poisson(
+    key: Tensor, lam: float | Tensor, shape: ShapeLike | None = None, dtype: torch.dtype | None = None
+) -> Tensor:
     """Counts from the Poisson distribution.
 
     >>> tdfunc.random.poisson(tdfunc.random.key(0), 4.0, (100_000,)).float().mean().round(decimals=1)

@@ -196,7 +196,9 @@ def _covariance_factor(cov: Tensor, method: str) -> Tensor:
     require((fixed - fixed.mT).abs() <= rounding, "multivariate_normal needs a cov that is finite and symmetric.")
     if method == "cholesky":
         factor, failure = torch.linalg.cholesky_ex(cov)
-        require(failure == 0, 'multivariate_normal needs a positive definite cov. For a singular one, use method="svd".')
+        require(
+            failure == 0, 'multivariate_normal needs a positive definite cov. For a singular one, use method="svd".'
+        )
         return factor
     values, vectors = torch.linalg.eigh(cov)
     require(values >= -rounding[..., 0], "multivariate_normal needs a cov with no negative eigenvalue.")

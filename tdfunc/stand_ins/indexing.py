@@ -77,7 +77,7 @@ def _as_index_tensor(item: Any) -> Tensor:
 
 
 def _put(x: Tensor, indices: Indices, value: Tensor) -> None:
-    """`index_put_`. vmap's rule lines `value` up rightly only if the indexed dims come first, so they are moved there."""
+    """`index_put_`. vmap's rule lines `value` up rightly only if the indexed dims come first, so they go there."""
     tensors = [item for item in indices if item is not None]
     dims, start = [], 0
     for item in indices:
@@ -156,7 +156,10 @@ def _get_item(original: Function, x: Tensor, index: Any) -> Tensor:
         x, index = _gather(x, parts[0]), parts[1]
         if not index:
             return x
-    return original(x, index)
+    part = original(x, index)
+    if _mapped_rows and _storage_id(x) in _mapped_rows and _storage_id(part) == _storage_id(x):
+        weakref.finalize(part, id, x)  # keeps `x` alive for as long as a write into `part` may need it
+    return part
 
 
 @stand_in(Tensor.narrow, torch.narrow, when=unreadable)

@@ -77,6 +77,11 @@ def _register_hook(original: Function, x: Tensor, hook: Callable[[Tensor], Tenso
     while _torch.is_batched(x):
         hook = functools.partial(_run_for_members, hook, _torch.mapped_dim_of(x))
         x = torch.func.debug_unwrap(x, recurse=False)
+    if type(x) is torch.nn.Parameter:
+        raise RuntimeError(
+            "under tdfunc.vmap, a gradient hook on a mapped Parameter would stay on it after the call. Register it "
+            "outside vmap, or on weight.view_as(weight)."
+        )
     with _torch.without_transforms():
         return original(x, hook)
 

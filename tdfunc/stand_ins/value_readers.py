@@ -62,11 +62,7 @@ def _clamp(original: Function, x: Tensor, min: Any = None, max: Any = None) -> T
     return x if max is None else x.clamp_max_(max)
 
 
-def _unreadable_or_differentiated() -> bool:
-    return unreadable() or (not torch.compiler.is_compiling() and differentiated())
-
-
-@stand_in(torch.tensor, torch.as_tensor, torch.asarray, when=_unreadable_or_differentiated)
+@stand_in(torch.tensor, torch.as_tensor, torch.asarray, when=unreadable)
 def _from_lists(original: Function, /, *args: Any, **kwargs: Any) -> Tensor:
     """torch would read each element, which also hides it from `grad`."""
     if not _holds_tensors(args):
@@ -76,7 +72,7 @@ def _from_lists(original: Function, /, *args: Any, **kwargs: Any) -> Tensor:
     return stacked if differentiated() else stacked.detach()
 
 
-@stand_in(Tensor.new_tensor, when=_unreadable_or_differentiated)
+@stand_in(Tensor.new_tensor, when=unreadable)
 def _new_from_lists(original: Function, x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
     if not _holds_tensors(args):
         return original(x, *args, **kwargs)

@@ -41,8 +41,8 @@ def traced() -> bool:
 
 
 def unreadable() -> bool:
-    """Where Python may be unable to read a tensor: inside `jit`, or under a `vmap` outside `torch.compile`."""
-    return not torch.compiler.is_compiling() and (is_tracing() or mapped())
+    """Where Python may be unable to read a tensor: inside `jit`, or under a transform outside `torch.compile`."""
+    return not torch.compiler.is_compiling() and (is_tracing() or _torch.is_transformed())
 
 
 # The table.
@@ -55,8 +55,8 @@ class Row(NamedTuple):
 
 #: The rows for each function. Where several apply, the last is called, and its `original` leads to the one before.
 TABLE: dict[Any, list[Row]] = {}
-#: The keys of `TABLE` that are subclasses of `autograd.Function`.
-_function_classes: list[Any] = []
+#: For each `autograd.Function` that has rows, which are under its `forward`, the `apply` that looks them up.
+_patched_apply: dict[Any, Any] = {}
 
 
 def stand_in(*functions: Any, when: Callable[[], bool]) -> Callable[[F], F]:
@@ -68,9 +68,9 @@ def stand_in(*functions: Any, when: Callable[[], bool]) -> Callable[[F], F]:
 
     def add(replacement: F) -> F:
         for function in functions:
-            TABLE.setdefault(function, []).append(Row(replacement, when))
             if isinstance(function, type):
-                _function_classes.append(function)
+                _patched_apply[function] = classmethod(functools.partial(_apply, function))
+            TABLE.setdefault(getattr(function, "forward", function), []).append(Row(replacement, when))
         return replacement
 
     return add
@@ -106,6 +106,11 @@ def look_inside(*functions: Any, when: Callable[[], bool]) -> None:
         stand_in(fn, when=when)(functools.partial(_run_body, body))
 
 
+# Under a mode, torch.compile cannot follow the call of `super()` in this method.
+stand_in(torch.Tensor.unflatten, when=torch.compiler.is_compiling)(
+    lambda _, *args, **named: torch.unflatten(*args, **named)
+)
+
 # Putting the table in place.
 
 #: The functions of `torch.nn.init` as they were at first. transformers swaps them for wrappers with the same names.
@@ -125,17 +130,17 @@ class _Patches:
         with self._lock:
             self._open_modes += change
             if self._open_modes == 0:
-                for kind in _function_classes:
+                for kind in _patched_apply:
                     if "apply" in vars(kind):
                         del kind.apply
             elif self._open_modes == change:
-                for kind in _function_classes:
-                    kind.apply = classmethod(functools.partial(_apply, kind))
+                for kind, apply in _patched_apply.items():
+                    kind.apply = apply
 
 
 def _apply(kind: Any, cls: Any, *args: Any) -> Any:
     parent: Any = super(kind, cls)
-    return (resolved(kind, parent.apply) if _is_open() else parent.apply)(*args)
+    return (resolved(kind.forward, parent.apply) if _is_open() else parent.apply)(*args)
 
 
 _patches = _Patches()
@@ -167,12 +172,23 @@ class StandInMode(TorchFunctionMode):
         return resolved(key, func)(*args, **(kwargs or {}))
 
 
+_MODE, _NOTHING = StandInMode(), contextlib.nullcontext()
+
+
 def _is_open() -> bool:
-    return any([isinstance(mode, StandInMode) for mode in _torch.function_modes()])
+    for mode in _torch.function_modes():
+        if isinstance(mode, StandInMode):
+            return True
+    return False
 
 
 def standing_in() -> contextlib.AbstractContextManager[object]:
     """A block in which this thread calls the stand-ins that apply."""
-    if torch.compiler.is_compiling() and not _torch.COMPILER_FOLLOWS_FUNCTION_MODES:
-        return contextlib.nullcontext()
-    return contextlib.nullcontext() if _is_open() else StandInMode()
+    if torch.compiler.is_compiling():
+        return StandInMode() if _torch.COMPILER_FOLLOWS_FUNCTION_MODES and not _is_open() else contextlib.nullcontext()
+    return _NOTHING if _is_open() else _MODE
+
+
+def call_directly(fn: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Call code that needs no stand-in, so that the mode does not slow each of its calls of torch."""
+    return fn(*args, **kwargs) if torch.compiler.is_compiling() else _torch.call_without(_MODE, fn, *args, **kwargs)

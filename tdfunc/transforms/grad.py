@@ -16,6 +16,7 @@ from tdfunc.leaves.entry import Viewing
 from tdfunc.leaves.ragged import Ragged
 from tdfunc.stand_ins import standing_in
 from tdfunc.tracing.context import captured, current
+from tdfunc.tracing.stand_in_table import call_directly
 from tdfunc.tree.pytrees import (
     PyTree,
     map_structure,
@@ -77,6 +78,21 @@ def _loss(out: Any, has_aux: bool) -> Tensor:
         got = f"{loss.dtype} of shape {list(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
         raise MismatchError(f"a gradient needs a real scalar tensor, not {got}. Reduce it, vmap, or pass has_aux=True.")
     return loss
+
+
+def _has_custom_backward(loss: Tensor) -> bool:
+    """Whether a custom `autograd.Function` helped to make `loss`.
+
+    A backward pass is quicker once the transform has ended, but custom code in it could then use no other transform.
+    """
+    seen, nodes = set(), [loss.grad_fn]
+    while nodes:
+        if (node := nodes.pop()) is not None and node not in seen:
+            if isinstance(node, torch.autograd.function.BackwardCFunction):
+                return True
+            seen.add(node)
+            nodes += [parent for parent, _ in node.next_functions]
+    return False
 
 
 def _filled(template: Any, gradients: Iterator[Tensor]) -> Any:
@@ -148,13 +164,16 @@ def value_and_grad(
             value = map_tensors(Viewing(lambda x: _torch.unwrap_for_grad(x, level)), out)
             # torch.func.grad always records the backward pass, in case the gradient is differentiated again.
             again = torch.compiler.is_compiling() or may_be_differentiated(value[0] if has_aux else value)
-            outputs = [loss] if torch.compiler.is_compiling() or _torch.level_of(loss) == level else []
-            found = _torch.autograd_grad(outputs, inputs, retain_graph=again, create_graph=again)
-            gradients = iter([_torch.unwrap_for_grad(x, level) for x in found])
+            found = None
+            if not torch.compiler.is_compiling() and _has_custom_backward(loss):
+                with standing_in():
+                    found = _torch.autograd_grad([loss], inputs, retain_graph=again, create_graph=again)
+                found = [_torch.unwrap_for_grad(x, level) for x in found]
+        gradients = iter(found or _torch.autograd_grad([loss], inputs, retain_graph=again, create_graph=again))
         grads = map_structure(lambda x: _filled(differentiable(x), gradients), chosen)
         return value, grads[0] if isinstance(argnums, int) else grads
 
-    return named_after(fn, run)
+    return named_after(fn, lambda *args, **kwargs: call_directly(run, *args, **kwargs))
 
 
 @overload

@@ -98,7 +98,8 @@ def _batch_dim_functions() -> tuple[Callable[..., Tensor], Callable[..., Tensor]
 
 def _add_batch_dim(x: Tensor, dim: int, level: int) -> Tensor:
     """As in a loop, the members get a view, so that their gradient hooks do not stay on `x`."""
-    return _torch.add_batch_dim_eagerly(x[...] if x.requires_grad else x, dim, level)
+    needs_view = type(x) is not torch.nn.Parameter and x.requires_grad  # for speed, a parameter refuses such hooks
+    return _torch.add_batch_dim_eagerly(x[...] if needs_view else x, dim, level)
 
 
 def _run(

@@ -72,7 +72,7 @@ def test_linear_layers_under_nested_maps(in_dims):
 
 def test_trees_are_detached_shared_and_list_ties_once():
     net = tied()
-    params = parameters(net)
+    params = parameters(net, copy=False)
     assert list(flat(params)) == [name for name, _ in net.named_parameters()] == ["0.weight", "1.bias"]
     assert not params.requires_grad and params["0", "weight"].data_ptr() == net[0].weight.data_ptr()
 

@@ -72,8 +72,11 @@ def test_new_hooks_are_ignored_and_then_forbidden_again():
 
 def test_the_kernels_behind_public_functions():
     shape = torch.tensor([0.5, 2.0], requires_grad=True)
-    sample = _torch.standard_gamma(shape)
-    assert_close(torch.autograd.grad(sample.sum(), shape)[0], _torch.standard_gamma_grad(shape, sample))
+    torch.manual_seed(0)
+    samples = _torch.standard_gamma(shape), _torch.sample_dirichlet(shape), _torch.DirichletFunction.apply(shape)
+    torch.manual_seed(0)
+    assert_close(samples[0], torch.distributions.Gamma(shape, 1).sample())
+    assert_close(samples[1:], tuple(torch.distributions.Dirichlet(shape).sample() for _ in range(2)))
     assert_close(_torch.weight_norm(torch.tensor([[3.0, 4.0]]), torch.tensor([[10.0]]), 0), torch.tensor([[6.0, 8.0]]))
     assert _torch.kaiming_fan(torch.empty(2, 3, 5), "fan_in") == 15
     given = {_torch.POOLING_SAMPLES: torch.zeros(1, 1, 2)}

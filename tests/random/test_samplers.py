@@ -210,6 +210,9 @@ def test_noise_depends_on_the_path_alone(like):
         assert torch.equal(like(KEY, other)["a"]["b"], noise["a", "b"])
     keys = random.split(KEY)
     tdfunc.testing.assert_close(like(keys, tree), tdfunc.vmap(like)(keys, tree), rtol=0, atol=0)
+    for whole in (tree.to_dict(), tdfunc.freeze(tree.to_dict()), tdfunc.pack(tdfunc.freeze(tree.to_dict())), tree["c"]):
+        each = tdfunc.vmap(like, (0, None))(keys, whole)
+        tdfunc.testing.assert_close(like(keys, whole), each, rtol=0, atol=0)
     first, second = like(KEY, (torch.zeros(3), torch.zeros(3)))
     rows = like(KEY, tdfunc.freeze({"r": [torch.zeros(3), torch.zeros(4)]}, [2]))
     assert (first != second).all() and (rows[0]["r"] != rows[1]["r"][:3]).all()
@@ -266,7 +269,7 @@ def test_what_is_no_key_is_refused(wrong):
         (lambda: random.choice(KEY, 2, p=torch.tensor([-1, 2.0])), "not negative"),
         (lambda: random.choice(KEY, 2, 2, False, torch.tensor([0, 1.0])), "fewer than 2"),
         (lambda: random.normal_like(KEY, tdfunc.freeze({"step": 1})), "'step'.*cannot hold noise"),
-        (lambda: random.normal_like(random.split(KEY), tdfunc.freeze({"w": torch.ones(3)})), "'w'.*start with it"),
+        (lambda: random.normal_like(random.split(KEY), tdfunc.freeze({"w": torch.ones(3)}, [3])), "starts with it"),
     ],
 )
 def test_senseless_arguments_are_refused(call, message):

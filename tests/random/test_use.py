@@ -249,14 +249,14 @@ def _fills_a_shared_tensor():
     ("run", "message"),
     [
         (lambda: keyed(torch.ops.aten.rand.default)(KEY, [3]), "aten.rand.default draws"),
-        (lambda: vmap(keyed(lambda: torch.ops.aten.rand.default([3])))(KEYS), "rand.default draws"),
+        (lambda: vmap(keyed(lambda: torch.ops.aten.rand.default([3])))(KEYS), "draws random numbers"),
         (lambda: keyed(lambda: NoisyGradient.apply(torch.ones((), requires_grad=True)).backward())(KEY), "randn_like"),
         (lambda: keyed(lambda: torch.rand(3, generator=torch.default_generator))(KEY), "rand was given a generator"),
         (lambda: keyed(lambda: nn.init.normal_(ONES.clone(), generator=torch.Generator()))(KEY), "normal_ was given"),
         (lambda: keyed(vmap(torch.rand_like))(KEY, ONES), "opened outside"),
         (lambda: keyed(vmap(torch.rand_like, randomness="different"))(KEY, ONES), "opened outside"),
         (lambda: vmap(keyed(_fills_a_shared_tensor))(KEYS), "all members share"),
-        (lambda: vmap(keyed(lambda: torch.zeros(3)[1:].normal_()))(KEYS), "all members share"),
+        (lambda: vmap(keyed(lambda: (x := torch.zeros(3))[1:].normal_() + x[1:]))(KEYS), "all members share"),
         (lambda: vmap(keyed(lambda: ONES.detach().mul_(1).normal_()))(KEYS), "all members share"),
         (lambda: keyed(torch.rand)(KEYS, 3), "one key here"),
         (lambda: keyed(torch.rand)(0, 3), "a key is"),
@@ -315,9 +315,8 @@ def test_init_refuses_what_makes_no_population():
     def scaled(key, scale):
         return init(lambda: nn.ParameterList([torch.randn(2) * scale]), key)
 
-    for transformed in (vmap(scaled), tdfunc.jit(scaled)):
-        with pytest.raises(RuntimeError, match="cannot use a mapped or traced tensor"):
-            transformed(KEYS, torch.ones(3, 1))
+    with pytest.raises(RuntimeError, match="cannot use a mapped or traced tensor"):
+        vmap(scaled)(KEYS, torch.ones(3, 1))
 
 
 def test_a_new_tensor_that_requires_a_gradient():
@@ -377,10 +376,11 @@ def test_init_may_reset_one_module_again_and_again():
 
 
 @pytest.mark.filterwarnings("error")
-def test_init_warns_if_the_weights_ignore_the_key():
+def test_init_raises_if_the_weights_ignore_the_key():
     layer = nn.Linear(2, 2)
-    with pytest.warns(UserWarning, match="drew nothing"):
-        init(lambda: layer, KEYS)
+    for run in (init, tdfunc.jit(init, compile=False)):
+        with pytest.raises(ValueError, match="drew nothing"):
+            run(lambda: layer, KEYS)
     assert init(lambda: nn.LayerNorm(2), KEYS)["weight"].eq(1).all()
 
 

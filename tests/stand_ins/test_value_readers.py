@@ -74,11 +74,14 @@ def test_a_negative_variance_is_refused(transform):
         run(xs, torch.arange(2))
 
 
-def test_a_distribution_that_reads_its_matrix_is_told_how_not_to():
-    def log_prob(x, validate):
-        return torch.distributions.MultivariateNormal(x, x.exp().diag(), validate_args=validate).log_prob(x * 2)
+@pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
+def test_a_covariance_matrix_is_checked_without_being_read(transform):
+    def log_prob(matrix, _):
+        return torch.distributions.MultivariateNormal(torch.zeros(2), matrix).log_prob(torch.ones(2))
 
-    x = torch.randn(3)
-    with pytest.raises(RuntimeError, match="validate_args=False"):
-        jit(log_prob, compile=False)(x, True)
-    torch.testing.assert_close(jit(log_prob, compile=False)(x, False), log_prob(x, True))
+    run, matrices = transform(log_prob), torch.tensor([[[2.0, 1.0], [1.0, 3.0]], [[1.0, 0.0], [0.0, 4.0]]])
+    want = torch.stack([torch.func.grad(log_prob)(matrix, None) for matrix in matrices])
+    torch.testing.assert_close(run(matrices, torch.arange(2)), want)
+    matrices[1, 0, 1] = 0.5
+    with pytest.raises(ValueError):
+        run(matrices, torch.arange(2))
