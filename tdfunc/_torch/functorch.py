@@ -1,25 +1,41 @@
 """Private names: what `torch.vmap` and `torch.func.grad` are made of."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
-from torch._C import _functorch
-from torch._functorch import eager_transforms as _grad
-from torch._functorch import vmap as _vmap
 
 from tdfunc._torch.compiler import untraced
+from tdfunc._torch.lookup import private
+
+_functorch = private("torch._C:_functorch", "tdfunc's transforms")
+_grad = private("torch._functorch.eager_transforms", "tdfunc.grad")
+
+
+def _of_vmap(name: str) -> Any:
+    return private(f"torch._functorch.vmap:{name}", "tdfunc.vmap")
+
+
+def _of_grad(name: str) -> Any:
+    return private(f"torch._functorch.eager_transforms:{name}", "tdfunc.grad")
+
+
+def _of_wrappers(name: str) -> Any:
+    return private(f"torch._C:_functorch.{name}", "tdfunc's transforms")
+
 
 # What `torch.vmap` is made of. Its Python pytree handling costs more than a small ensemble's kernels.
-vmap_level = _vmap.vmap_increment_nesting
-add_batch_dim = _vmap._add_batch_dim
-remove_batch_dim = _vmap._remove_batch_dim
-load_vmap_rules = _vmap.lazy_load_decompositions
+vmap_level = _of_vmap("vmap_increment_nesting")
+add_batch_dim = _of_vmap("_add_batch_dim")
+remove_batch_dim = _of_vmap("_remove_batch_dim")
+load_vmap_rules = _of_vmap("lazy_load_decompositions")
 #: The two at a third of the cost, which torch.export cannot follow. Dims must not be negative.
-add_batch_dim_eagerly, remove_batch_dim_eagerly = _functorch._add_batch_dim, _functorch._remove_batch_dim
+add_batch_dim_eagerly, remove_batch_dim_eagerly = _of_wrappers("_add_batch_dim"), _of_wrappers("_remove_batch_dim")
 
 # What `torch.func.vjp` is made of, for the same reason.
-grad_level = _grad.grad_increment_nesting
-unwrap_for_grad = _grad._unwrap_for_grad
-autograd_grad = _grad._autograd_grad
+grad_level = _of_grad("grad_increment_nesting")
+unwrap_for_grad = _of_grad("_unwrap_for_grad")
+autograd_grad = _of_grad("_autograd_grad")
 
 
 def require_grad(tensor: Tensor) -> Tensor:
@@ -33,16 +49,14 @@ def track_for_grad(tensor: Tensor, level: int) -> Tensor:
     return require_grad(_grad._wrap_for_grad(tensor, level))
 
 
-#: The open function modes, outermost first.
-function_modes = torch.overrides._get_current_function_mode_stack
 #: Whether `torch.compile` follows a function mode that is opened inside a transform.
 COMPILER_FOLLOWS_FUNCTION_MODES = torch.__version__ >= "2.13"
 #: Whether this code runs inside a `torch.func` transform. Unlike `transform_level`, it can be compiled.
-is_transformed = torch._C._are_functorch_transforms_active
+is_transformed = private("torch._C:_are_functorch_transforms_active", "tdfunc's transforms")
 #: Whether a vmap is the innermost transform that a tensor has passed through.
-is_batched = _functorch.is_batchedtensor
+is_batched = _of_wrappers("is_batchedtensor")
 #: `(tensor, level)` gives the tensor as it is outside that vmap, and its mapped dim or `None`.
-unwrap_batched = _functorch._unwrap_batched
+unwrap_batched = _of_wrappers("_unwrap_batched")
 
 
 def transform_level() -> int | None:
@@ -78,9 +92,9 @@ def derivative_levels() -> int:
 
 
 #: The level of the transform that made a wrapper. It is negative if that has ended, or for a plain tensor.
-level_of = _functorch.maybe_get_level
-mapped_dim_of = _functorch.maybe_get_bdim
-wrap_for_grad = _grad._wrap_for_grad
+level_of = _of_wrappers("maybe_get_level")
+mapped_dim_of = _of_wrappers("maybe_get_bdim")
+wrap_for_grad = _of_grad("_wrap_for_grad")
 
 
 def running_transforms() -> list[tuple[int, str, int | None]]:

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tdfunc._torch.lookup import private
+
 
 def fused_adam_(param: Tensor, grad: Tensor, slots: list[Tensor], step: Tensor, options: dict[str, Any]) -> None:
     """The kernel of `torch.optim.Adam(fused=True)` for one parameter. It is silently wrong unless all strides agree."""
@@ -12,15 +14,16 @@ def fused_adam_(param: Tensor, grad: Tensor, slots: list[Tensor], step: Tensor, 
 
 
 #: The check behind `torch.distributions`, which `jit` puts off until there are values.
-is_all_true = torch._is_all_true
+is_all_true = private("torch:_is_all_true", "checking traced values")
 
 
 #: The samplers behind `torch.distributions.Gamma` and `Dirichlet`, and the `autograd.Function` around the second.
-standard_gamma, sample_dirichlet = torch._standard_gamma, torch._sample_dirichlet
-DirichletFunction = torch.distributions.dirichlet._Dirichlet
+standard_gamma = private("torch:_standard_gamma", "random.use")
+sample_dirichlet = private("torch:_sample_dirichlet", "random.use")
+DirichletFunction = private("torch.distributions.dirichlet:_Dirichlet", "random.use")
 #: The argument through which fractional pooling takes its random numbers.
 POOLING_SAMPLES = "_random_samples"
 #: `(weight, mode)` gives the fan that Kaiming's initialization divides by.
-kaiming_fan = torch.nn.init._calculate_correct_fan
+kaiming_fan = private("torch.nn.init:_calculate_correct_fan", "nn.init")
 #: What both of torch's `weight_norm` compute a weight with.
-weight_norm = torch._weight_norm
+weight_norm = private("torch:_weight_norm", "weight norm in nn.call")

@@ -9,7 +9,7 @@ import dataclasses
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ from tdfunc.keys import Path
 from tdfunc.modules.tensors import distinct, module_tensors
 from tdfunc.random.arguments import as_key
 from tdfunc.random.redirect import new_for_each_member, stream_in_use, use
-from tdfunc.tracing.context import current, is_tracing
+from tdfunc.tracing.context import current, is_tracing, setting
 from tdfunc.tracing.refusals import CannotTrace
 from tdfunc.tracing.stand_in_table import stand_in
 from tdfunc.transforms.vmap import vmap
@@ -37,15 +37,6 @@ class _Local(threading.local):
 _local = _Local()
 # A parameter that starts as zeros or ones may be drawn into afterwards.
 stand_in(torch.zeros, torch.ones, torch.full, when=lambda: _local.is_tracing_module)(new_for_each_member)
-
-
-@contextlib.contextmanager
-def _outside_trace() -> Iterator[None]:
-    tracer, current.tracer = current.tracer, None
-    try:
-        yield
-    finally:
-        current.tracer = tracer
 
 
 @dataclasses.dataclass
@@ -80,7 +71,7 @@ class _Recipe:
 
     def draw(self, key: Tensor) -> list[Tensor]:
         """The parameters of one module, as real tensors."""
-        with _torch.outside_modes(), _outside_trace(), self.default_device:
+        with _torch.outside_modes(), setting("tracer", None), self.default_device:
             tensors, has_drawn = self.make(key)
             if not has_drawn and any([not x.is_meta and bool((x != x.flatten()[:1]).any()) for x in tensors]):
                 raise ValueError(

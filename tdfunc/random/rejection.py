@@ -27,7 +27,8 @@ from tdfunc.random.arguments import (
 from tdfunc.random.keying import split
 from tdfunc.random.threefry import random_bits
 from tdfunc.stand_ins.second_order import differentiated, is_recorded
-from tdfunc.tracing.wrappers import any_member, at_level
+from tdfunc.tracing.checks import any_member
+from tdfunc.tracing.wrappers import at_level
 from tdfunc.transforms.control import while_loop
 from tdfunc.tree.pytrees import describe
 from tdfunc.typing import Shape
@@ -61,7 +62,7 @@ def _first_accepted(
         key, value, accepted = turn(carry[0])
         return key, torch.where(carry[2], carry[1], value), carry[2] | accepted
 
-    return while_loop(lambda carry: any_member(~carry[2].all()), next_turn, turn(key))[1]
+    return while_loop(lambda carry: any_member(~carry[2]), next_turn, turn(key))[1]
 
 
 # Gamma, beta and Dirichlet. These work with logarithms, since the draws for a small concentration underflow.
@@ -246,7 +247,7 @@ def _count_by_inversion(fraction: Tensor, chance_of_zero: Tensor, ratio: Callabl
         return count + more, rest - chance, torch.where(more, chance * ratio(count + 1), 0)
 
     start = tuple(torch.broadcast_tensors(torch.zeros_like(fraction), fraction, chance_of_zero))
-    return while_loop(lambda carry: any_member(goes_on(*carry[1:]).any()), step, start)[0]
+    return while_loop(lambda carry: any_member(goes_on(*carry[1:])), step, start)[0]
 
 
 def _count(

@@ -15,7 +15,7 @@ from tdfunc import _torch
 from tdfunc.stand_ins.autocast import is_autocasting
 from tdfunc.stand_ins.second_order import is_recorded
 from tdfunc.tracing.checks import require
-from tdfunc.tracing.context import captured
+from tdfunc.tracing.context import captured, current
 from tdfunc.tracing.stand_in_table import Function, look_inside, mapped, stand_in, traced, transformed
 
 
@@ -88,14 +88,16 @@ def _batch_norm(original: Function, layer: Any, input: Tensor) -> Tensor:
 @stand_in(nn.Linear.forward, when=transformed)
 def _linear(original: Function, layer: Any, input: Tensor) -> Tensor:
     """Allocates one result for all members, where vmap's own rule has a product, a scaled bias and their sum."""
-    if not (torch.compiler.is_compiling() or is_autocasting()) and type(input) is Tensor:
-        parameters = layer.__dict__[_torch.PARAMETERS]
-        weight, bias = parameters.get("weight"), parameters.get("bias")
-        if type(weight) is Tensor and type(bias) is Tensor and _torch.is_vmapped(weight) and _torch.is_vmapped(bias):
+    if torch.compiler.is_compiling() or is_autocasting() or current.only_some is not None or type(input) is not Tensor:
+        return original(layer, input)
+    parameters = layer.__dict__[_torch.PARAMETERS]
+    weight, bias = parameters.get("weight"), parameters.get("bias")
+    if type(weight) is Tensor and type(bias) is Tensor and _torch.is_vmapped(weight) and _torch.is_vmapped(bias):
+        if current.tracer is not None:
             input, weight, bias = captured(input), captured(weight), captured(bias)
-            with _torch.without_function_modes():  # they would slow each read of a shape
-                if input.ndim > 1 and bias.dtype == weight.dtype:
-                    return _mapped_linear(input, weight, bias)
+        with _torch.without_function_modes():  # they would slow each read of a shape
+            if input.ndim > 1 and bias.dtype == weight.dtype:
+                return _mapped_linear(input, weight, bias)
     return original(layer, input)
 
 

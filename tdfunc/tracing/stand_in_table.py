@@ -68,9 +68,10 @@ def stand_in(*functions: Any, when: Callable[[], bool]) -> Callable[[F], F]:
 
     def add(replacement: F) -> F:
         for function in functions:
-            if isinstance(function, type):
-                _patched_apply[function] = classmethod(functools.partial(_apply, function))
-            TABLE.setdefault(getattr(function, "forward", function), []).append(Row(replacement, when))
+            key = function
+            if isinstance(function, type) and issubclass(function, torch.autograd.Function):
+                key, _patched_apply[function] = function.forward, classmethod(functools.partial(_apply, function))
+            TABLE.setdefault(key, []).append(Row(replacement, when))
         return replacement
 
     return add
@@ -140,7 +141,7 @@ class _Patches:
 
 def _apply(kind: Any, cls: Any, *args: Any) -> Any:
     parent: Any = super(kind, cls)
-    return (resolved(kind.forward, parent.apply) if _is_open() else parent.apply)(*args)
+    return (resolved(kind.forward, parent.apply) if _torch.is_open(StandInMode) else parent.apply)(*args)
 
 
 _patches = _Patches()
@@ -175,18 +176,15 @@ class StandInMode(TorchFunctionMode):
 _MODE, _NOTHING = StandInMode(), contextlib.nullcontext()
 
 
-def _is_open() -> bool:
-    for mode in _torch.function_modes():
-        if isinstance(mode, StandInMode):
-            return True
-    return False
-
-
 def standing_in() -> contextlib.AbstractContextManager[object]:
     """A block in which this thread calls the stand-ins that apply."""
     if torch.compiler.is_compiling():
-        return StandInMode() if _torch.COMPILER_FOLLOWS_FUNCTION_MODES and not _is_open() else contextlib.nullcontext()
-    return _NOTHING if _is_open() else _MODE
+        return (
+            StandInMode()
+            if _torch.COMPILER_FOLLOWS_FUNCTION_MODES and not _torch.is_open(StandInMode)
+            else contextlib.nullcontext()
+        )
+    return _NOTHING if _torch.is_open(StandInMode) else _MODE
 
 
 def call_directly(fn: Function, /, *args: Any, **kwargs: Any) -> Any:

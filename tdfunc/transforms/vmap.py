@@ -19,7 +19,7 @@ from tdfunc.errors import MismatchError
 from tdfunc.leaves.coded import Coded
 from tdfunc.leaves.entry import inserted, removed
 from tdfunc.stand_ins import standing_in
-from tdfunc.tracing.context import captured, is_tracing
+from tdfunc.tracing.context import captured, current, is_tracing
 from tdfunc.transforms.stacking import cat_leaves
 from tdfunc.tree.pytrees import PyTree, map_structure, named_after, protected, tensors_of
 from tdfunc.typing import Dim, Shape
@@ -88,7 +88,7 @@ def _batch_dim_functions() -> tuple[Callable[..., Tensor], Callable[..., Tensor]
     """The functions with which a tensor enters and leaves a vmap here."""
     if torch.compiler.is_compiling():
         return _torch.add_batch_dim, _torch.remove_batch_dim
-    if not is_tracing():
+    if not is_tracing() and current.only_some is None:
         return _add_batch_dim, _torch.remove_batch_dim_eagerly
     return (
         lambda x, *args: _add_batch_dim(captured(x), *args),
@@ -103,8 +103,9 @@ def _add_batch_dim(x: Tensor, dim: int, level: int) -> Tensor:
 
 
 def _run(
-    fn: Callable[..., Any], args: Any, kwargs: Any, in_dims: Any, out_dims: Any, size: int, randomness: str
+    fn: Callable[..., Any], args: Any, kwargs: Any, in_dims: Any, out_dims: Any, members: slice, randomness: str
 ) -> Any:
+    size, compiling = members.stop - members.start, torch.compiler.is_compiling()
     add_batch_dim, remove_batch_dim = _batch_dim_functions()
 
     def enter(value: Any, dim: Any) -> Any:
@@ -134,12 +135,17 @@ def _run(
     _torch.load_vmap_rules()
     with _torch.vmap_level(size, randomness) as level:
         args, kwargs = map_structure(enter, args, in_dims), protected(kwargs) if kwargs else kwargs
+        if not compiling:
+            outer, current.vmaps = current.vmaps, (*current.vmaps, (level, members.start))
         try:
             with standing_in():
                 out = fn(*args, **kwargs)
         except RuntimeError as error:
             _add_remedy(error)
             raise
+        finally:
+            if not compiling:
+                current.vmaps = outer
         single = isinstance(out, (Tensor, Node)) and isinstance(out_dims, tuple) and len(out_dims) == 1
         return map_structure(leave, out, out_dims[0] if single else out_dims)
 
@@ -197,16 +203,16 @@ def vmap(
     def mapped(*args: Any, **kwargs: Any) -> Any:
         size = mapped_size(args, in_dims)
         if chunk_size is None or size <= chunk_size:
-            return _run(fn, args, kwargs, in_dims, out_dims, size, randomness)
+            return _run(fn, args, kwargs, in_dims, out_dims, slice(0, size), randomness)
         outs = []
         for start in range(0, size, chunk_size):
-            length = min(chunk_size, size - start)
-            part = map_structure(functools.partial(rows_at, index=slice(start, start + length)), args, in_dims)
-            if randomness == "same" and start + length < size:
+            members = slice(start, min(start + chunk_size, size))
+            part = map_structure(functools.partial(rows_at, index=members), args, in_dims)
+            if randomness == "same" and members.stop < size:
                 with _same_draws(args):  # the next chunk draws the same numbers
-                    outs.append(_run(fn, part, kwargs, in_dims, out_dims, length, randomness))
+                    outs.append(_run(fn, part, kwargs, in_dims, out_dims, members, randomness))
             else:
-                outs.append(_run(fn, part, kwargs, in_dims, out_dims, length, randomness))
+                outs.append(_run(fn, part, kwargs, in_dims, out_dims, members, randomness))
         return map_structure(_rejoin, outs[0], out_dims, *outs[1:])
 
     return named_after(fn, mapped)

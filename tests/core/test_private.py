@@ -6,7 +6,6 @@ import torch
 from torch.utils.data import default_collate
 
 from tdfunc import _torch
-from tdfunc.stand_ins.table import Rerouted
 
 
 @pytest.mark.parametrize("suffix", ["", "_eagerly"])
@@ -32,6 +31,15 @@ def test_is_vmapped_sees_through_grad():
     for transform in (note, torch.func.grad(note), torch.vmap(note), torch.vmap(torch.func.grad(note))):
         transform(torch.ones(2))
     assert seen == [False, False, True, True]
+
+
+class Rerouted(torch.overrides.TorchFunctionMode):
+    def __init__(self, stand_ins):
+        super().__init__()
+        self.stand_ins = stand_ins
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        return self.stand_ins.get(func, func)(*args, **(kwargs or {}))
 
 
 def test_call_without_skips_only_the_innermost_mode():
