@@ -21,13 +21,12 @@ from tdfunc.core.node import Node
 from tdfunc.core.traverse import entries_of, from_paths
 from tdfunc.errors import KeyMismatchError, MismatchError, show
 from tdfunc.keys import Path
-from tdfunc.modules.call import bind
+from tdfunc.modules.call import bind, is_plain
 from tdfunc.modules.copies import HOOKS, independent_copy, is_derived
+from tdfunc.modules.recurrent import keep_unflattened
 from tdfunc.modules.tensors import distinct, module_tensors
 from tdfunc.random.keying import split
 from tdfunc.random.redirect import key_in_use, use
-from tdfunc.modules.call import is_plain
-from tdfunc.modules.recurrent import keep_unflattened
 from tdfunc.transforms.stacking import stack_outputs
 from tdfunc.transforms.vmap import Dims, mapped_size, rows_at, vmap
 from tdfunc.tree.base import Tree

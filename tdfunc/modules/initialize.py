@@ -73,7 +73,7 @@ class _Recipe:
         """The parameters of one module, as real tensors."""
         with _torch.outside_modes(), setting("tracer", None), self.default_device:
             tensors, has_drawn = self.make(key)
-            if not has_drawn and any([not x.is_meta and bool((x != x.flatten()[:1]).any()) for x in tensors]):
+            if not has_drawn and not all([x.is_meta or not x.any() or bool((x == 1).all()) for x in tensors]):
                 raise ValueError(
                     "nn.init: make_module drew nothing from the key, so all keys would give the same weights. Make a "
                     "new module inside it, with torch's own initializers. For a module's present weights, use "

@@ -53,14 +53,14 @@ def _split_at_position(x: Tensor, index: Any) -> tuple[Indices, tuple[object, ..
 
 def _split_at_tensors(x: Tensor, index: Any) -> tuple[Tensor, Indices]:
     """The view of `x` that the numbers and slices in `index` take, and the tensors that index that view."""
-    items = index if isinstance(index, tuple) else (index,)
-    items = [_as_index_tensor(item) if isinstance(item, (list, tuple, range, np.ndarray)) else item for item in items]
-    basic: list[object] = []
+    given = index if isinstance(index, tuple) else (index,)
+    items = [_as_index_tensor(item) if isinstance(item, (list, tuple, range, np.ndarray)) else item for item in given]
+    basic: list[Any] = []
     indices: Indices = []
     for item in items:
         if isinstance(item, bool) or (_is_mask(item) and not item.ndim):
             basic.append(None)
-            indices.append(torch.as_tensor(item).reshape(1))
+            indices.append(torch.zeros(int(item), dtype=torch.int64))
         elif isinstance(item, Tensor) and item.ndim:
             basic += [slice(None)] * _dims_taken([item])
             indices.append(item)
@@ -79,7 +79,8 @@ def _as_index_tensor(item: Any) -> Tensor:
 def _put(x: Tensor, indices: Indices, value: Tensor) -> None:
     """`index_put_`. vmap's rule lines `value` up rightly only if the indexed dims come first, so they go there."""
     tensors = [item for item in indices if item is not None]
-    dims, start = [], 0
+    dims: list[int] = []
+    start = 0
     for item in indices:
         count = 1 if item is None else _dims_taken([item])
         dims += [] if item is None else range(start, start + count)
@@ -122,7 +123,7 @@ def _forget(storage: int, source: int) -> None:
     del _mapped_rows[storage]
 
 
-def _gather(x: Tensor, indices: Indices) -> Tensor:
+def _gather(x: Tensor, indices: list[Any]) -> Tensor:
     """`x[indices]`, acting as a view."""
     if current.tracer is not None and not _torch.is_vmapped(indices[-1]):
         return current.tracer.row_views.gather(x, indices)

@@ -1,5 +1,6 @@
 """Stand-ins for torch's functions that read a tensor into Python, which `vmap` and `jit` forbid."""
 
+import inspect
 from collections.abc import Sequence
 from traceback import walk_stack
 from typing import Any
@@ -42,7 +43,7 @@ _CHECKS = {
 @stand_in(Tensor.__bool__, when=unreadable)
 def _checked_bool(original: Function, x: Tensor) -> bool:
     if traced() or _torch.is_vmapped(x):
-        for frame, _ in walk_stack(None):
+        for frame, _ in walk_stack(inspect.currentframe()):
             if frame.f_code in _CHECKS:
                 passing, message = _CHECKS[frame.f_code]
                 require(x == passing, ValueError, message)

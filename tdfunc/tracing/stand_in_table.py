@@ -107,11 +107,6 @@ def look_inside(*functions: Any, when: Callable[[], bool]) -> None:
         stand_in(fn, when=when)(functools.partial(_run_body, body))
 
 
-# Under a mode, torch.compile cannot follow the call of `super()` in this method.
-stand_in(torch.Tensor.unflatten, when=torch.compiler.is_compiling)(
-    lambda _, *args, **named: torch.unflatten(*args, **named)
-)
-
 # Putting the table in place.
 
 #: The functions of `torch.nn.init` as they were at first. transformers swaps them for wrappers with the same names.
@@ -162,8 +157,11 @@ class StandInMode(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         key = func
-        if type(func) is FunctionType and func.__name__ in INITIALIZERS:
-            key = INITIALIZERS[func.__name__] if func is getattr(torch.nn.init, func.__name__) else func
+        if type(func) is FunctionType:
+            if func.__name__ in INITIALIZERS and func is getattr(torch.nn.init, func.__name__):
+                key = INITIALIZERS[func.__name__]
+            elif func.__name__ == "unflatten" and torch.compiler.is_compiling():  # it cannot follow the method here
+                func = torch.unflatten
         if key not in TABLE:
             return func(*args, **kwargs) if kwargs else func(*args)
         for kind in types:

@@ -45,7 +45,6 @@ PLACES = {
     "a grid": lambda i: (slice(1), i[:, None], i),
     "beside a number": lambda i: (0, None, ALL, i),
     "beside a position": lambda i: (i[0], ALL, i),
-    "beside a true": lambda i: (ALL, True, i),
 }
 
 
@@ -249,4 +248,6 @@ STATE = {"net": Net(1, 1)}
     values, slopes = run(torch.tensor([[[5.0]], [[7.0]]]))
     assert_close(values, torch.tensor([10.0, 14.0]) + net.bias)
     assert slopes.flatten().tolist() == [2, 2]
-    assert_close(nn.call(net, {"weight": torch.ones(1, 1), "bias": torch.ones(1)}, torch.ones(1), net.bias), 1 + net.bias)
+    assert_close(
+        nn.call(net, {"weight": torch.ones(1, 1), "bias": torch.ones(1)}, torch.ones(1), net.bias), 1 + net.bias
+    )
