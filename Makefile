@@ -3,9 +3,10 @@ PYTHON ?= python3
 VENV ?= .venv
 DEVICE ?= cpu
 BASE ?= main
+LAWS := $(addprefix tests/transforms/test_,jit_law.py jit_control.py control_derivatives.py idle_members.py custom_vjp.py)
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-oldest lint notebooks docs bench bench-compare
+.PHONY: demo test test-oldest hunt check-gpu lint notebooks docs bench bench-compare
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/digits_ensemble.py $(ARGS)
@@ -20,6 +21,17 @@ test-oldest:
 	test -x $(OLDEST)/bin/python || $(PYTHON) -m venv $(OLDEST)
 	$(OLDEST)/bin/python -m pip install --quiet "torch==2.9.*" "numpy==2.0.*" "optree==0.17.*" --editable ".[tests]"
 	$(OLDEST)/bin/python -m pytest -q -n 2 $(ARGS)
+
+# Thousands of generated programs, and torch's operator database, under jit, vmap and grad.
+hunt: $(VENV)/.dev
+	$(BIN)/python tests/hunt/hunt.py $(ARGS)
+
+# The laws on a GPU, and then the benchmarks there.
+check-gpu: $(VENV)/.dev $(VENV)/.bench
+	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'this torch sees no CUDA device'"
+	$(BIN)/pytest -q tests/backends/test_device.py -k inductor
+	$(BIN)/pytest -q --default-device=cuda $(LAWS)
+	$(MAKE) bench DEVICE=cuda ARGS="-k 'jit or ppo or programs or ensembles'"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

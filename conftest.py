@@ -18,6 +18,15 @@ torch.set_num_threads(1)
 verifier.IS_ON = True
 
 
+def pytest_addoption(parser):
+    parser.addoption("--default-device", help="where the tests make their tensors, such as cuda")
+
+
+def pytest_configure(config):
+    if device := config.getoption("--default-device"):
+        torch.set_default_device(device)
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)

@@ -25,7 +25,7 @@ from tdfunc.familiar import (
     maybe_dense_stack,
     merge_tensordicts,
 )
-from tdfunc.keys import NestedKey, unravel_key, unravel_key_list
+from tdfunc.keys import NestedKey, matching, unravel_key, unravel_key_list
 from tdfunc.leaves.column import Column as NonTensorStack
 from tdfunc.leaves.column import column
 from tdfunc.leaves.column import restore_column as _restore_column  # noqa: F401
@@ -44,7 +44,7 @@ from tdfunc.storage.store.reader import verify_store
 from tdfunc.storage.store.saving import update_store
 from tdfunc.storage.store.writer import Writer
 from tdfunc.stores import allocate, load, load_memmap, memmap
-from tdfunc.transforms.batching import cat, lazy_stack, split, stack, unbind, where
+from tdfunc.transforms.batching import at, cat, lazy_stack, split, stack, unbind, where
 from tdfunc.transforms.checkpoint import checkpoint
 from tdfunc.transforms.control import cond, switch, while_loop
 from tdfunc.transforms.custom_vjp import custom_vjp
@@ -55,6 +55,7 @@ from tdfunc.transforms.map import combine, map, map_with_path, partition
 from tdfunc.transforms.scan import scan
 from tdfunc.transforms.vmap import vmap
 from tdfunc.tree.base import TensorDictBase, Tree
+from tdfunc.tree.diff import diff
 from tdfunc.tree.frozen import FrozenTensorDict, freeze
 from tdfunc.tree.pickling import restore_tree as _restore_tree  # noqa: F401
 from tdfunc.tree.registration import Context as _Context  # noqa: F401
@@ -89,6 +90,7 @@ __all__ = [
     "UnbatchedTensor",
     "Writer",
     "allocate",
+    "at",
     "cat",
     "checkpoint",
     "column",
@@ -96,6 +98,7 @@ __all__ = [
     "cond",
     "custom_vjp",
     "default_is_leaf",
+    "diff",
     "export",
     "field",
     "freeze",
@@ -118,6 +121,7 @@ __all__ = [
     "make_tensordict",
     "map",
     "map_with_path",
+    "matching",
     "maybe_dense_stack",
     "memmap",
     "merge_tensordicts",
