@@ -5,22 +5,22 @@ from typing import Any, Literal, TypeVar, overload
 from tdfunc.core.batch import as_batch
 from tdfunc.core.node import Node
 from tdfunc.core.rows import expand_to
-from tdfunc.mutable.builder import Builder, classes_in
-from tdfunc.mutable.memmap import Memmap
-from tdfunc.mutable.placed import opened
+from tdfunc.core.traverse import batch_of
+from tdfunc.mutable.facade import Mutable
 from tdfunc.mutable.tensordict import TensorDict
 from tdfunc.records.tensorclass import TensorClass, is_tensorclass
 from tdfunc.storage import formats
 from tdfunc.storage.codec.decode import Request
 from tdfunc.storage.files import absolute
 from tdfunc.storage.mapped_tensor import Mode, is_writing
+from tdfunc.storage.mapped_trees import Builder, Place, classes_in
 from tdfunc.storage.store.saving import Exists, as_given, check_exists, create_store
 from tdfunc.tree.frozen import FrozenTensorDict, freeze
 from tdfunc.typing import BatchSize, Device, FilePath
 
 T = TypeVar("T", bound=Node)
 Record = TypeVar("Record", bound=TensorClass)
-Mapped = TypeVar("Mapped", bound=Memmap)
+Mapped = TypeVar("Mapped", bound=Mutable)
 
 
 @overload
@@ -58,7 +58,7 @@ def load(
         mode: `"r"` gives a frozen tree, and never changes the files. `"r+"` gives a locked `TensorDict`, or
             tensorclass, whose in-place writes reach them.
         cls: The type of the result: a tensorclass, `TensorDict` or `FrozenTensorDict`. By default a stored tensorclass
-            becomes the one class that is defined with its name and fields, or else a plain tree, with a warning.
+            becomes the class that is defined with its name and fields, or a plain tree if none is. Several raise.
         allow_pickle: Read the pickled values in tensordict's stores and in `.npz` and `.pt` files, which can run any
             code.
         follow_links: Read a folder whose files are links, as in a model hub's cache.
@@ -77,7 +77,7 @@ def load(
     build = Builder(plain, cls, writable=shared and not (cls and cls._frozen))
     real, request = absolute(path), Request(build, shared, allow_pickle, follow_links)
     tree: Any = formats.open_path(real, formats.format_of(real), request)
-    return as_given(tree if tree._frozen else opened(tree, real, shared))
+    return as_given(tree if tree._frozen else tree._opened(Place(real, (), shared)))
 
 
 @overload
@@ -111,11 +111,12 @@ def allocate(
         The writable tree.
     """
     row = like if isinstance(like, Node) else freeze(like, copy=False)
-    rows = expand_to(row, row._batch, as_batch(batch_size) + row._batch)
+    rows = expand_to(row, batch_of(row), as_batch(batch_size) + batch_of(row))
     build = Builder(TensorDict, known=classes_in(row), writable=True)
     check_exists(exists)
     folder = None if path is None else formats.folder_for(path, exists)
-    return opened(create_store(rows, folder, build, exists, blank=True, sparse=sparse), folder)
+    tree: Any = create_store(rows, folder, build, exists, blank=True, sparse=sparse)
+    return tree._opened(Place(folder, (), True))
 
 
 def memmap(data: Mapped, prefix: FilePath | None = None, copy_existing: bool = False, **options: Any) -> Mapped:
@@ -133,7 +134,7 @@ def memmap(data: Mapped, prefix: FilePath | None = None, copy_existing: bool = F
     Returns:
         A locked tree whose in-place writes reach the files.
     """
-    return Memmap.memmap(data, prefix, copy_existing, **options)
+    return Mutable.memmap(data, prefix, copy_existing, **options)
 
 
 def load_memmap(prefix: FilePath, device: Device | None = None, **options: Any) -> TensorDict:

@@ -31,7 +31,7 @@ from tdfunc.errors import MismatchError, show
 from tdfunc.keys import Path
 from tdfunc.leaves.entry import is_passed_over
 from tdfunc.leaves.ragged import Ragged, is_jagged
-from tdfunc.mutable.builder import classes_in
+from tdfunc.storage.mapped_trees import classes_in
 from tdfunc.tree.base import Tree
 from tdfunc.tree.pytrees import map_structure
 

@@ -13,7 +13,7 @@ from tdfunc.core.batch import as_batch
 from tdfunc.errors import MismatchError
 from tdfunc.keys import NestedKey, as_path
 from tdfunc.leaves.constant import Constant
-from tdfunc.mutable.base import Mutable
+from tdfunc.mutable.facade import Mutable
 from tdfunc.mutable.tensordict import TensorDict
 from tdfunc.nn.distributions import CompositeDistribution, Delta, renamed, statistic
 from tdfunc.nn.distributions import NormalParamExtractor as NormalParamExtractor  # older pickles name it here

@@ -7,7 +7,7 @@ from torch.nn import Module, ModuleDict, ModuleList
 
 from tdfunc.core.traverse import batch_of
 from tdfunc.keys import NestedKey, as_path
-from tdfunc.mutable.base import Mutable
+from tdfunc.mutable.facade import Mutable
 from tdfunc.nn.routed import InPlace, Keys, TensorDictModule, TensorDictModuleBase, WrapModule, as_keys
 from tdfunc.nn.settings import IGNORED
 from tdfunc.tree.base import Tree

@@ -234,14 +234,13 @@ def test_a_class_from_main_is_found_by_name_and_fields(tmp_path):
         return type("Photo", (tdfunc.TensorClass,), {"__annotations__": {field: torch.Tensor}, "__module__": module})
 
     define("other_fields", "y")
-    with pytest.warns(UserWarning, match="Photo .* 0 such classes"):
-        assert_close(tdfunc.load(tmp_path), freeze({"x": 1}))
+    assert_close(tdfunc.load(tmp_path), freeze({"x": 1}))
     define("notebook", "x")
     again = define("notebook", "x")
     assert type(tdfunc.load(tmp_path)) is again
     rival = define("elsewhere", "x")
-    with pytest.warns(UserWarning, match="2 such classes"):
-        assert type(tdfunc.load(tmp_path)) is tdfunc.FrozenTensorDict
+    with pytest.raises(tdfunc.StoreError, match="cls="):
+        tdfunc.load(tmp_path)
     assert type(rival(1).memmap()) is rival
 
 

@@ -2,12 +2,14 @@
 
 import json
 import pickle
+import shutil
 import sys
 from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
 import torch
+from store_tools import in_child
 
 import tdfunc
 from tdfunc import MemoryMappedTensor, TensorDict
@@ -169,3 +171,21 @@ def test_filled_tensors():
         (MemoryMappedTensor.empty_like(like), like * 0),
     ]:
         assert isinstance(made, MemoryMappedTensor) and made.dtype == expected.dtype and made.equal(expected)
+
+
+@pytest.mark.parametrize("act", [lambda path: tdfunc.save({"x": torch.ones(2)}, path), shutil.rmtree])
+def test_a_leaf_refuses_writes_once_another_process_has_taken_its_file(act, tmp_path):
+    buffer = tdfunc.allocate(tmp_path / "s", {"x": 0.0}, 2)
+    buffer["x"].add_(1)
+    assert in_child(act, tmp_path / "s") == 0
+    with pytest.raises(RuntimeError, match="would be lost"):
+        buffer["x"][0].add_(1)
+    assert buffer["x"].tolist() == [1, 1]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, only torch's own writes are noticed")
+def test_a_private_change_through_numpy_reaches_a_worker(tmp_path):
+    tdfunc.save({"x": torch.zeros(2)}, tmp_path)
+    leaf = tdfunc.load(tmp_path)["x"]
+    leaf.numpy()[0] = 1
+    assert ForkingPickler.loads(ForkingPickler.dumps(leaf)).tolist() == [1, 0]

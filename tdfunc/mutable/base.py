@@ -1,3 +1,0 @@
-"""Goes once nn/ imports from facade."""
-
-from tdfunc.mutable.facade import Mutable as Mutable

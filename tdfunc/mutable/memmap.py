@@ -1,5 +1,0 @@
-"""Goes once stores.py has switched."""
-
-from tdfunc.mutable.facade import Mutable
-
-Memmap = Mutable
