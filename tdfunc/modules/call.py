@@ -5,11 +5,11 @@ import functools
 import weakref
 from collections.abc import Callable
 from types import MethodType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, Parameter
 from torch.nn.utils.parametrize import ParametrizationList
 from torch.overrides import TorchFunctionMode
 
@@ -19,15 +19,17 @@ from tdfunc.core.node import Node
 from tdfunc.core.packed import packed_as
 from tdfunc.core.traverse import from_paths
 from tdfunc.errors import MismatchError, show
-from tdfunc.modules.copies import Binding
+from tdfunc.modules.copies import Binding, independent_copy
 from tdfunc.modules.recurrent import keep_unflattened
-from tdfunc.modules.tensors import ModuleTensors, Place, distinct, locate, module_tensors
+from tdfunc.modules.tensors import ModuleTensors, Place, distinct, locate, module_tensors, require_module
 from tdfunc.stand_ins.autocast import is_autocasting
 from tdfunc.stand_ins.second_order import is_recorded, recorded_by_autograd
-from tdfunc.tracing.context import note_module
+from tdfunc.tracing.context import is_recording, note_module
 from tdfunc.tracing.stand_in_table import TABLE, Function, call_directly, resolved, standing_in
 from tdfunc.tree.frozen import FrozenTensorDict
 from tdfunc.tree.pytrees import tensors_of
+
+M = TypeVar("M", bound=Module)
 
 _ATTENTION = (torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer, torch.nn.TransformerEncoder)
 _PLAIN = {
@@ -237,3 +239,31 @@ def call_with_state(
     kind = buffers._plain() if isinstance(buffers, Node) else FrozenTensorDict
     new = from_paths(kind, distinct(module_tensors(copy, (_torch.BUFFERS,))))
     return output, packed_as(buffers, new) if isinstance(buffers, Node) else new
+
+
+def with_parameters(module: M, params: ModuleTensors, buffers: ModuleTensors | None = None) -> M:
+    """A standalone copy of `module` with other values, ready for `torch.save` or `save_pretrained`.
+
+    >>> net = torch.nn.Linear(2, 1)
+    >>> trained = tdfunc.nn.with_parameters(net, {"weight": torch.ones(1, 2), "bias": torch.zeros(1)})
+    >>> trained(torch.tensor([3.0, 4.0])).item()
+    7.0
+
+    Args:
+        module: Any module. It does not change.
+        params: A tree or mapping of parameters, as `nn.call` takes. A missing entry is copied from the module.
+        buffers: The same for its buffers.
+
+    Returns:
+        A module that shares no parameter or buffer with `module` or the trees. Tied weights stay tied, and frozen ones
+        stay frozen.
+    """
+    require_module(module)
+    if _torch.is_transformed() or is_recording():
+        raise RuntimeError("nn.with_parameters makes a module that outlives the call. Under a transform, use nn.call.")
+    given = _replacements(locate(module, {} if buffers is None else buffers, locate(module, params, [])))
+    copies = {}
+    for old in distinct(module_tensors(module)).values():
+        new = given.get(id(old), old).detach().clone()
+        copies[id(old)] = Parameter(new, old.requires_grad) if isinstance(old, Parameter) else new
+    return independent_copy(module, copies, {})

@@ -103,8 +103,8 @@ def _layers(gate: Gate, _: Function, x: Tensor, *args: Any) -> State:
 
 
 for _name, _gate in [("rnn_tanh", _tanh), ("rnn_relu", _relu), ("gru", _gru), ("lstm", _lstm)]:
-    stand_in(getattr(torch, _name), when=lambda: transformed() or traced())(functools.partial(_layers, _gate))
-    stand_in(getattr(torch, f"{_name}_cell"), when=transformed)(functools.partial(_cell, _gate))
+    for _kernel, _run in [(getattr(torch, _name), _layers), (getattr(torch, f"{_name}_cell"), _cell)]:
+        stand_in(_kernel, when=lambda: transformed() or traced())(functools.partial(_run, _gate))
 
 
 def keep_unflattened(layer: torch.nn.Module, keep: bool = True) -> None:

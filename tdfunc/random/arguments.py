@@ -79,7 +79,7 @@ def as_real(value: object, name: str, dtype: torch.dtype, key: Tensor) -> Tensor
     if isinstance(value, Tensor) and not value.is_complex():
         return value.to(key.device, dtype)
     if isinstance(value, numbers.Real):
-        return torch.full((), float(value), dtype=torch.float64, device="cpu").to(dtype).to(key.device)
+        return torch.full((), float(value), dtype=widest_float(key.device), device=key.device).to(dtype)
     raise TypeError(f"{name} is a real number or tensor, not {describe(value)}. Convert it with torch.as_tensor.")
 
 

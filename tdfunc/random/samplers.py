@@ -93,9 +93,12 @@ def uniform(
     low, high = as_real(minval, "minval", dtype, key), as_real(maxval, "maxval", dtype, key)
     shape = result_shape(key, shape, "uniform", minval=low, maxval=high)
     span = high - low
-    require(
-        (span >= 0) & span.isfinite(), f"uniform needs minval <= maxval, with a difference that is finite in {dtype}."
-    )
+    are_numbers = isinstance(minval, numbers.Real) and isinstance(maxval, numbers.Real)  # no device need check these
+    checked: Any = maxval - minval if are_numbers else span
+    is_valid = (checked >= 0) & (checked <= torch.finfo(dtype).max)
+    if are_numbers:
+        is_valid = is_valid and max(abs(minval), abs(maxval)) <= torch.finfo(dtype).max
+    require(is_valid, f"uniform needs minval <= maxval, with a difference that is finite in {dtype}.")
     # JAX scales and shifts a float32 with a single rounding.
     exact = widest_float(key.device) if dtype is torch.float32 else dtype
     return (unit_interval(key, shape, dtype).to(exact) * span.to(exact) + low.to(exact)).to(dtype)
@@ -251,6 +254,12 @@ def _normal_cdf(x: Tensor) -> Tensor:
     return torch.erfc(-x / math.sqrt(2)) / 2  # torch.special.ndtr loses the lower tail
 
 
+def _normal_quantile(p: Tensor) -> Tensor:
+    if p.device.type == "mps":  # which lacks ndtri
+        return (2 * p - 1).clamp(min=torch.finfo(p.dtype).eps - 1).erfinv() * math.sqrt(2)
+    return torch.special.ndtri(p)
+
+
 def truncated_normal(
     key: Tensor,
     lower: float | Tensor,
@@ -283,7 +292,7 @@ def truncated_normal(
     start, end = _normal_cdf(side * low.to(wide)), _normal_cdf(side * high.to(wide))
     # A fraction of exactly 0 would land on the bound, which may be infinite.
     fraction = unit_interval(key, shape, dtype).to(wide).clamp(min=torch.finfo(dtype).eps / 2)
-    drawn = (side * torch.special.ndtri(start + fraction * (end - start))).to(dtype)
+    drawn = (side * _normal_quantile(start + fraction * (end - start))).to(dtype)
     low, high = low.detach(), high.detach()
     inside = drawn.clamp(low.nextafter(high), high.nextafter(low))
     return torch.where(start == end, torch.where(low > 0, low.nextafter(high), high.nextafter(low)), inside)

@@ -48,6 +48,15 @@ def _embedding(
 look_inside(functional.embedding, when=mapped)
 
 
+@stand_in(torch.grid_sampler, when=traced)
+def _grid_sampler(original: Function, input: Tensor, *args: Any) -> Tensor:
+    """On a GPU torch would choose cuDNN's kernel, which cannot be traced."""
+    return (torch.grid_sampler_2d if input.ndim == 4 else original)(input, *args)
+
+
+look_inside(functional.grid_sample, when=traced)
+
+
 @stand_in(functional.normalize, when=transformed)
 def _normalize(original: Function, /, *args: Any, out: Tensor | None = None, **kwargs: Any) -> Tensor:
     result = original(*args, **kwargs)

@@ -136,6 +136,8 @@ def test_modules_without_python_tensors_are_refused():
     for attempt in (lambda: parameters(lazy), lambda: call(lazy, {}, torch.ones(2))):
         with pytest.raises(ValueError, match=r"\('0', 'weight'\).*lazy"):
             attempt()
+    if not hasattr(torch.jit, "script"):
+        return
     with warnings.catch_warnings(action="ignore"), pytest.raises(TypeError, match="unscripted"):
         call(torch.jit.script(nn.Linear(2, 2)), {}, torch.ones(2))
 
