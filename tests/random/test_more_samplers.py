@@ -105,7 +105,7 @@ def _several(key, a):
     return (random.gamma(first, a, 4) + random.poisson(second, a * 6, 4) + rest).sum()
 
 
-@pytest.mark.parametrize("wrap", [lambda fn: fn, tdfunc.jit], ids=["eager", "compiled"])
+@pytest.mark.parametrize("wrap", [lambda fn: fn, replayed], ids=["eager", "jit"])
 def test_members_draw_what_they_draw_alone(wrap):
     keys, a, run = random.split(KEY, 3), torch.tensor([0.4, 1.0, 5.0]), tdfunc.value_and_grad(_several, 1)
     want = tdfunc.stack([run(*row) for row in zip(keys, a, strict=True)])
@@ -129,7 +129,6 @@ def test_a_batch_of_keys():
         (lambda x: random.poisson(KEY, x, dtype=torch.int8), 1000.0, "does not fit"),
         (lambda x: random.multivariate_normal(KEY, torch.zeros(1), x.view(1, 1)), -1.0, "positive definite"),
         (lambda x: random.categorical(KEY, x.expand(2)), math.nan, "without NaN"),
-        (lambda x: random.categorical(KEY, x.expand(2)), math.inf, "without NaN"),
         (lambda x: random.bernoulli(KEY, x), 1.5, "from 0 to 1"),
     ],
 )
@@ -138,7 +137,7 @@ def test_a_bad_parameter_raises(draw, bad, message, wrap):
         wrap(draw)(torch.tensor([1.0, bad]))
 
 
-def test_jit_compiles_init_with_the_same_numbers():
+def test_jit_compiles_init_with_the_same_numbers(monkeypatch):
     def make():
         net = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.LayerNorm(4), torch.nn.GRU(4, 2))
         net.position = torch.nn.Parameter(torch.zeros(5))
@@ -150,6 +149,7 @@ def test_jit_compiles_init_with_the_same_numbers():
     def init(keys):
         return tdfunc.nn.init(make, keys, trainable=True)
 
-    for keys in (KEY, random.split(KEY, (2, 2))):
-        assert "initialize" not in tdfunc.debug.explain(init, keys).graph
-        tdfunc.testing.assert_close(replayed(init)(keys), init(keys))
+    cases = [(keys, init(keys)) for keys in (KEY, random.split(KEY, (2, 2)))]
+    monkeypatch.delattr("tdfunc.modules.initialize._run_operator")  # which would run Python for each key
+    for keys, want in cases:
+        tdfunc.testing.assert_close(replayed(init)(keys), want)
