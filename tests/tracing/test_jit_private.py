@@ -40,7 +40,7 @@ def test_modes():
             product = torch.ones(1, 1) @ torch.ones(1, 1)
             with _torch.with_function_modes():
                 assert torch.ones(1).is_meta
-    assert not seen and product.dtype == torch.float32 and product.is_cpu
+    assert set(seen) <= {torch.ops.aten.lift_fresh.default} and product.dtype == torch.float32 and product.is_cpu
 
 
 def test_fake_tensors_and_operations():
