@@ -13,6 +13,7 @@ from torch import Tensor
 
 import tdfunc
 from tdfunc import freeze
+from tdfunc.core.packed import is_packed
 from tdfunc.testing import assert_close, batch_sizes, exact, tensors, trees
 
 jaxtyping = pytest.importorskip("jaxtyping")
@@ -99,7 +100,7 @@ KINDS = ("tensor", "constant", "column", "ragged", "sequence")
 def test_a_tree_prints_as_code_that_rebuilds_it(tree, convert):
     again = rebuilt(tree := convert(tree))
     assert_close(again, tree, rtol=0, atol=0)
-    assert type(again) is type(tree) and tdfunc.spec(again) == tdfunc.spec(tree)
+    assert type(again) is type(tree) and is_packed(again) == is_packed(tree)
 
 
 def test_what_has_no_literal_is_rebuilt_too():

@@ -13,7 +13,7 @@ from tdfunc.storage.formats import arrow, named_arrays, safetensors, tensordict_
 from tdfunc.storage.formats.tensordict_stores import META, NotWritableError
 from tdfunc.storage.store.manifest import MANIFEST
 from tdfunc.storage.store.reader import open_store
-from tdfunc.storage.store.saving import Exists, check_exists, row_numbers, taken, write_store
+from tdfunc.storage.store.saving import Exists, as_stored, check_exists, row_numbers, taken, write_store
 from tdfunc.storage.store.writer import Writer
 from tdfunc.tree.frozen import freeze
 from tdfunc.typing import FilePath, Index
@@ -124,10 +124,6 @@ def folder_for(path: FilePath, exists: Exists) -> str:
     return folder
 
 
-def _as_tree(tree: object) -> Node:
-    return tree if isinstance(tree, Node) else freeze(exact_numbers(tree))
-
-
 def write_file(tree: Node, path: FilePath, chosen: Format, **options: object) -> None:
     """Write a single file in this format, all or nothing."""
     assert chosen.write is not None
@@ -149,7 +145,8 @@ def save(tree: object, path: FilePath, progress: bool = False, *, rows: Index = 
     pickled: a value that would need it is refused before anything is written.
 
     Args:
-        tree: Any tree, or what `tdfunc.freeze` takes. Python floats that float32 would round are stored as float64.
+        tree: Any tree or pytree, such as `(params, state)`, or what `tdfunc.freeze` takes. Python floats that float32
+            would round are stored as float64.
         path: A folder, which is made if need be. For a file of another format, use `tdfunc.export`.
         progress: Show a progress bar while a store is written. It needs the extra `progress`.
         rows: Save `tree[rows]`, gathered a piece at a time: positions along the first batch dim, a mask or a slice.
@@ -157,7 +154,7 @@ def save(tree: object, path: FilePath, progress: bool = False, *, rows: Index = 
     Returns:
         Nothing. `tdfunc.load` opens the store.
     """
-    node, folder = _as_tree(tree), store_folder(path)
+    node, folder = as_stored(tree), store_folder(path)
     write_store(node, folder, None if rows is None else row_numbers(node, rows), progress)
 
 
@@ -170,7 +167,7 @@ def export(tree: object, path: FilePath) -> None:
     (array([0, 1, 2]), torch.Size([3]))
 
     Args:
-        tree: Any tree, or what `tdfunc.freeze` takes.
+        tree: Anything that `tdfunc.save` takes.
         path: A name that ends in `.parquet` (the extra `arrow`), `.h5` or `.hdf5` (the extra `hdf5`), `.npz` or
             `.safetensors`.
 
@@ -179,7 +176,7 @@ def export(tree: object, path: FilePath) -> None:
     """
     for each in FORMATS:
         if each.write and each.matches(absolute(path)):
-            return write_file(_as_tree(tree), path, each)
+            return write_file(as_stored(tree), path, each)
     raise ValueError(f"export chooses the format by the suffix, and {path} has none of {_suffixes(True)}.")
 
 

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from tdfunc.storage.codec.decode import Request  # noqa: F401

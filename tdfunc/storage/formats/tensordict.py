@@ -1,3 +1,0 @@
-"""Moved."""
-
-from tdfunc.storage.formats.tensordict_stores import NotWritableError  # noqa: F401
