@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tdfunc.core.node import Node
-from tdfunc.core.numbers import exact_numbers
 from tdfunc.storage.codec.decode import Request
 from tdfunc.storage.files import absolute, replacing
 from tdfunc.storage.formats import arrow, named_arrays, safetensors, tensordict_stores, torch_save
@@ -15,7 +14,6 @@ from tdfunc.storage.store.manifest import MANIFEST
 from tdfunc.storage.store.reader import open_store
 from tdfunc.storage.store.saving import Exists, as_stored, check_exists, row_numbers, taken, write_store
 from tdfunc.storage.store.writer import Writer
-from tdfunc.tree.frozen import freeze
 from tdfunc.typing import FilePath, Index
 
 
