@@ -15,13 +15,10 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from tdfunc import _torch
 from tdfunc._torch import (
-    BACKWARD_HOOKS,
-    BACKWARD_PRE_HOOKS,
     BUFFERS,
     COMPILED_CALL,
     COMPILED_CHILD,
-    FORWARD_HOOKS,
-    FORWARD_PRE_HOOKS,
+    HOOKS,
     MODULE_ATTRIBUTES,
     MODULES,
     PARAMETERS,
@@ -259,7 +256,6 @@ M = TypeVar("M", bound=Module)
 
 #: Whether torch.compile can read a module's `__dict__`. If not, it runs the call uncompiled, or raises.
 COMPILER_COPIES_MODULES = torch.__version__ >= "2.13"
-HOOKS = (FORWARD_PRE_HOOKS, FORWARD_HOOKS, BACKWARD_PRE_HOOKS, BACKWARD_HOOKS)
 
 
 def _is_sizes(value: object) -> bool:

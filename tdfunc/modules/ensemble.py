@@ -15,14 +15,14 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from tdfunc import _torch
-from tdfunc._torch import COMPILED_CALL, COMPILED_CHILD, MODULE_ATTRIBUTES, MODULES, has_gradient_hooks
+from tdfunc._torch import COMPILED_CALL, COMPILED_CHILD, HOOKS, MODULE_ATTRIBUTES, MODULES, has_gradient_hooks
 from tdfunc.core.contents import ATOMS, Opaque, attributes_of, held_by
 from tdfunc.core.node import Node
 from tdfunc.core.traverse import entries_of, from_paths
 from tdfunc.errors import KeyMismatchError, MismatchError, show
 from tdfunc.keys import Path
 from tdfunc.modules.call import bind, is_plain
-from tdfunc.modules.copies import HOOKS, independent_copy, is_derived
+from tdfunc.modules.copies import independent_copy, is_derived
 from tdfunc.modules.recurrent import keep_unflattened
 from tdfunc.modules.tensors import distinct, module_tensors
 from tdfunc.random.keying import split

@@ -16,6 +16,8 @@ from tdfunc.tracing.flattening import static_key
 ABSENT: Any = object()
 #: What Python itself adds to a class when it is first asked for.
 _CLASS_CACHES = ("__slotnames__", "__annotations__", "__annotations_cache__", "__annotate_func__")
+BUILT_IN_CONTAINERS = (dict, collections.OrderedDict, list, set, collections.deque)
+_joined = itertools.chain.from_iterable
 
 
 def _is_plain_value(value: object) -> bool:
@@ -248,32 +250,44 @@ class Memo(Place):
 
 
 class QuickCheck:
-    """Whether many places hold the very objects that they do now, without a line of Python for each."""
+    """Whether many places hold the very objects that they do now. It runs on every call, without Python for each."""
 
     def __init__(self, places: Sequence[Place]) -> None:
-        self._calls: list[tuple[Any, ...]] = []
+        calls: dict[Any, list[tuple[Any, ...]]] = {}
+        self._empty: list[Any] = []
+        self._filled: list[Any] = []
+        self._names: list[Iterable[str]] = []
         self._views: list[Iterable[Any]] = []
-        self._containers: list[Any] = []
         self._others: list[Place] = []
         for place in places:
-            if isinstance(place, Items):
-                self._containers.append(place.container)
-                self._views += place.views() if len(place.container) else []
-            elif type(place) is Variable and not place.read_raises():
-                self._calls.append(place.call)
-            else:
+            if type(place) is Variable and not place.read_raises():
+                calls.setdefault(place.call[0], []).append(place.call[1:])
+            elif not isinstance(place, Items):
                 self._others.append(place)
-        self._lengths, self._expected = list(map(len, self._containers)), list(self._values())
-
-    def _values(self) -> Iterable[Any]:
-        return itertools.chain(itertools.starmap(operator.call, self._calls), *self._views)
+            elif type(place.container) in BUILT_IN_CONTAINERS and not place.container:
+                self._empty.append(place.container)
+            else:
+                self._filled.append(place.container)
+                views = place.views()
+                if isinstance(place, Entries) and {str}.issuperset(map(type, views[0])):  # `==` is quicker than `is`
+                    self._names.append(views.pop(0))
+                self._views += views
+        columns = {read: list(zip(*arguments, strict=True)) for read, arguments in calls.items()}
+        self._reads = [(read, each, list(map(read, *each))) for read, each in columns.items()]
+        self._lengths = list(map(len, self._filled))
+        self._expected_names, self._expected = list(_joined(self._names)), list(_joined(self._views))
 
     def __call__(self) -> bool:
         try:
-            if list(map(len, self._containers)) != self._lengths or not all(
-                map(operator.is_, self._values(), self._expected)
+            for read, arguments, expected in self._reads:
+                if not all(map(operator.is_, map(read, *arguments), expected)):
+                    return False
+            if self._filled and not (
+                list(map(len, self._filled)) == self._lengths
+                and list(_joined(self._names)) == self._expected_names
+                and all(map(operator.is_, _joined(self._views), self._expected))
             ):
                 return False
         except (AttributeError, ValueError, RuntimeError):  # a slot was emptied, or another thread is changing a dict
             return False
-        return not self._others or not any(place.has_changed() for place in self._others)
+        return not any(self._empty) and not (self._others and any(place.has_changed() for place in self._others))

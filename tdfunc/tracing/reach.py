@@ -48,6 +48,7 @@ from tdfunc.tracing import attribute_spies as spies
 from tdfunc.tracing.bytecode import ANY_KEY, Route, uses_of, with_inner_code
 from tdfunc.tracing.places import (
     ABSENT,
+    BUILT_IN_CONTAINERS,
     Copied,
     Entries,
     Items,
@@ -70,6 +71,7 @@ _LIBRARIES = frozenset({"torch", "numpy", "optree", "tdfunc"})
 _MACHINERY = ("torch._", "tdfunc.tracing", "tdfunc.graph", "tdfunc.backends", "logging")
 #: Code from here reads a module's `__dict__` only for its tensors, children and hooks, or to make a copy of it.
 _KNOWS_MODULES = (torch.nn.Module.__module__, "tdfunc.modules", "tdfunc.stand_ins")
+_READ_BY_EVERY_CALL = ("training", _torch.PARAMETERS, _torch.BUFFERS, _torch.MODULES, *_torch.HOOKS)
 #: Whoever asks an object for one of these gets all its attributes.
 _WHOLE_STATE = frozenset({"__dict__", "__getstate__", "__reduce__", "__reduce_ex__"})
 _PLAIN_LOOKUPS = (object.__getattribute__, SimpleNamespace.__getattribute__, ModuleType.__getattribute__)
@@ -346,7 +348,9 @@ class Reach:
 
     def _add_whole(self, value: Any, name: str) -> None:
         kind = spies.type_of(value)
-        if kind is FunctionType:
+        if kind in (*BUILT_IN_CONTAINERS, tuple, frozenset):
+            self._add_items(value, name)
+        elif kind is FunctionType:
             self._add_function(value, name)
         elif issubclass(kind, Tensor):  # its values are read on every call
             self._add_entries(vars(value), name, are_attributes=True)
@@ -427,20 +431,23 @@ class Reach:
         if kind.__module__.partition(".")[0] not in _LIBRARIES and spies.can_spy_on(kind):
             return self._spy_on(kind, value, name)
         self._add_all_attributes(value, name)
+        self._add_items(value, name)
+        if (place := _copied_state(value, name)) is not None:
+            place.size += getattr(value, "nbytes", 0) // BYTES_PER_VALUE
+            self.note(id(value), lambda: place)
+        for part in held_by(value):  # what it holds in C, as a partial or a property does
+            is_own = part is state or (issubclass(kind, threading.local) and type(part) is dict)
+            self._follow(None if is_own else part, name)
+        return None
+
+    def _add_items(self, value: Any, name: str) -> None:
+        kind = type(value)
         if issubclass(kind, dict):
             self._add_entries(value, name)
         elif issubclass(kind, (list, set, collections.deque)):
             self._add_each(self.note(id(value), lambda: Items(value, name)).seen, name)
-        elif issubclass(kind, (tuple, frozenset)):
-            self._add_each(held_by(value), name)
-        elif (place := _copied_state(value, name)) is not None:
-            place.size += getattr(value, "nbytes", 0) // BYTES_PER_VALUE
-            self.note(id(value), lambda: place)
-        if kind not in (dict, list, set, tuple, frozenset, collections.deque):  # and what it holds in C
-            for part in held_by(value):
-                is_own = part is state or (isinstance(value, threading.local) and type(part) is dict)
-                self._follow(None if is_own else part, name)
-        return None
+        elif kind in (tuple, frozenset):
+            self._add_each(value, name)
 
     def _add_all_attributes(self, value: object, name: str) -> None:
         if (state := _state_of(value)) is not None and state is not value:
@@ -461,7 +468,7 @@ class Reach:
                 self.note((id(value), slot), make, is_readable=False)
             self._when("__getattribute__", self._add_all_attributes, value, name)
         self._instances[type(value)].append((value, name))
-        always = [(key, ()) for key in _torch.MODULE_ATTRIBUTES] if isinstance(value, torch.nn.Module) else []
+        always = [(key, ()) for key in _READ_BY_EVERY_CALL] if isinstance(value, torch.nn.Module) else []
         for use in [*always, *self._used[type(value)]]:
             self._add_attribute(value, name, *use)
 
