@@ -71,7 +71,7 @@ class Differentiable:
 
     def run(self, inputs: Sequence[Tensor], originals: Sequence[Tensor]) -> tuple[list[Tensor], Sequence[Tensor]]:
         """The outputs and the random draws. Writes go into `originals`, and outputs may be views of those."""
-        taken = list(map(as_input, inputs, self._strides))
+        taken = self.as_inputs(inputs)
         computed, count = self.program(taken), len(self._outputs.views)
         if self.written:
             with torch.no_grad():
@@ -79,6 +79,10 @@ class Differentiable:
                     originals[i].copy_(value)
                     taken[i] = as_input(originals[i], self._strides[i])
         return self._outputs(taken, computed[:count]), computed[count + len(self.written) :]
+
+    def as_inputs(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """The tensors as `program` takes them."""
+        return list(map(as_input, inputs, self._strides))
 
     def backward_pass(self, is_given: tuple[bool, ...], create_graph: bool) -> "_BackwardPass":
         """The program for when just these outputs have a gradient."""

@@ -61,12 +61,16 @@ def _undo(places: list[Place]) -> None:
 class Watch(Opaque):
     """The places that a function could read while it was traced, with what they held.
 
+    Args:
+        is_trial: Whether the trace is only looked at, so that all its changes are undone.
+
     Attributes:
         change: If the trace changed state, the reason to give. Those changes stay, since a call makes them too, so the
             graph is right for one call.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_trial: bool = False) -> None:
+        self._is_trial = is_trial
         self.change: ChangesState | None = None
         self._places: list[Place] = []
         self._is_as_it_was: Callable[[], bool] = lambda: False
@@ -82,6 +86,11 @@ class Watch(Opaque):
         self._has_drawn = self._has_rewound = False
 
     # After the trace.
+
+    @property
+    def size(self) -> int:
+        """How many values `is_current` compares."""
+        return sum(place.size for place in self._places)
 
     def is_current(self) -> bool:
         """Whether all is as it was."""
@@ -140,12 +149,15 @@ class Watch(Opaque):
                 raise CannotTrace(_DRAWS)
             changed, has_leaked = _changed(reach)
             self.change = ChangesState("it", changed) if changed else None
-            if self.change is not None and (has_leaked or (forward is not None and not self.change.may_settle)):
+            if self._is_trial:
+                _undo(list(reach.places.values()))
+            elif self.change is not None and (has_leaked or (forward is not None and not self.change.may_settle)):
                 raise self.change
             self._containers = [place for place in reach.places.values() if isinstance(place, Items)]
             self._before = list(reach.places.values()) if changed else []
         except BaseException as error:
-            if not isinstance(error, Exception) or _changed(reach)[1]:  # other errors end an eager call as early
+            # Any other error would end an eager call at the same point.
+            if self._is_trial or not isinstance(error, Exception) or _changed(reach)[1]:
                 _undo(list(reach.places.values()))
             raise
         finally:
@@ -213,7 +225,7 @@ class Watch(Opaque):
             if event == "call":
                 if id(frame.f_code) not in uneventful and not self._is_paused:
                     module = frame.f_globals.get("__name__")
-                    if is_library(module) and module not in _ASIDE and frame.f_code.co_name != "__torch_dispatch__":
+                    if is_library(module) and module not in _ASIDE:
                         uneventful[id(frame.f_code)] = frame.f_code
                     else:
                         self._handle(self._code_starts, frame)
@@ -237,7 +249,7 @@ class Watch(Opaque):
             spies.this_thread.listener = listener
 
     def _code_starts(self, frame: FrameType) -> None:
-        if frame.f_globals.get("__name__") in _ASIDE or frame.f_code.co_name == "__torch_dispatch__":
+        if frame.f_globals.get("__name__") in _ASIDE:
             self._is_paused = True
             self._awaited.append((frame, functools.partial(self._resume, frame.f_back)))
             return
@@ -262,8 +274,6 @@ class Watch(Opaque):
     def _generator_is_used(self, method: Any) -> None:
         """Traced draws are fake and move no generator, so one that is set would give the graph other numbers."""
         generator = method.__self__
-        if hasattr(sys.modules["tdfunc.tracing.tracer"], "GeneratorWatch"):
-            return
         if method is os.urandom:
             raise CannotTrace("it draws from the system's entropy. Use a key from tdfunc.random instead")
         if method.__name__ in ("manual_seed", "seed") or (method.__name__ == "set_state" and self._has_drawn):

@@ -13,6 +13,8 @@ from torch import Tensor
 
 from tdfunc import _torch
 from tdfunc.core.contents import attributes_of, search
+from tdfunc.graph.operations import Effect
+from tdfunc.graph.steps import Graph, Step, all_steps
 from tdfunc.leaves.coded import Table
 from tdfunc.tracing import context
 from tdfunc.tracing.differentiable import ClosedOver, Differentiable
@@ -86,6 +88,7 @@ class Trace:
                     arguments.require_unchanged()
                     _check_results(tracer, returned, self.outputs)
                     self.rebuild = rebuilder(returned.value, tables, _copier(returned.objects, watch))
+                    self._static_result = returned.key
                     self._link(tracer, placeholders)
 
     def _link(self, tracer: Tracer, placeholders: list[Tensor]) -> None:
@@ -105,10 +108,24 @@ class Trace:
         self._places = None if len(computed) == len(self.outputs) else [places[id(x)] for x in self.outputs]
         self.function = Differentiable(tracer, [], dict(inputs), list(computed.values()), written)
         self._guard: Callable[..., bool] | None = None
+        steps = self.function.graph.steps
+        #: The position of the first step that is a callback or holds one. Those may change any state.
+        self._first_callback = next(
+            (i for i, step in enumerate(steps) if any(map(_is_callback, all_steps([step])))), None
+        )
+        self.has_callbacks, self.draws = self._first_callback is not None, any(step.is_random for step in steps)
 
     def is_current(self) -> bool:
         """Whether all that the function read, apart from its arguments, is as it was."""
         return self.watch.is_current() and self._closed.still_fit()
+
+    def from_first_callback(self) -> tuple[object, list[Tensor]]:
+        """What a call does from its first callback on: a value to compare, and the closed-over tensors it reads."""
+        graph = self.function.graph
+        steps = graph.steps[self._first_callback :]
+        closed = dict(zip(reversed(graph.inputs), reversed(self._closed.tensors), strict=False))
+        reads = [view.buffer for step in steps for view in step.reads()] + [view.buffer for view in graph.outputs]
+        return (str(Graph([], steps, graph.outputs)), self._static_result), [closed[x] for x in reads if x in closed]
 
     def call_if_ready(self, tensors: list[Tensor], tables: Sequence[Table]) -> Any:
         """The quickest way to call, if the tensors are like those of an earlier call, or else `NotImplemented`."""
@@ -124,20 +141,28 @@ class Trace:
         Raises:
             CannotTrace: Before anything has run, if the graph is not right for how these tensors lie in memory.
         """
-        inputs = (tensors if self._distinct is None else [tensors[i] for i in self._distinct]) + self._closed.tensors
+        inputs = self.inputs_for(tensors)
         function = self.function
         if function.written and any_overlap(inputs, function.written):
             raise CannotTrace("it writes into a tensor that shares its memory with another that it uses. Pass clones")
         outputs = function(inputs)
         if function.is_tracked:
             warn_if_history_grows(inputs, outputs)
-        elif not (self._distinct or function.written):
+        elif not (self._distinct or function.written or self.has_callbacks):
             if not function.is_direct or all(as_input(x, None) is x for x in inputs):
                 self._guard = _torch.tensor_guard(inputs)
         return self.rebuild(iter(self._placed(inputs, outputs)), tables)
 
+    def inputs_for(self, tensors: list[Tensor]) -> list[Tensor]:
+        """What `function` takes, for arguments with these tensors."""
+        return (tensors if self._distinct is None else [tensors[i] for i in self._distinct]) + self._closed.tensors
+
     def _placed(self, inputs: list[Tensor], outputs: Sequence[Tensor]) -> Sequence[Tensor]:
         return outputs if self._places is None else list(map([*inputs, *outputs].__getitem__, self._places))
+
+
+def _is_callback(step: Step) -> bool:
+    return isinstance(effect := getattr(step, "op", None), Effect) and effect.kind == "callback"
 
 
 def _call(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -1,13 +1,15 @@
 """`jit` itself: finding the trace that fits a call, or making one."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from types import MethodType
-from typing import Any, NamedTuple, ParamSpec, SupportsIndex, TypeVar, overload
+from typing import Any, NamedTuple, NoReturn, ParamSpec, SupportsIndex, TypeVar, overload
 
 import torch
 
@@ -15,7 +17,11 @@ from tdfunc import _torch
 from tdfunc.backends import choice
 from tdfunc.core.contents import Opaque
 from tdfunc.errors import warn
+from tdfunc.graph.operations import Effect
+from tdfunc.graph.steps import Loop, all_steps
+from tdfunc.leaves.constant import same_value
 from tdfunc.tracing import context
+from tdfunc.tracing.diagnosis import diagnosing
 from tdfunc.tracing.flattening import Flat, form_of
 from tdfunc.tracing.layouts import strides_of
 from tdfunc.tracing.python_state import ChangesState, Watch
@@ -30,6 +36,8 @@ R = TypeVar("R")
 MAX_SIGNATURES, MAX_TRACES_EACH = 64, 4
 #: One argument or variable that has caused this many traces is named in a warning.
 MANY_TRACES = 8
+#: What a running graph raises for a bad index, divisor or value.
+_FAILURES = (IndexError, RuntimeError, ValueError)
 
 
 class _Local(threading.local):
@@ -92,11 +100,16 @@ class Traces(Opaque):
             static.append(setting())
 
         last_static, trace = self._last
-        result = trace.call_if_ready(tensors, flat.tables) if trace and static == last_static else NotImplemented
-        if (
-            result is NotImplemented
-            and (result := self._find_and_call(flat, Call(args, kwargs, hidden))) is NotImplemented
-        ):
+        result, generator_state = NotImplemented, None
+        if trace is not None and static == last_static:
+            try:
+                generator_state = torch.get_rng_state() if trace.draws else None
+                result = trace.call_if_ready(tensors, flat.tables)
+            except _FAILURES as error:
+                self._raise_with_its_place(error, trace, Call(args, kwargs, hidden), generator_state)
+        if result is NotImplemented:
+            result = self._find_and_call(flat, Call(args, kwargs, hidden))
+        if result is NotImplemented:
             return self.fn(*protected(args), **protected(kwargs))
         if hidden:
             result, hidden = result
@@ -112,12 +125,57 @@ class Traces(Opaque):
             return NotImplemented
         if trace.watch.change is None:
             self._last = flat.key, trace
+        generator_state = torch.get_rng_state() if trace.draws else None
         try:
-            return trace(flat.tensors, flat.tables)
+            result = trace(flat.tensors, flat.tables)
         except CannotTrace as reason:
             trace.watch.undo()
             self._say_why(reason)
             return NotImplemented
+        except _FAILURES as error:
+            self._raise_with_its_place(error, trace, call, generator_state)
+        if trace.has_callbacks and trace.watch.change is None and not trace.watch.is_current():
+            self._require_unaffected(trace, call)
+        return result
+
+    def _trial(self, call: Call, around: Any = contextlib.nullcontext) -> Trace | None:
+        """One more trace, which is not kept and changes nothing."""
+        with contextlib.suppress(CannotTrace, Exception):
+            return Trace(self.fn, call, Watch(is_trial=True), self.backend.decompositions(), around)
+        return None
+
+    def _raise_with_its_place(self, error: Exception, trace: Trace, call: Call, generator_state: Any) -> NoReturn:
+        """A graph knows only the line of a failure. Run the call again with checks that find its member and step."""
+        is_placed = any(frame.f_code is Effect.__call__.__code__ for frame, _ in traceback.walk_tb(error.__traceback__))
+        if is_placed or trace.watch.change is not None or (again := self._trial(call, diagnosing)) is None:
+            raise error
+        graph = again.function.graph
+        has_loops = any(isinstance(step, Loop) for step in all_steps(graph.steps))
+        program = (self.backend if has_loops else choice.BACKENDS["replay"]).build(graph)
+        with torch.random.fork_rng([], enabled=generator_state is not None):
+            if generator_state is not None:
+                torch.set_rng_state(generator_state)
+            try:
+                program(again.function.as_inputs(again.inputs_for(Flat(tuple(call)).tensors)))
+            except _FAILURES as placed:
+                raise placed from None
+        raise error
+
+    def _require_unaffected(self, trace: Trace, call: Call) -> None:
+        """A callback has changed state that the function can read. Raise if that mattered to the rest of the call."""
+        culprit, again = trace.watch.first_change(), self._trial(call)
+        if again is not None:
+            (ours, our_tensors), (theirs, their_tensors) = trace.from_first_callback(), again.from_first_callback()
+            if (
+                ours == theirs
+                and len(our_tensors) == len(their_tensors)
+                and all(map(same_value, our_tensors, their_tensors))
+            ):
+                return
+        raise RuntimeError(
+            f"tdfunc.jit: a callback changed {culprit}, and the rest of {self._name} depends on that, but was compiled "
+            "for its old value. Keep it in a tensor that the function computes, or change it between calls."
+        )
 
     def _new_trace(self, key: object, call: Call) -> Trace | _Untraceable | None:
         with self._lock:

@@ -18,6 +18,7 @@ import pytest
 import torch
 from jit_checks import counted, replayed
 
+import tdfunc
 from tdfunc import nn
 from tdfunc.testing import assert_close
 
@@ -463,3 +464,31 @@ def test_a_profiler_keeps_running():
         assert replayed(lambda x: x + 1)(torch.zeros(())) == 1
         marker()
     assert any(entry.code is marker.__code__ for entry in profile.getstats())
+
+
+@pytest.mark.parametrize(
+    "callback",
+    ["log.append", "lambda x: log.append(x)", "logs[key].append", "lambda x: c['log'].append(x)", "keeper.keep"],
+)
+def test_logging_causes_no_trace(script, callback):
+    setup = "log = []; key = 'a'; logs = {'a': log}; c = {'k': 2, 'log': log}; keeper = Plain(log=log)\n"
+    setup += "Plain.keep = lambda self, x: self.log.append(x)"
+    step = f"lambda x, _: (tdfunc.debug.callback({callback}, x) or x * c['k'], None)"
+    scope = script(setup, f"tdfunc.scan({step}, x, length=2)[0]")
+    f = replayed(scope["f"])
+    assert [f(torch.ones(())) for _ in range(2)] == [4, 4] and scope["log"] == [1, 2, 1, 2]
+    assert len(tdfunc.debug.traces(f)) == 1
+
+
+def test_state_that_a_callback_changes_is_right_or_refused():
+    log = []
+
+    def reads_first(x):
+        y = x * len(log)
+        tdfunc.debug.callback(log.append, y)
+        return y + 1
+
+    f = replayed(reads_first)
+    assert [f(torch.ones(())) for _ in range(3)] == [1, 2, 3]
+    with pytest.raises(RuntimeError, match="callback changed log"):
+        replayed(lambda x: tdfunc.debug.callback(log.append, x) or x * torch.tensor(len(log)))(torch.ones(()))
