@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import gc
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any
@@ -114,6 +116,11 @@ class Watch(Opaque):
 
     @contextlib.contextmanager
     def tracing(self, roots: Sequence[tuple[str, object]], forward: "Watch | None" = None) -> Iterator[None]:
+        with _without_collector(), self._tracing(roots, forward):
+            yield
+
+    @contextlib.contextmanager
+    def _tracing(self, roots: Sequence[tuple[str, object]], forward: "Watch | None" = None) -> Iterator[None]:
         """A block around a trace of code that starts from `roots`, which are given by name.
 
         For a backward pass, `forward` is the watch of its forward pass.
@@ -293,6 +300,25 @@ def _state_of(generator: torch.Generator) -> bytes:
 
 def _state_setter(generator: torch.Generator) -> Callable[[bytes], object]:
     return lambda state: generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+
+
+#: For each running trace, whether the garbage collector was on before the first of them.
+_collector_was_on: list[bool] = []
+_collector_lock = threading.Lock()
+
+
+@contextlib.contextmanager
+def _without_collector() -> Iterator[None]:
+    """The collector runs finalizers and callbacks at any moment, which would be taken for the traced code."""
+    with _collector_lock:
+        _collector_was_on.append(_collector_was_on[0] if _collector_was_on else gc.isenabled())
+        gc.disable()
+    try:
+        yield
+    finally:
+        with _collector_lock:
+            if _collector_was_on.pop() and not _collector_was_on:
+                gc.enable()
 
 
 def _set_profiler(profiler: Any) -> None:

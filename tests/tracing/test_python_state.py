@@ -4,6 +4,7 @@ import argparse
 import cProfile
 import dataclasses
 import functools
+import gc
 import itertools
 import logging
 import os
@@ -492,3 +493,16 @@ def test_state_that_a_callback_changes_is_right_or_refused():
     assert [f(torch.ones(())) for _ in range(3)] == [1, 2, 3]
     with pytest.raises(RuntimeError, match="callback changed log"):
         replayed(lambda x: tdfunc.debug.callback(log.append, x) or x * torch.tensor(len(log)))(torch.ones(()))
+
+
+@pytest.mark.filterwarnings("error:tdfunc.jit")
+def test_what_the_garbage_collector_runs_is_no_part_of_the_function():
+    phases, thresholds = [], gc.get_threshold()
+    gc.callbacks.append(lambda phase, _: phases.append(phase))
+    gc.set_threshold(50, 10**6, 10**6)
+    try:
+        replayed(torch.sin)(torch.ones((), requires_grad=True)).backward()
+    finally:
+        gc.callbacks.pop()
+        gc.set_threshold(*thresholds)
+    assert phases and gc.isenabled()
