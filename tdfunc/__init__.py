@@ -48,6 +48,7 @@ from tdfunc.transforms.batching import at, cat, lazy_stack, split, stack, unbind
 from tdfunc.transforms.checkpoint import checkpoint
 from tdfunc.transforms.control import cond, switch, while_loop
 from tdfunc.transforms.custom_vjp import custom_vjp
+from tdfunc.transforms.eval_shape import eval_shape
 from tdfunc.transforms.flat import pack, ravel, vdot
 from tdfunc.transforms.grad import grad, value_and_grad
 from tdfunc.transforms.jit import jit
@@ -99,6 +100,7 @@ __all__ = [
     "custom_vjp",
     "default_is_leaf",
     "diff",
+    "eval_shape",
     "export",
     "field",
     "freeze",

@@ -68,6 +68,8 @@ def callback(fn: Callable[..., object], *args: PyTree) -> None:
     """
     if not callable(fn):
         raise TypeError(f"debug.callback takes a function and then its arguments, not {describe(fn)}.")
+    if torch.compiler.is_compiling():
+        return torch.compiler.disable(callback)(fn, *args)
     if context.current.is_diagnosing:  # it has been called already
         return
     args = protected(args)  # the caller may go on to change its mutable trees and dicts

@@ -21,7 +21,7 @@ from tdfunc import _torch
 from tdfunc.graph.steps import map_arguments, tensors_among
 from tdfunc.tracing import context, scope
 from tdfunc.tracing.refusals import user_line
-from tdfunc.tracing.wrappers import Kind, Transforms, at_level, kind_of
+from tdfunc.tracing.wrappers import Kind, Transforms, at_level, kind_of, layers_of
 
 #: Functions that use a tensor as an object, and not for its values.
 _ABOUT_TENSORS = frozenset(
@@ -114,7 +114,10 @@ class OnlySomeMembers(TorchFunctionMode):
             return x
         with _torch.without_function_modes():
             is_known = not kind_of(x).is_tracked or self._is_own.get(at_level(x, 0).untyped_storage())
-        return x if is_known else x.view_as(x)
+        if is_known:
+            return x
+        with _torch.only_up_to(max(self._top, next(layers_of(x))[0])):  # not inside a transform that is just starting
+            return x.view_as(x)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
@@ -138,9 +141,10 @@ class OnlySomeMembers(TorchFunctionMode):
             return map_arguments(self._borrowed, Tensor, (args, kwargs))
         if name.startswith(_LOOKUPS) or name.startswith(("rfloordiv", "rmod")):
             return map_arguments(self._integers(int(not name.startswith(_LOOKUPS))), Tensor, (args, kwargs))
-        if name.startswith((*_INDEXING, *_DIVISIONS)) and args:
-            rest, kwargs = map_arguments(self._integers(int(name.startswith(_DIVISIONS))), Tensor, (args[1:], kwargs))
-            return (args[0], *rest), kwargs
+        if name.startswith((*_INDEXING, *_DIVISIONS)):
+            replace = self._integers(int(name.startswith(_DIVISIONS)))
+            rest, named = map_arguments(replace, Tensor, (args[1:], kwargs))
+            return (*args[:1], *rest), named | {key: kwargs[key] for key in ("input", "out") if key in kwargs}
         return args, kwargs
 
     def _integers(self, harmless: int) -> Callable[[Tensor], Tensor]:

@@ -56,6 +56,8 @@ class CustomVJP(Generic[P, R]):
         return self if instance is None else MethodType(self, instance)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        if torch.compiler.is_compiling():  # it cannot follow what is done to the transforms below
+            return torch.compiler.disable(self.__call__)(*args, **kwargs)
         if self._rule is None:
             raise RuntimeError(f"{self._name} has no gradient yet. Call {self._name}.defvjp(forward, backward) first.")
         given = _positional(self._fn, args, kwargs) if kwargs else args

@@ -28,6 +28,7 @@ PARTIAL = {
     "index": lambda i: TABLE[i].sum(),
     "write": written,
     "gather": lambda i: TABLE[:, 0].gather(0, i[None])[0],
+    "keywords": lambda i: torch.gather(input=TABLE[:, 0], dim=0, index=i[None])[0],
     "embedding": lambda i: F.embedding(i, TABLE).sum(),
     "cross entropy": lambda i: F.cross_entropy(TABLE[:, 0], i),
     "division": lambda i: (6 // i + 7 % i + torch.div(i + 1, i, rounding_mode="floor")).float(),
@@ -94,6 +95,7 @@ UNSAFE = {
     "nested": lambda w, x: tdfunc.cond(
         x > 0, lambda: tdfunc.cond(x > 2, lambda: ((x - 2) * w).sqrt(), lambda: (x * w).log()), lambda: w * w
     ),
+    "inner grad": lambda w, x: tdfunc.cond(x > 0, lambda: tdfunc.grad(lambda v: (v * x).sqrt())(w), lambda: w),
     "function": lambda w, x: (lambda y: tdfunc.cond(x > 0, lambda: Root.apply(y), lambda: y))(x * w),
 }
 
