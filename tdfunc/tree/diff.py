@@ -195,6 +195,7 @@ class _Comparison:
                 count, i = count + int(differs.sum()), int(ranks.argmax())
                 if ranks[i] > largest:
                     largest, sides = float(ranks[i]), f"{_show_number(x[i])} and {_show_number(y[i])}"
-                    text = f"by up to {float(gaps[i]):.3g}{_position(start + i, a.shape)}: {sides}"
+                    size = "with a NaN" if gaps[i].isnan() else f"by up to {float(gaps[i]):.3g}"
+                    text = f"{size}{_position(start + i, a.shape)}: {sides}"
             start += len(x)
         return f"{count:,} of {a.numel():,} values differ, {text}" if count else ""

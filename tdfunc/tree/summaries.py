@@ -1,5 +1,7 @@
 """What the values of a leaf look like, for display. No more than a sample of a large or mapped leaf is read."""
 
+import datetime
+import math
 import reprlib
 from typing import Any, NamedTuple
 
@@ -36,6 +38,8 @@ def _show(value: object) -> str:
     if isinstance(value, (float, complex)):
         text = f"{value:.4g}"
         return f"{text}." if text.lstrip("-").isdecimal() else text
+    if isinstance(value, (datetime.date, datetime.time, datetime.timedelta)):
+        return str(value)
     return " ".join(reprlib.repr(value).splitlines())
 
 
@@ -67,14 +71,20 @@ def _statistics(values: Tensor, scope: str) -> Summary:
         return Summary(f"{int(values.sum()) / len(values):.1%} true{scope}")
     is_complex, is_integer = values.is_complex(), not values.is_floating_point() and not values.is_complex()
     numbers = (values.cpu().to(torch.complex128).abs() if is_complex else values.cpu()).double()
-    counts = {"NaN": int(numbers.isnan().sum()), "inf": int(numbers.isinf().sum())}
-    alarm = ", ".join([f"{count:,} {name}" for name, count in counts.items() if count])
-    finite = numbers[numbers.isfinite()] if alarm else numbers
+    finite, alarm = numbers, ""
+    if not numbers.sum().isfinite():
+        counts = {"NaN": int(numbers.isnan().sum()), "inf": int(numbers.isinf().sum())}
+        finite, alarm = numbers[numbers.isfinite()], ", ".join([f"{n:,} {name}" for name, n in counts.items() if n])
     if not len(finite):
         return Summary(f"no finite value{scope}", alarm)
-    low, high = [f"{float(x):.15g}" if is_integer else f"{float(x):.3g}" for x in finite.aminmax()]
-    scale = float(finite.abs().max()) or 1.0  # or the squares of large doubles would overflow
-    spread, mean = [float(x) * scale for x in torch.std_mean(finite / scale, correction=0)]
+    ends = [float(x) for x in finite.aminmax()]
+    low, high = [f"{x:.15g}" if is_integer else f"{x:.3g}" for x in ends]
+    if ends[0] == ends[1] and not alarm:
+        return Summary(f"{'abs ' * is_complex}all {low}{scope}")
+    scale = max(map(abs, ends)) or 1.0  # or the squares of large doubles would overflow
+    scaled = finite / scale
+    middle = float(scaled.mean())
+    mean, spread = middle * scale, math.sqrt(float(scaled.sub_(middle).square_().mean())) * scale
     return Summary(f"{'abs ' * is_complex}{low} to {high}, mean {mean:.3g}, std {spread:.3g}{scope}", alarm)
 
 

@@ -23,7 +23,7 @@ def test_a_copy_does_not_differ(tree):
         (
             [math.nan, math.inf, 9.0],
             [math.nan, math.inf, math.nan],
-            "1 of 3 values differ, by up to nan at [2]: 9 and nan",
+            "1 of 3 values differ, with a NaN at [2]: 9 and nan",
         ),
         (2**62, 2**62 + 1, f"1 of 1 values differ, by up to 1: {2**62} and {2**62 + 1}"),
         (1.0, 1.0000001, "1 of 1 values differ, by up to 1.19e-07: 1 and 1.0000001"),

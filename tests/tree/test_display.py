@@ -152,7 +152,7 @@ def test_a_store_is_shown_from_a_sample(tmp_path):
     with torch.profiler.profile(profile_memory=True) as profile:
         page, text = Page(store), repr(store)
     assert max(event.cpu_memory_usage for event in profile.events()) < 10**6
-    assert page.values("x") == "0 to 0, mean 0, std 0 (in a sample of 4,096)"
+    assert page.values("x") == "all 0 (in a sample of 4,096)"
     assert page.cells("x")[-2:] == ["500 GB", "mapped"] and "float32[1000000, 1000, 125]" in text
 
 
