@@ -210,7 +210,9 @@ class Plan:
     def _allocate(self, holder: Node, path: Path, source: Any, lead: Shape) -> tuple[Any, Any]:
         holder._accept(path[-1], source)
         source = admit(
-            holder._plain()._make({}, lead), source.clone() if isinstance(source, Entry) else source, len(path)
+            holder._plain()._make({}, lead),
+            source._map(torch.clone) if isinstance(source, Entry) else source,
+            len(path),
         )
         options = {} if holder._device is None else {"device": holder._device}
         target = admit(holder, filler(source, lead, holder._batch, **options), len(path))

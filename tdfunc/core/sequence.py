@@ -37,7 +37,8 @@ class SequenceNode(Node):
         if self._kind is dict:
             return {int(key): value for key, value in values.items()}
         length = max([-1] + [int(key) for key in values]) + 1
-        return self._kind([values.get(str(position)) for position in range(length)])
+        items = [values.get(str(position)) for position in range(length)]
+        return tuple(items) if self._kind is tuple else items
 
     def _unwrapped(self) -> Any:
         return self._container({key: unwrap(entry) for key, entry in self._data.items()})

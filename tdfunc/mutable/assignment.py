@@ -398,7 +398,7 @@ class Assignment(Writable):
             Its entry, as `get` gives it.
         """
         if key not in self:
-            self[key] = default  # type: ignore[index]
+            self[key] = default
         return Tree.get(self, key)
 
     set_default = setdefault

@@ -161,7 +161,7 @@ def unbind(tree: V, dim: Dim = 0) -> tuple[V, ...]:
         A view of each row, with the structure of `tree`.
     """
     if isinstance(tree, Tree):
-        return Tree.unbind(tree, dim)  # type: ignore[return-value]
+        return Tree.unbind(tree, dim)
     map_structure(refuse_hidden_tensors, tree)
     size = mapped_size(map_structure(lambda leaf: leaf if has_rows(leaf) else None, tree), dim)
     rows = map_structure(lambda leaf: iter(_rows_of(leaf, dim, size)), tree)

@@ -16,8 +16,7 @@ from tdfunc.leaves.column import Column
 from tdfunc.leaves.constant import Constant, UnbatchedTensor, same_value
 from tdfunc.leaves.ragged import Ragged, is_jagged, jagged_to_ragged
 from tdfunc.tree.display import leaf_kind, show_key
-from tdfunc.tree.frozen import FrozenTensorDict
-from tdfunc.tree.pytrees import PyTree, as_tree
+from tdfunc.tree.pytrees import PyTree, as_tree, leaves_of
 
 #: Tensors are compared in pieces of about this many elements, so that mapped stores need little memory.
 _PIECE = 1 << 20
@@ -70,12 +69,13 @@ def diff(a: PyTree, b: PyTree, *, rtol: float = 0.0, atol: float = 0.0) -> Diffe
     """
     if not (rtol >= 0 and atol >= 0):
         raise ValueError(f"diff: the tolerances are 0 or more, not rtol={rtol} and atol={atol}.")
-    return Differences(dict(_Comparison(rtol, atol).entries((), _as_node(a), _as_node(b))))
+    return Differences(dict(_Comparison(rtol, atol).entries((), _as_entry(a), _as_entry(b))))
 
 
-def _as_node(value: PyTree) -> Node:
-    is_empty = isinstance(value, (dict, tuple, list)) and not value
-    return FrozenTensorDict() if is_empty else as_tree(value)[0]
+def _as_entry(value: PyTree) -> Any:
+    if leaves_of(value):
+        return as_tree(value)[0]
+    return as_tree((value, torch.empty(0)))[0]._data["0"]  # `as_tree` needs a tensor, and settings have none
 
 
 def _kind(entry: Any) -> str:

@@ -12,7 +12,7 @@ from tdfunc.core.contents import is_plain_tensor
 from tdfunc.core.crossing import mapping_of
 from tdfunc.core.index import as_bits, is_readable
 from tdfunc.leaves.column import Column, to_nested_lists
-from tdfunc.leaves.ragged import Ragged, jagged_to_ragged
+from tdfunc.leaves.ragged import Ragged, is_jagged, jagged_to_ragged
 
 #: A leaf shows its values if it has up to this many, and they take up to this many characters.
 MAX_VALUES, MAX_WIDTH = 8, 64
@@ -95,7 +95,7 @@ class Summarizer:
         self._left = _MAX_IN_ALL
 
     def __call__(self, leaf: Any) -> Summary:
-        if isinstance(leaf, Tensor) and leaf.is_nested and not leaf.is_meta and _has_values(leaf.offsets()):
+        if is_jagged(leaf) and not leaf.is_meta and _has_values(leaf.offsets()):
             leaf = jagged_to_ragged(leaf, tuple(leaf.shape[:1]))
         x = leaf._codes if isinstance(leaf, (Column, Ragged)) else leaf
         if not _has_values(x) or not x.numel():

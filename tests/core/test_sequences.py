@@ -154,6 +154,16 @@ def test_a_constant_that_holds_tensors_is_refused_unless_it_was_asked_for(value)
     assert freeze({"v": NonTensorData(value)}, [4])["v"] is value
 
 
+def test_a_list_of_numbers_with_gaps_stays_numbers():
+    td = TensorDict({"f": [0.5, None], "n": [1, None], "word": ["a", None]}, [2])
+    assert td["f"].isnan().tolist() == [False, True] and td["n"].tolist() == [1, None]
+    for compute in (lambda: td + 1, td.sum, lambda: tdfunc.ravel(td), lambda: td.at[0].add(1), td.zero_):
+        with pytest.raises(TypeError, match="'n'.*gaps"):
+            compute()
+    td[:] = {"n": [None, 2], "word": [1.5, None]}
+    assert (td["n"].tolist(), td["word"].tolist()) == ([None, 2], [1.5, None])
+
+
 def test_tensors_deep_in_a_record_make_it_a_child():
     tree = TensorDict({"r": Pair((torch.ones(4), {"w": np.ones(4)}), "name")}, [4])
     assert tree[:2]["r", "first", "1", "w"].shape == (2,)

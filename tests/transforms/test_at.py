@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from jit_checks import check
 
 import tdfunc
 from tdfunc import at, freeze
@@ -81,6 +82,18 @@ def test_a_pytree():
         at(torch.arange(2))[0].add(0.5)
     with pytest.raises(TypeError, match="at takes"):
         at([1, 2])
+
+
+def test_a_window_of_a_tree_at_a_mapped_start():
+    tree = freeze({"x": torch.arange(10).view(2, 5), "word": [list("abcde"), list("fghij")]}, [2, 5])
+    window = tdfunc.vmap(lambda row, start: row.narrow(0, start, 2))
+    assert window(tree, torch.tensor([3, -5])).to_dict(convert_tensors=True) == {
+        "x": [[3, 4], [5, 6]],
+        "word": [["d", "e"], ["f", "g"]],
+    }
+    check(window, tree.select("x"), torch.tensor([3, 0]))
+    with pytest.raises(IndexError, match="no room"):
+        window(tree, torch.tensor([4, 0]))
 
 
 def test_a_bound_beyond_the_dtype_does_not_wrap_around():

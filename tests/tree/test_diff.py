@@ -54,6 +54,10 @@ def test_keys_batch_sizes_and_tolerances():
     assert "<b>" not in diff(freeze({}), freeze({"<b>": 0}))._repr_html_() and "x" in diff(a, a + 1, atol=0.5)
 
 
+def test_settings_without_tensors():
+    assert diff({"lr": 0.1, "same": [1]}, {"lr": 0.2, "same": [1]}) == {("lr",): "0.1 and 0.2"} and not diff({}, {})
+
+
 def test_large_tensors_in_pytrees():
     x = torch.zeros(3, 700_000)
     found = diff({"w": [x]}, {"w": [x.index_put((torch.tensor([0, 2]), torch.tensor([5, 7])), torch.tensor([1.0, 3]))]})
