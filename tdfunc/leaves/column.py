@@ -283,6 +283,8 @@ def _extend_table(
 class TypedColumn(Column):
     """A column whose codes are its values, and whose table is a `ColumnType`. Nothing here loops over rows."""
 
+    __array_ufunc__ = None  # NumPy then leaves `datetime64 < column` to us
+
     @classmethod
     def _from_codes(cls, codes: Tensor, gaps: Tensor, kind: ColumnType) -> "TypedColumn":
         """A column with a copy of `codes`, whatever they hold where there are `gaps`."""
@@ -338,7 +340,8 @@ class TypedColumn(Column):
             return out.masked_fill(gaps.to(out.device), math.nan)
         if out is values or out.is_meta:
             return super()._map(torch.clone)
-        self._readable()
+        if is_vmapped(self._codes):  # the results would have to be read, to find a code that is free for the gaps
+            raise RuntimeError("inside vmap, integers with gaps can only be moved or made floats. Use to_tensor(gap).")
         mapped = self._from_numbers(out, gaps)
         return mapped._with(mapped._codes, mapped._type.but(arrow=self._type.arrow))
 
@@ -367,11 +370,15 @@ class TypedColumn(Column):
         return codes <= min(bound - 1, -GAP - 1) if bound > GAP else torch.zeros_like(codes, dtype=torch.bool)
 
     def _ordered(self, compare: Callable[[Any, Any], Any], other: object) -> Tensor:
-        if self._is(Categories) and not self._type.ordered:
+        if self._is(Categories) and not self._type.ordered and compare is not operator.eq:
             raise TypeError("these categories have no order, so they are compared only with == and !=.")
         other = unwrap(other)
-        if isinstance(other, Tensor) and other.ndim:
-            other = self._from_numbers(other)
+        if isinstance(other, np.ndarray):
+            other = torch.tensor(other) if other.dtype.kind in "biuf" else column(other)
+        if isinstance(other, Tensor) and other.ndim and not self._is(Integers):
+            other = Column._from_flat(other.flatten().tolist(), tuple(other.shape))
+        if isinstance(other, Tensor) and self._is(Integers):
+            return compare(self._type.values(self._codes), other.cpu()) & ~self.isna()
         if isinstance(other, Column):
             a, b = in_one_type([self, other])
             return compare(a._type.ordered_codes(a._codes), b._type.ordered_codes(b._codes)) & ~a.isna() & ~b.isna()
@@ -390,7 +397,7 @@ class TypedColumn(Column):
             return bool(self._matches(other).all())
         if isinstance(other, (list, Column)) or not (self.shape or is_vmapped(self._codes)):
             return super().__eq__(other)
-        if isinstance(other := unwrap(other), Tensor) and other.ndim:
+        if isinstance(other := unwrap(other), (Tensor, np.ndarray)):
             return self._ordered(operator.eq, other)
         try:
             return self.isna() if other is None else self._compared(operator.eq, other)
@@ -535,10 +542,13 @@ def listed_numbers(rows: Column, dtype: torch.dtype | None = None) -> Tensor | T
     if type(None) not in kinds or not kinds <= {type(None), bool, int, float} or (dtype is None and len(kinds) == 1):
         return None
     if dtype is None:
+        if float not in kinds and not all([x is None or GAP <= x < -GAP for x in values]):
+            return None
         dtype = torch.get_default_dtype() if float in kinds else torch.int64 if int in kinds else torch.bool
     if dtype.is_floating_point or dtype.is_complex:
         return torch.tensor([math.nan if x is None else x for x in values], dtype=dtype, device="cpu")[positions]
-    return as_type(rows, Integers(str(dtype).removeprefix("torch.")))
+    low = torch.tensor([x for x in values if x is not None and GAP <= x < GAP + len(values)], dtype=torch.int64)
+    return as_type(rows, Integers(str(dtype).removeprefix("torch.")).avoiding(low))
 
 
 def as_rows(values: list[Any], batch: Shape) -> Column | None:

@@ -13,8 +13,6 @@ from tdfunc.keys import MAX_DEPTH
 from tdfunc.leaves.entry import Leaf, LeafFn, Rename, SplitFn
 from tdfunc.typing import BatchSize, Device, Index, Shape
 
-# The two ways in which Python values are compared: as a filter does, and as a join must.
-
 #: Equal values of these types can still differ, as 0.0 and -0.0 do, and then they print differently.
 _TOLD_BY_REPR = (float, complex, decimal.Decimal, datetime.datetime, datetime.time, range, np.generic)
 
@@ -63,9 +61,6 @@ def _alike(a: Any, b: Any, depth: int) -> bool:
         pairs = [(getattr(a, name, None), getattr(b, name, None)) for name in names]
         pairs = [(x, y) for x, y in pairs if equal_value(x, y)]  # the others are no part of the value, like a cache
     return all([_alike(x, y, depth + 1) for x, y in pairs])
-
-
-# Constants: one Python value for all rows of a tree.
 
 
 class Constant(Leaf):
@@ -158,9 +153,6 @@ class Constant(Leaf):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._value!r})"
-
-
-# tensordict's two special kinds of constant.
 
 
 class MetaData(Constant):

@@ -17,8 +17,6 @@ from tdfunc.leaves.ragged import ROW_BITS, Block, FlatTable, Ragged, is_dense, j
 from tdfunc.leaves.segments import join_bytes, offsets_of
 from tdfunc.typing import Shape
 
-# Columns and ragged rows as one buffer and offsets, which is how files and other libraries hold them.
-
 
 def text_of(column: Column) -> tuple[bytearray, np.ndarray, np.ndarray] | None:
     """The UTF-8 of a column's strings, their offsets and a mask of the gaps, if its table `is_text`."""

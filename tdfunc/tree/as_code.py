@@ -1,5 +1,6 @@
 """Trees and tensors as Python expressions that rebuild them exactly, which is how a failing example is printed."""
 
+import collections
 import math
 import pickle
 from typing import Any
@@ -17,6 +18,8 @@ from tdfunc.leaves.constant import Constant, UnbatchedTensor
 from tdfunc.leaves.flat_rows import flat_kind
 from tdfunc.leaves.ragged import Ragged
 
+#: A longer tensor is written as one value and its exceptions, if most of it has that value.
+_LONG = 64
 _LITERALS = {type(None), bool, int, float, complex, str, bytes}
 
 
@@ -40,7 +43,16 @@ def _tensor(x: Tensor) -> str:
     options += ", requires_grad=True" if x.requires_grad else ""
     if not x.numel() or x.is_meta:
         return f"torch.empty({tuple(x.shape)}{options})"
-    return f"torch.tensor({_literal(x.tolist(), x.dtype in (torch.float32, torch.complex64))}{options})"
+    is_single = x.dtype in (torch.float32, torch.complex64)
+    if x.numel() > _LONG and x.dtype in (torch.float32, torch.float64, torch.int64) and not x.requires_grad:
+        texts = [_literal(number, is_single) for number in x.flatten().tolist()]
+        ((usual, count),) = collections.Counter(texts).most_common(1)
+        if 2 * count > len(texts):
+            places = [i for i, text in enumerate(texts) if text != usual]
+            others = f"torch.tensor([{', '.join([texts[i] for i in places])}]{options})"
+            where = f"torch.tensor({places}{'' if x.is_cpu else f', device={str(x.device)!r}'})"
+            return f"torch.full({tuple(x.shape)}, {usual}{options})" + (f".put_({where}, {others})" if places else "")
+    return f"torch.tensor({_literal(x.tolist(), is_single)}{options})"
 
 
 def _ragged(leaf: Ragged) -> str:

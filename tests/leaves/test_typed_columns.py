@@ -88,13 +88,27 @@ def test_operations_on_rows_keep_the_types(tmp_path):
     assert (tree == tree.clone()).all() and not (tree == tree.flip(0)).all()
 
 
+def test_comparing_with_an_array_goes_row_by_row():
+    tree = freeze(FRAME)
+    assert (tree["arrow"] == np.array([1, 2, 0, 4])).tolist() == [True, False, False, True]
+    assert (tree["arrow"] < torch.full([4], 3.5)).tolist() == [True, False, True, False]
+    assert (tree["category"] == np.array(["b", "b", "b", "z"])).tolist() == [True, False, False, False]
+    assert (tree["numbered"] == torch.tensor([7, 7, 7, 1])).tolist() == [True, False, True, True]
+    assert (np.datetime64("2024-06") < tree["seconds"]).tolist() == [False, False, False, True]
+
+
+@pytest.mark.parametrize("number", [1, True, -(2**63), 2**70])
+def test_a_list_of_integers_with_a_gap_stays_exact(number):
+    assert freeze({"n": [number, None]}, [2])["n"].tolist() == [number, None]
+
+
 def test_a_transform_can_compare_and_fill():
     def f(t):
         return torch.where((t["zone"] > "2000-01-01") & (t["category"] == "b"), t["arrow"].to_tensor(gap=9), 0)
 
     tree = freeze(FRAME)
     for run in (f, tdfunc.vmap(f), tdfunc.jit(f, compile=False)):
-        assert run(tree).tolist() == [1, 0, 0, 4]
+        assert run(tree).tolist() == run(tree.thaw()).tolist() == [1, 0, 0, 4]
 
 
 @pytest.mark.parametrize(

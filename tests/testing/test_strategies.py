@@ -103,6 +103,11 @@ def test_a_tree_prints_as_code_that_rebuilds_it(tree, convert):
     assert type(again) is type(tree) and is_packed(again) == is_packed(tree)
 
 
+def test_a_large_tensor_prints_briefly():
+    x = torch.full((100, 100), 0.1).index_put_((torch.tensor([3]), torch.tensor([4])), torch.tensor(-1e30))
+    assert len(pretty(x)) < 100 and torch.equal(rebuilt(x), x)
+
+
 def test_what_has_no_literal_is_rebuilt_too():
     odd = {"'\n": [-0.0, math.inf, math.nan], "t": np.array([1, 2, 3], "M8[s]"), "c": tdfunc.NonTensorData({1})}
     assert_close(rebuilt(tree := freeze(odd, [3])), tree, equal_nan=True)
