@@ -115,8 +115,10 @@ class Tracer(Recorder):
 
     def may_be_one(self, result: Tensor, other: Tensor) -> None:
         """Note that outside `jit` the result of a loop or branch may be `other` itself. In the graph it is a copy."""
-        for one, twin in [(result, other), (other, result)]:
-            self._twins.setdefault(one.untyped_storage(), []).append(twin)
+        result, other = at_level(result, 0), at_level(other, 0)
+        with _torch.without_function_modes():
+            for one, twin in [(result, other), (other, result)]:
+                self._twins.setdefault(one.untyped_storage(), []).append(twin)
 
     def view(self, x: Tensor) -> View:
         if self._outdated and x.untyped_storage() in self._outdated:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import torch
 from torch import Tensor
 
+from tdfunc.core.node import Node
 from tdfunc.errors import MismatchError, show
 from tdfunc.keys import Path
 from tdfunc.leaves.coded import Coded
@@ -21,7 +22,7 @@ from tdfunc.tracing.tracer import Tracer
 from tdfunc.tracing.wrappers import kind_of
 from tdfunc.transforms.stacking import NUMBERS, clamped_dim, number_like, stack_outputs
 from tdfunc.transforms.vmap import has_rows, mapped_dim
-from tdfunc.tree.pytrees import PyTree, cloned_if_mutable, map_structure, refuse_hidden_tensors
+from tdfunc.tree.pytrees import PyTree, cloned_if_mutable, leaves_of, map_structure, refuse_hidden_tensors, tensors_of
 
 R = TypeVar("R")
 #: Takes a carry and a row, and gives the next carry and a value to stack.
@@ -129,6 +130,8 @@ def _run(step: Step, first: PyTree, xs: PyTree, schedule: Schedule, verb: str) -
     _require_no_ragged_rows((first, xs))
     hidden, row, ys = context.hidden_values(), _on_dims(lambda leaf: leaf[0], xs), []
 
+    is_handed_on: list[bool] = []
+
     def body(carries: list[Tensor], x: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         carry = cloned_if_mutable(with_tensors(first, carries[: len(init)], repack=False))
         (after, y), next_hidden = context.call_with_hidden(
@@ -140,7 +143,9 @@ def _run(step: Step, first: PyTree, xs: PyTree, schedule: Schedule, verb: str) -
         after = with_leaves(after, numbers_as_tensors(after, first), repack=False)
         require_same_form(first, after, (f"inside jit, {verb}'s first carry", "the next"), values=True)
         ys.append(y)
-        return tensors_like(first, after) + next_hidden, tensors_like(y, y)
+        nexts = tensors_like(first, after)
+        is_handed_on[:] = [schedule.is_conditional or a is b for a, b in zip(carries, nexts, strict=False)]
+        return nexts + next_hidden, tensors_like(y, y)
 
     while True:
         init = tensors_like(first, first)
@@ -154,6 +159,11 @@ def _run(step: Step, first: PyTree, xs: PyTree, schedule: Schedule, verb: str) -
                 for path, model in retyped.models.items()
             }
             first = with_leaves(first, numbers, repack=True)
+    # An eager loop starts from a copy of its carry, apart from the frozen trees in it.
+    frozen = {id(x) for leaf in leaves_of(first) if isinstance(leaf, Node) and leaf._frozen for x in tensors_of(leaf)}
+    for start, final, may_be_start in zip(init, finals, is_handed_on, strict=False):
+        if may_be_start and id(start) in frozen:
+            _tracer().may_be_one(final, context.captured(start))
     context.set_hidden_values(finals[len(init) :])
     return with_tensors(first, finals[: len(init)]), ys[-1], stacks
 

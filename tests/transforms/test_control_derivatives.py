@@ -134,6 +134,16 @@ def test_a_write_into_what_a_branch_handed_on_is_refused():
         replayed(f)(torch.tensor(1.0))
 
 
+def test_so_is_one_into_a_frozen_carry_that_took_no_step():
+    def f(x):
+        tree = tdfunc.freeze({"a": x * 1})
+        tdfunc.while_loop(lambda t: t["a"] > 9, lambda t: t - 1, tree)["a"].add_(1)
+        return tree["a"]
+
+    with pytest.raises(RuntimeError, match="clone"):
+        replayed(f)(torch.ones(()))
+
+
 def test_an_eager_step_may_add_into_its_carry():
     def step(total, x):
         total += x
