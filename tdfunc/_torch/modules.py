@@ -40,3 +40,16 @@ def caches_parametrizations() -> bool:
 
 #: Where a transform of `torch.distributions` remembers its inverse.
 INVERSE_TRANSFORM = "_inv"
+#: Where it remembers its last argument and result.
+TRANSFORM_CACHE = "_cached_x_y"
+#: Where a distribution keeps its batch shape, and a Wishart the positions of those dims, counted from the end.
+BATCH_SHAPE, WISHART_BATCH_DIMS = "_batch_shape", "_batch_dims"
+#: The tensors that distributions keep without their batch dims, with the number of their other dims.
+UNBROADCAST_EVENT_DIMS = {
+    "_unbroadcasted_scale_tril": 2,
+    "_unbroadcasted_cov_factor": 2,
+    "_unbroadcasted_cov_diag": 1,
+    "_capacitance_tril": 2,
+}
+#: Whether it checks values; and another name for whichever of `probs` and `logits` it was given.
+VALIDATES, PROBS_OR_LOGITS = "_validate_args", "_param"

@@ -1,4 +1,4 @@
-"""Walking any pytree: the tuples, lists, dicts and registered classes that hold a function's trees and tensors.
+"""Walking any pytree: the tuples, lists, dicts, distributions and registered classes around trees and tensors.
 
 The walks stop at trees, which have walks of their own in `tdfunc.core`.
 """
@@ -23,6 +23,7 @@ from tdfunc.keys import Path
 from tdfunc.leaves.constant import Constant, same_value
 from tdfunc.leaves.entry import Entry
 from tdfunc.tree.base import Tree
+from tdfunc.tree.distribution_parts import outline_of
 from tdfunc.tree.frozen import FrozenTensorDict
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -63,7 +64,8 @@ def open_container(value: object) -> Container | None:
             return Container(list(value), items, spec.unflatten)
         return Container(getattr(value, "_fields", range(len(items))), items, spec.unflatten, spec.context)
     if not _is_registered_with_optree(type(value)):
-        return None
+        outline = outline_of(value)
+        return None if outline is None else Container(outline.names, outline.items, outline.rebuild, outline.static)
     level = optree.tree_flatten_one_level(value, namespace="tdfunc")  # type: ignore[arg-type,var-annotated]
     return Container(level.entries, level.children, functools.partial(level.unflatten_func, level.metadata), level[1])
 

@@ -3,10 +3,13 @@
 import copy
 import dataclasses
 import functools
+import gc
+import pickle
 import subprocess
 import sys
 import types
 import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -348,3 +351,64 @@ def test_constants_can_be_read_after_loops_that_check_values():
         return log_prob(tdfunc.while_loop(lambda c: c.sum() < 0, torch.abs, x))
 
     check(f, torch.ones(2))
+
+
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(()))
+        self.bound = replayed(self.scale)
+
+    def scale(self, x):
+        return x * self.weight
+
+    @replayed
+    def forward(self, x):
+        return self.bound(x)
+
+
+@replayed
+def decorated(x):
+    return x + 1
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_of_a_module_with_jitted_methods_uses_its_own_weights(duplicate):
+    net, x = Net(), torch.ones(())
+    assert net(x) == net.bound(x) == 1
+    other = duplicate(net)
+    other.weight.data.fill_(5)
+    assert [other(x), other.bound(x), duplicate(other.bound)(x), net(x)] == [5, 5, 5, 1]
+    assert nn.call(net.scale, {"weight": x * 3}, x) == nn.call(net, {"weight": x * 3}, x) == 3
+    assert nn.Ensemble([net, other])(x).tolist() == [1, 5]
+    assert duplicate(decorated) is decorated and duplicate(replayed(torch.neg))(x) == -1
+
+
+def test_a_decorated_function_of_a_script_goes_by_name_or_by_value(monkeypatch):
+    cloudpickle = pytest.importorskip("cloudpickle")
+    script = types.ModuleType("__main__")
+    monkeypatch.setitem(sys.modules, "__main__", script)
+    exec("import tdfunc\nK = 2\n@tdfunc.jit(compile=False)\ndef f(x): return x * K", vars(script))
+    assert script.f(torch.ones(())) == 2
+    assert all(pickle.loads(pickle.dumps(script.f, protocol)) is script.f for protocol in (2, 5))
+    by_value = cloudpickle.dumps(script.f)
+    del script.f, script.K
+    assert pickle.loads(by_value)(torch.ones(())) == 2
+
+
+def test_a_back_end_is_chosen_by_name():
+    assert tdfunc.jit(backend="replay")(torch.neg)(torch.ones(())) == -1
+    for options in ({"backend": "fast"}, {"backend": "native", "compile": False}):
+        with pytest.raises(ValueError, match="backend"):
+            tdfunc.jit(torch.neg, **options)
+
+
+def test_traces_that_are_dropped_free_their_tensors(monkeypatch):
+    monkeypatch.setattr("tdfunc.transforms.jit.MAX_SIGNATURES", 2)
+    f, held = replayed(lambda holder: holder.x + 1), []
+    for _ in range(6):
+        holder = types.SimpleNamespace(x=torch.ones(1))
+        held.append(weakref.ref(holder.x))
+        f(holder)
+    gc.collect()
+    assert [ref() is None for ref in held] == [True] * 4 + [False] * 2
