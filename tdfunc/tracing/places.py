@@ -28,6 +28,10 @@ def _same(a: object, b: object) -> bool:
     return a is b or (type(a) is type(b) and _is_plain_value(a) and static_key(a) == static_key(b))
 
 
+def _are_identical(a: list[Any], b: list[Any]) -> bool:
+    return len(a) == len(b) and all(map(operator.is_, a, b))
+
+
 class Place:
     """Anything that Python code can change.
 
@@ -79,8 +83,9 @@ class Variable(Place):
         except (AttributeError, ValueError):  # an empty slot or cell
             return ABSENT
 
-    def read_raises(self) -> bool:
-        return self.now() is ABSENT and self.call[-1] is not ABSENT
+    def call_raises(self) -> bool:
+        """Whether `call` raises at present, as it does for an empty slot or cell."""
+        return self.seen is ABSENT and self.call[-1] is not ABSENT
 
     def restore(self) -> None:
         self.write(self.seen)
@@ -125,9 +130,15 @@ class Items(Place):
         super().__init__(name)
         self.size = 1 + len(container)
 
+    def blank(self) -> Self:
+        """The same place, without the memory of what it held."""
+        place = copy.copy(self)
+        place.seen = []
+        return place
+
     def afresh(self) -> Self:
         """The same place, with what it holds now."""
-        place = copy.copy(self)
+        place = self.blank()
         place.seen = place.now()
         return place
 
@@ -136,13 +147,13 @@ class Items(Place):
         return [self.container]
 
     def now(self) -> list[Any]:
-        return list(itertools.chain(*self.views()))
+        return list(_joined(self.views()))
 
     def has_changed(self) -> bool:
         now = self.now()
-        if len(now) != len(self.seen):
-            return True
-        return not all(map(operator.is_, now, self.seen)) and not all(map(_same, now, self.seen))
+        return not _are_identical(now, self.seen) and (
+            len(now) != len(self.seen) or not all(map(_same, now, self.seen))
+        )
 
     def new_values(self) -> list[Any]:
         old = set(map(id, self.seen))
@@ -203,8 +214,14 @@ class Members(Entries):
         return [self.container.keys(), self.container.values()]
 
     def now(self) -> list[Any]:
-        members = {name: value for name, value in without_spies(self._class).items() if name not in _CLASS_CACHES}
+        members = without_spies(self._class)
         return [*members, *members.values()]
+
+    def has_changed(self) -> bool:
+        return super().has_changed() and bool(self._changes())
+
+    def _changes(self) -> dict[Any, tuple[Any, Any]]:
+        return {name: values for name, values in super()._changes().items() if name not in _CLASS_CACHES}
 
     def restore(self) -> None:
         for name, (old, _) in self._changes().items():
@@ -250,32 +267,45 @@ class Memo(Place):
 
 
 class QuickCheck:
-    """Whether many places hold the very objects that they do now. It runs on every call, without Python for each."""
+    """Whether many places still hold the very objects that they did. It runs on every call, without Python for each."""
 
     def __init__(self, places: Sequence[Place]) -> None:
-        calls: dict[Any, list[tuple[Any, ...]]] = {}
+        variables: dict[Any, list[Variable]] = {}
         self._empty: list[Any] = []
         self._filled: list[Any] = []
+        self._lengths: list[int] = []
         self._names: list[Iterable[str]] = []
+        self._expected_names: list[str] = []
         self._views: list[Iterable[Any]] = []
+        self._expected: list[Any] = []
+        #: The places that are compared one by one.
         self._others: list[Place] = []
         for place in places:
-            if type(place) is Variable and not place.read_raises():
-                calls.setdefault(place.call[0], []).append(place.call[1:])
-            elif not isinstance(place, Items):
-                self._others.append(place)
-            elif type(place.container) in BUILT_IN_CONTAINERS and not place.container:
-                self._empty.append(place.container)
+            if type(place) is Variable and place.now() is place.seen and not place.call_raises():
+                variables.setdefault(place.call[0], []).append(place)
+            elif isinstance(place, Items) and _are_identical(list(_joined(place.views())), place.seen):
+                self._add_container(place)
             else:
-                self._filled.append(place.container)
-                views = place.views()
-                if isinstance(place, Entries) and {str}.issuperset(map(type, views[0])):  # `==` is quicker than `is`
-                    self._names.append(views.pop(0))
-                self._views += views
-        columns = {read: list(zip(*arguments, strict=True)) for read, arguments in calls.items()}
-        self._reads = [(read, each, list(map(read, *each))) for read, each in columns.items()]
-        self._lengths = list(map(len, self._filled))
-        self._expected_names, self._expected = list(_joined(self._names)), list(_joined(self._views))
+                self._others.append(place)
+        self._reads = [
+            (read, list(zip(*[place.call[1:] for place in group], strict=True)), [place.seen for place in group])
+            for read, group in variables.items()
+        ]
+
+    def _add_container(self, place: Items) -> None:
+        if not place.seen and type(place.container) in BUILT_IN_CONTAINERS:
+            self._empty.append(place.container)
+            return
+        views, held = place.views(), place.seen
+        length = len(held) // len(views)
+        self._filled.append(place.container)
+        self._lengths.append(length)
+        if isinstance(place, Entries) and {str}.issuperset(map(type, held[:length])):  # `==` is quicker than `is`
+            self._names.append(views.pop(0))
+            self._expected_names += held[:length]
+            held = held[length:]
+        self._views += views
+        self._expected += held
 
     def __call__(self) -> bool:
         try:

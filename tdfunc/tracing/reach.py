@@ -8,10 +8,12 @@ hold is added with them, except that a function's own state waits until it runs,
 
 import array
 import collections
+import contextlib
 import contextvars
 import functools
 import gc
 import io
+import math
 import operator
 import os
 import pickle
@@ -26,6 +28,7 @@ from types import (
     CodeType,
     FrameType,
     FunctionType,
+    GeneratorType,
     MethodType,
     ModuleType,
     SimpleNamespace,
@@ -68,7 +71,7 @@ MAX_VALUES, BYTES_PER_VALUE = 250_000, 128
 
 _LIBRARIES = frozenset({"torch", "numpy", "optree", "tdfunc"})
 #: Objects of classes from here are the machinery of a trace, or torch's, and no part of the user's state.
-_MACHINERY = ("torch._", "tdfunc.tracing", "tdfunc.graph", "tdfunc.backends", "logging")
+_MACHINERY = ("torch._", "tdfunc.tracing", "tdfunc.graph", "tdfunc.backends", "logging", "_abc")
 #: Code from here reads a module's `__dict__` only for its tensors, children and hooks, or to make a copy of it.
 _KNOWS_MODULES = (torch.nn.Module.__module__, "tdfunc.modules", "tdfunc.stand_ins")
 _READ_BY_EVERY_CALL = ("training", _torch.PARAMETERS, _torch.BUFFERS, _torch.MODULES, *_torch.HOOKS)
@@ -77,6 +80,8 @@ _WHOLE_STATE = frozenset({"__dict__", "__getstate__", "__reduce__", "__reduce_ex
 _PLAIN_LOOKUPS = (object.__getattribute__, SimpleNamespace.__getattribute__, ModuleType.__getattribute__)
 #: The methods of a list or deque that tell their caller nothing about it.
 _WRITE_ONLY = ("append", "appendleft", "extend")
+_CELL_CONTENTS = vars(CellType)["cell_contents"]
+_CONTEXT_MANAGER = type(contextlib.contextmanager(iter)(()))
 _MEMOIZED = type(functools.cache(int))
 
 
@@ -127,20 +132,21 @@ class Reach:
 
     Args:
         subject: What to call the code in a refusal.
+        limit: The most values that its readable places may have.
         takes_arguments: Whether the arguments with which torch calls the user's functions are older than the run, as
             they are in a backward pass.
 
     Attributes:
         places: All of them, in the order in which they were found.
+        readable: Those that the code can have read. The others only show whether it changed something.
         memoized: By the id of its code, the name of each function whose results a `functools.lru_cache` keeps.
     """
 
-    def __init__(self, subject: str, takes_arguments: bool = False) -> None:
-        self._subject, self._takes_arguments = subject, takes_arguments
+    def __init__(self, subject: str, limit: float = math.inf, *, takes_arguments: bool = False) -> None:
+        self._subject, self._limit, self._takes_arguments = subject, limit, takes_arguments
         self.places: dict[Hashable, Place] = {}
         self.memoized: dict[int, str] = {}
-        #: The places that the code can have read. The others only show whether it changed something.
-        self._readable: dict[Hashable, Place] = {}
+        self.readable: dict[Hashable, Place] = {}
         self._pending: collections.deque[tuple[Any, str, Route]] = collections.deque()
         self._visited: dict[Hashable, object] = {}
         #: What has happened: code that ran, and words that it has. What waits for each of those.
@@ -186,29 +192,26 @@ class Reach:
         """Whether `value` has been taken in."""
         return (id(value), ()) in self._visited
 
-    def is_news(self, kind: type, use: tuple[str, Route]) -> bool:
-        """Whether `attribute_is_used` has anything to do."""
-        return use not in self._used[kind]
-
     def attribute_is_used(self, kind: type, use: tuple[str, Route]) -> None:
         """Take in an attribute of all instances of a class. One that is copied is read through its copy."""
-        self._used[kind][use] = None
-        for instance, name in self._instances[kind]:
-            self._add_attribute(instance, name, *use)
-        self._work()
+        if use not in self._used[kind]:
+            self._used[kind][use] = None
+            for instance, name in self._instances[kind]:
+                self._add_attribute(instance, name, *use)
+            self._work()
 
     def note(self, key: Hashable, make: Callable[[], P], *, is_readable: bool = True) -> P:
         """The place under `key`, which is made when it is first asked for."""
         if key not in self.places:
             self.places[key] = make()
         place = self.places[key]
-        if is_readable and key not in self._readable:
-            self._readable[key] = place
+        if is_readable and key not in self.readable:
+            self.readable[key] = place
             self._count(place.name, place.size)
         return place  # type: ignore[return-value]
 
-    def close(self) -> list[Place]:
-        """End the run. Returns the places that it can have read."""
+    def close(self) -> None:
+        """End the run."""
         while self._spied:
             spies.stop_spying(self._spied.pop())
         for value, before in self._distributions:  # what these compute on demand is no state
@@ -217,7 +220,6 @@ class Reach:
                     vars(value)[name] = before.get(name)
                 elif name not in before and isinstance(spies.lookup(type(value), name), lazy_property):
                     del vars(value)[name]
-        return list(self._readable.values())
 
     # Bookkeeping.
 
@@ -228,9 +230,12 @@ class Reach:
     def _work(self) -> None:
         while self._pending:
             value, name, route = self._pending.pop()
-            if type(value) not in ATOMS and self._is_new((id(value), route), value):
-                if not route or not self._take_step(value, name, route):
-                    self._add_whole(value, name) if not route else self._follow(value, name)
+            if type(value) in ATOMS or not self._is_new((id(value), route), value):
+                continue
+            if not route:
+                self._add_whole(value, name)
+            elif not self._take_step(value, name, route):
+                self._follow(value, name)
 
     def _is_new(self, key: Hashable, keep_alive: object) -> bool:
         is_new = key not in self._visited
@@ -251,9 +256,9 @@ class Reach:
     def _count(self, name: str, size: int) -> None:
         self._size += size
         self._sizes[name.partition("[")[0]] += size
-        if self._size > MAX_VALUES:
+        if self._size > self._limit:
             raise RuntimeError(
-                f"tdfunc.jit: each call would have to compare over {MAX_VALUES:,} Python values, to see that they are "
+                f"tdfunc.jit: each call would have to compare over {self._limit:,} Python values, to see that they are "
                 f"as they were. Most are in {self._sizes.most_common(1)[0][0]}. Pass what the function needs of that "
                 "as an argument, or make it a tensor, a tuple or a read-only array, which cost nothing."
             )
@@ -304,7 +309,7 @@ class Reach:
             self._follow(os.environ, "os.environ")
         if is_library(function.__globals__.get("__name__")):  # such as the wrapper that `vmap` returns
             for variable, cell in cells.items():
-                self._add_field(cell, vars(CellType)["cell_contents"], name if callable(_content(cell)) else variable)
+                self._add_field(cell, _CELL_CONTENTS, variable)
             return
         self._add_entries(vars(function), name, are_attributes=True)
         self._when(id(code), self._add_own_state, function)
@@ -320,19 +325,20 @@ class Reach:
         self._add_globals(code, function.__globals__)  # it may have run as a copy with other globals, as in `nn.call`
         for variable, route in uses_of(code).closure:
             if variable in cells:
-                self._add_field(cells[variable], vars(CellType)["cell_contents"], variable, route)
+                self._add_field(cells[variable], _CELL_CONTENTS, variable, route)
 
     # Values.
 
     def _take_step(self, value: Any, name: str, route: Route) -> bool:
         """Take in only the part of `value` that the route leads to. Returns whether that is known to be enough."""
         (step, key), rest, kind = route[0], route[1:], spies.type_of(value)
-        if step == "item" and spies.lookup(kind, "__getitem__") is dict.__getitem__:
-            if key is ANY_KEY:
-                self._add_entries(value, name, rest)
-            elif dict.__contains__(value, key):
-                self._add_item(value, key, f"{name}[{key!r}]", rest)
-            return (key is not ANY_KEY and dict.__contains__(value, key)) or (key is ANY_KEY and kind in _PLAIN_DICTS)
+        if step == "item" and key is ANY_KEY and kind in (dict, collections.OrderedDict, collections.defaultdict):
+            self._add_entries(value, name, rest)
+            self._follow(getattr(value, "default_factory", None), name)
+            return True
+        if step == "item" and spies.lookup(kind, "__getitem__") is dict.__getitem__ and dict.__contains__(value, key):
+            self._add_item(value, key, f"{name}[{key!r}]", rest)
+            return True
         if step == "attribute" and kind in (list, collections.deque) and key in _WRITE_ONLY:
             self.note(id(value), lambda: Items(value, name), is_readable=False)
             return True
@@ -353,7 +359,8 @@ class Reach:
         elif kind is FunctionType:
             self._add_function(value, name)
         elif issubclass(kind, Tensor):  # its values are read on every call
-            self._add_entries(vars(value), name, are_attributes=True)
+            if not _torch.is_fake(value):
+                self._add_entries(vars(value), name, are_attributes=True)
         elif issubclass(kind, type):
             self._add_class(value)
         elif issubclass(kind, ModuleType):
@@ -370,6 +377,8 @@ class Reach:
         elif kind is BuiltinMethodType:
             if not isinstance(value.__self__, ModuleType):
                 self._follow(value.__self__, name, (("attribute", value.__name__),))
+        elif kind is _CONTEXT_MANAGER:  # as a decorator, it starts a new generator for each call
+            self._add_each([part for part in vars(value).values() if type(part) is not GeneratorType], name)
         elif kind is _MEMOIZED:
             self.memoized[id(getattr(value.__wrapped__, "__code__", None))] = f"{name}()"
             for part in self.note(id(value), lambda: Memo(value, name)).held():
@@ -412,9 +421,8 @@ class Reach:
     def _add_identity(self, value: object, name: str) -> None:
         """Its class and its `__dict__` can be replaced, and a `threading.local` has one for each thread."""
         if not type(value).__flags__ & spies.IMMUTABLE_TYPE:
-            self.note(
-                (id(value), type), lambda: Variable(f"the class of {name}", _setter(value, "__class__"), type, value)
-            )
+            write = _setter(value, "__class__")
+            self.note((id(value), type), lambda: Variable(f"the class of {name}", write, type, value))
         if _state_of(value) is not None and not isinstance(value, ModuleType):
             self.note((id(value), vars), lambda: Variable(name, _setter(value, "__dict__"), vars, value))
 
@@ -428,8 +436,9 @@ class Reach:
             self._distributions.append((value, dict(vars(value))))
         if issubclass(kind, torch.nn.Module):
             self._follow(_torch.GLOBAL_MODULE_HOOKS, "the hooks for all modules")
-        if kind.__module__.partition(".")[0] not in _LIBRARIES and spies.can_spy_on(kind):
-            return self._spy_on(kind, value, name)
+        if str(kind.__module__).partition(".")[0] not in _LIBRARIES and spies.can_spy_on(kind):
+            self._spy_on(kind, value, name)
+            return
         self._add_all_attributes(value, name)
         self._add_items(value, name)
         if (place := _copied_state(value, name)) is not None:
@@ -438,7 +447,6 @@ class Reach:
         for part in held_by(value):  # what it holds in C, as a partial or a property does
             is_own = part is state or (issubclass(kind, threading.local) and type(part) is dict)
             self._follow(None if is_own else part, name)
-        return None
 
     def _add_items(self, value: Any, name: str) -> None:
         kind = type(value)
@@ -478,35 +486,22 @@ class Reach:
         elif (slot := slots_of(type(value)).get(key)) is not None:
             self._add_field(value, slot, f"{name}.{key}", route)
         elif (state := _state_of(value)) is not None and key != "__class__":
-            if key in state or not isinstance(value, ModuleType) or not _is_submodule(value, key):
-                self._add_item(state, key, f"{name}.{key}", route if spies.lookup(type(value), key) is None else ())
-
-
-_PLAIN_DICTS = (dict, collections.OrderedDict, collections.defaultdict)
-
-
-def _is_submodule(package: ModuleType, key: str) -> bool:
-    return "__path__" in vars(package) and "__getattr__" in vars(package)
-
-
-def _content(cell: CellType) -> object:
-    return next(iter(gc.get_referents(cell)), None)
+            self._add_item(state, key, f"{name}.{key}", route if spies.lookup(type(value), key) is None else ())
 
 
 def use_of(value: object, key: str, frame: FrameType) -> tuple[str, Route] | None:
     """What the code in `frame` does with an attribute, or `None` if that needs no following."""
-    module = frame.f_globals.get("__name__")
+    module = str(frame.f_globals.get("__name__"))
     if not is_library(module):
         use = uses_of(frame.f_code).attributes.get(frame.f_lasti)
         return use if use is not None and use[0] == key else (key, ())
-    is_routine = key == "__dict__" and issubclass(type(value), torch.nn.Module) and module.startswith(_KNOWS_MODULES)  # type: ignore[union-attr]
+    is_routine = key == "__dict__" and issubclass(type(value), torch.nn.Module) and module.startswith(_KNOWS_MODULES)
     return None if is_routine else (key, ())
 
 
 def _is_machinery(kind: type) -> bool:
-    return str(kind.__module__).startswith(_MACHINERY) or issubclass(
-        kind, (io.IOBase, Coded, CodeType, FrameType, Opaque)
-    )
+    holds_no_state = issubclass(kind, (io.IOBase, Coded, CodeType, FrameType, Opaque))  # a file lies outside Python
+    return holds_no_state or str(kind.__module__).startswith(_MACHINERY)
 
 
 def _state_of(value: object) -> dict[str, Any] | None:

@@ -18,9 +18,9 @@ from tdfunc.graph.steps import Graph, Step, all_steps
 from tdfunc.leaves.coded import Table
 from tdfunc.tracing import context
 from tdfunc.tracing.differentiable import ClosedOver, Differentiable
-from tdfunc.tracing.flattening import Flat, SealedTable, form_of, is_open_dataclass, rebuilder
+from tdfunc.tracing.flattening import Flat, SealedTable, is_open_dataclass, rebuilder
 from tdfunc.tracing.history import warn_if_history_grows
-from tdfunc.tracing.layouts import any_overlap, as_input, input_placeholder
+from tdfunc.tracing.layouts import any_overlap, as_input, input_placeholder, strides_of
 from tdfunc.tracing.python_state import Watch, leads_to_traced
 from tdfunc.tracing.refusals import CannotTrace
 from tdfunc.tracing.tracer import Tracer
@@ -77,7 +77,7 @@ class Trace:
         with torch.inference_mode(False), torch.set_grad_enabled(is_grad_enabled):
             placeholders = _placeholders(tracer, given.tensors)
             args, kwargs, hidden = rebuilder(given.value, given.tables)(iter(placeholders), tables)
-            arguments = _Arguments((args, kwargs), placeholders)
+            records = _Records((args, kwargs))
             with watch.tracing(_roots(fn, call)):
                 with tracer.running(), around():
                     result = context.call_with_hidden(hidden, functools.partial(_call, fn, args, kwargs))
@@ -85,13 +85,13 @@ class Trace:
                     #: The fake tensors of the result.
                     self.outputs = [tracer.root.capture(x) for x in returned.tensors]
                 with watch.paused():
-                    arguments.require_unchanged()
+                    records.require_unchanged()
                     _check_results(tracer, returned, self.outputs)
                     self.rebuild = rebuilder(returned.value, tables, _copier(returned.objects, watch))
                     self._static_result = returned.key
-                    self._link(tracer, placeholders)
+                    self._link(tracer, placeholders, given.tensors)
 
-    def _link(self, tracer: Tracer, placeholders: list[Tensor]) -> None:
+    def _link(self, tracer: Tracer, placeholders: list[Tensor], tensors: list[Tensor]) -> None:
         """Decide where each input comes from and where each output goes."""
         inputs = {buffer: placeholder for buffer, (placeholder, _) in tracer.inputs.items()}
         first = {id(x): i for i, x in reversed(list(enumerate(placeholders)))}
@@ -101,6 +101,11 @@ class Trace:
         written = [i for i, (buffer, x) in enumerate(inputs.items()) if tracer.buffer_of(x) is not buffer]
         if any(not x.is_leaf for x in inputs.values()):
             raise CannotTrace(_WRITES_WITH_GRADIENT)
+        pairs = list(zip(inputs.values(), self.inputs_for(tensors), strict=True))
+        if any((x.shape, strides_of(x)) != (real.shape, strides_of(real)) for x, real in pairs):
+            raise CannotTrace("it changes the shape of a tensor that it is given or closes over. Take a view instead")
+        #: What the function has set `requires_grad` to, for the inputs on which it changed that.
+        self._flags = {i: x.requires_grad for i, (x, real) in enumerate(pairs) if x.requires_grad != real.requires_grad}
         passed = {id(x): i for i, x in enumerate(inputs.values())}
         computed = {id(x): x for x in self.outputs if id(x) not in passed}
         places = passed | {key: len(inputs) + i for i, key in enumerate(computed)}
@@ -145,10 +150,12 @@ class Trace:
         function = self.function
         if function.written and any_overlap(inputs, function.written):
             raise CannotTrace("it writes into a tensor that shares its memory with another that it uses. Pass clones")
+        for i, flag in self._flags.items():
+            inputs[i].requires_grad_(flag)
         outputs = function(inputs)
         if function.is_tracked:
             warn_if_history_grows(inputs, outputs)
-        elif not (self._distinct or function.written or self.has_callbacks):
+        elif not (self._distinct or function.written or self._flags or self.has_callbacks):
             if not function.is_direct or all(as_input(x, None) is x for x in inputs):
                 self._guard = _torch.tensor_guard(inputs)
         return self.rebuild(iter(self._placed(inputs, outputs)), tables)
@@ -166,12 +173,16 @@ def _is_callback(step: Step) -> bool:
 
 
 def _call(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    modes = _torch.global_modes()
     try:
-        return fn(*args, **kwargs)
+        result = fn(*args, **kwargs)
     except RuntimeError as error:
         if "leaf Variable that requires grad" in str(error):  # a placeholder is a leaf, and its tensor may be none
             raise CannotTrace(_WRITES_WITH_GRADIENT) from None
         raise
+    if _torch.global_modes() != modes:
+        raise CannotTrace("it changes grad mode, the default dtype or another setting of torch. Use a with block")
+    return result
 
 
 def _roots(fn: Callable[..., Any], call: Call) -> list[tuple[str, object]]:
@@ -200,22 +211,15 @@ def _placeholders(tracer: Tracer, tensors: list[Tensor]) -> list[Tensor]:
     return [made[id(x)] for x in tensors]
 
 
-class _Arguments:
-    """The stand-ins for the arguments. A change to one of them would not reach the caller's."""
+class _Records:
+    """The dataclasses among the traced arguments. They are copies, so a change to one would not reach the caller's."""
 
-    def __init__(self, value: Any, placeholders: list[Tensor]) -> None:
-        self._placeholders = placeholders
-        self._records: list[object] = []
-        map_structure(lambda leaf: self._records.append(leaf) if is_open_dataclass(leaf) else None, value)
-        self._forms, self._fields = self._present_forms(), [Flat(record) for record in self._records]
-
-    def _present_forms(self) -> list[object]:
-        return [(form_of(x), x.stride()) for x in self._placeholders if x.is_leaf]
+    def __init__(self, arguments: Any) -> None:
+        self._before: list[Flat] = []
+        map_structure(lambda leaf: self._before.append(Flat(leaf)) if is_open_dataclass(leaf) else None, arguments)
 
     def require_unchanged(self) -> None:
-        if all(x.is_leaf for x in self._placeholders) and self._present_forms() != self._forms:
-            raise CannotTrace("it changes the shape or requires_grad of an argument in place. Call detach() first")
-        for before in self._fields:
+        for before in self._before:
             after = Flat(before.value)
             if (before.key, list(map(id, before.tensors))) != (after.key, list(map(id, after.tensors))):
                 kind = type(before.value).__name__

@@ -124,3 +124,15 @@ def test_a_write_into_results_that_share_memory_and_gradients_is_refused():
     whole, _ = replayed(lambda x: (y := x * 2, y[0]))(torch.ones(2, requires_grad=True))
     with pytest.raises(RuntimeError, match="view"):
         whole.add_(1)
+
+
+@pytest.mark.filterwarnings("error:tdfunc.jit")
+def test_requires_grad_is_set_on_an_argument():
+    def residual(x):
+        (slope,) = torch.autograd.grad((x.requires_grad_() ** 3 * w).sum(), x, create_graph=True)
+        return slope.sum()
+
+    w, f = torch.tensor(2.0, requires_grad=True), replayed(residual)
+    for _ in range(2):
+        x = torch.ones(2)
+        assert_close(torch.autograd.grad(f(x), [w, x]), (torch.tensor(6.0), torch.full((2,), 12.0)))

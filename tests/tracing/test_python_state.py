@@ -3,7 +3,6 @@
 import argparse
 import cProfile
 import dataclasses
-import functools
 import gc
 import itertools
 import logging
@@ -12,7 +11,6 @@ import sysconfig
 import threading
 import types
 import typing
-import warnings
 
 import numpy as np
 import pytest
@@ -25,7 +23,7 @@ from tdfunc.testing import assert_close
 
 SCRIPT = """
 import argparse, array, collections, configparser, contextvars, copy, dataclasses, enum, functools, importlib
-import itertools, math, operator, os, pathlib, queue, random, sys, threading, types, weakref
+import contextlib, itertools, math, operator, os, pathlib, queue, random, sys, threading, types, weakref
 import numpy as np, torch, tdfunc
 from tdfunc import nn
 class Plain:
@@ -104,6 +102,7 @@ WAYS = [
     ("g = functools.partial(lambda x, k: x * k, k=2)", "g(x)", "g.keywords['k'] = 3"),
     ("c = Config(); g = functools.partial(lambda c, x: x * c.lr, c)", "g(x)", "c.lr = 3"),
     ("k = 2\n@torch.no_grad()\ndef g(x): return x * k", "g(x)", "k = 3"),
+    ("k = 2\n@contextlib.contextmanager\ndef block(): yield\n@block()\ndef g(x): return x * k", "g(x)", "k = 3"),
     ("get, put = closure(2); g = tdfunc.vmap(tdfunc.grad(lambda x: x * get()))", "g(x)", "put(3)"),
     ("get, put = closure(2); g = tdfunc.jit(lambda x: x * get())", "g(x)", "put(3)"),
     ("k = 2", "tdfunc.scan(lambda c, _: (c * k, None), x, length=2)[0]", "k = 3"),
@@ -276,6 +275,8 @@ CHANGES = [
     ("m = Net()", "setattr(m, 'shift', m.shift + x) or m.shift", "m.shift", "shift"),
     ("log = []; c = Config(1)", "log.append(c.lr) or setattr(c, 'lr', x * 2) or x", "log", "log|lr"),
     ("log = []", "log.append(1) or torch.eye(2).to_sparse().to_dense() @ x", "log", "sparse"),
+    ("from concurrent.futures import ThreadPoolExecutor; ks = [1]",
+     "x * ThreadPoolExecutor(1).submit(lambda: ks.append(1) or len(ks)).result()", "ks", "thread"),
     ("log = []", "tdfunc.scan(lambda c, _: (log.append(1) or c * len(log), None), x, length=3)[0]", "log", "log"),
     ("c = Config(0)", "tdfunc.cond(x[0] < 0, lambda: setattr(c, 'lr', c.lr + 1) or x, lambda: -x)", "c.lr", r"c\.lr"),
 ]  # fmt: skip
@@ -448,12 +449,14 @@ def test_what_cannot_change_costs_nothing():
     assert replayed(lambda x: x * words[2] * table[0])(torch.ones(())) == 2
 
 
+@pytest.mark.filterwarnings("error:tdfunc.jit")
 def test_the_draws_of_another_thread_are_not_rewound():
-    drawn, sampler = [], threading.Thread(target=lambda: drawn.extend(torch.rand(8).tolist()))
-    start_and_join = functools.cache(lambda: sampler.start() or sampler.join())
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        later = replayed(lambda x: start_and_join() or torch.rand_like(x))(torch.ones(8))
+    drawn, asked, answered = [], threading.Lock(), threading.Lock()
+    asked.acquire(), answered.acquire()
+    threading.Thread(
+        target=lambda: asked.acquire() and (drawn.extend(torch.rand(8).tolist()) or answered.release())
+    ).start()
+    later = replayed(lambda x: asked.release() or (answered.acquire() and torch.rand_like(x)))(torch.ones(8))
     assert len(drawn) == 8 and not set(drawn) & set(later.tolist())
 
 
