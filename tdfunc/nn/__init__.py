@@ -3,7 +3,7 @@
 # ruff: noqa: F401  (the private names are the paths under which pickles find these objects)
 
 from tdfunc._public import publish as _publish
-from tdfunc.modules.call import call, call_with_state
+from tdfunc.modules.call import call, call_with_state, with_parameters
 from tdfunc.modules.ensemble import Ensemble
 from tdfunc.modules.initialize import init
 from tdfunc.modules.tensors import buffers, parameters
@@ -59,6 +59,7 @@ __all__ = [
     "set_interaction_type",
     "set_skip_existing",
     "skip_existing",
+    "with_parameters",
 ]
 
 _publish(globals(), __all__)
