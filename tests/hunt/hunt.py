@@ -20,6 +20,8 @@ from hunt_programs import fault, generate, reduced
 from hunt_state import try_stateful
 from hunt_trials import Hunt, eager, replayed
 
+from tdfunc.backends.cpu import members
+
 
 def hunt_programs(hunt, options):
     for seed in range(options.seed, options.seed + options.count):
@@ -63,6 +65,7 @@ def main():
     parser.add_argument("--samples", type=int, default=3, help="for each operator")
     parser.add_argument("--pack", type=int, default=40, help="how many programs are compiled as one")
     parser.add_argument("--backend", help="as jit takes it")
+    parser.add_argument("--threads", type=int, default=1, help="if several, even small programs are split among them")
     parser.add_argument("--refused", action="store_true")
     options = parser.parse_args()
 
@@ -72,7 +75,9 @@ def main():
 
     faulthandler.enable()
     warnings.simplefilter("ignore")
-    torch.set_num_threads(1)
+    torch.set_num_threads(options.threads)
+    if options.threads > 1:
+        members._LEAST_WORK = members._FORK = 0
     wrong = 0
     for part in [options.part] if options.part else ["programs", "state", "operators"]:
         hunt, start = Hunt(options.backend, options.pack, tell), sum(os.times()[:4])

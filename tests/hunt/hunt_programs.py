@@ -4,6 +4,7 @@ import dataclasses
 import math
 import random
 import re
+from itertools import chain
 
 import torch
 from hunt_trials import MODES, Trial, difference, expected, laid_out, results
@@ -50,10 +51,10 @@ VIEWS = """
 #: Each writes into {a}. Here {b} shares no memory with it.
 WRITES = """
     {a}.add_({b}) | {a}.mul_(0.5) | {a}.copy_({b}) | {a}.zero_() | {a}.tanh_() | {a}.masked_fill_({b} > 0.137, 0.3)
-    {a}[{i} % len({a})] = {b}.mean() | {a}[..., {i} % {a}.shape[-1]] += 1.5 | {a}[{a} > 0.137] = 0.25 | {a}[0] = {a}[-1] * 2
+    {a}[{i} % len({a})] = {b}.mean() | {a}[..., {i} % {a}.shape[-1]] += 1.5 | {a}[{a} > 0.137] = 0.25
     {a}.index_add_({d}, index % {n}, {a}.index_select({d}, index % {n}).sin()) | {a}[index % len({a})] = 0.5
     {a}.index_put_((index % len({a}),), {b}.mean(), accumulate=True) | {a}[1:] = {a}[:-1].clone() | {a}.sub_({a}.mean())
-    {a}.copy_({a}.flip({d})) | {a}.add_({a}.roll(1, {d}))
+    {a}.copy_({a}.flip({d})) | {a}.add_({a}.roll(1, {d})) | {a}[0] = {a}[-1] * 2
 """
 
 
@@ -106,7 +107,7 @@ class _At:
 COMMON = {"torch": torch, "F": torch.nn.functional, "ramp": ramp, "fit": fit}
 PLAIN = COMMON | {"scan": _scan, "while_loop": _while_loop, "at": _At}
 PLAIN |= {"cond": lambda p, yes, no, x: yes(x) if p else no(x), "switch": lambda i, branches, x: branches[i](x)}
-OURS = COMMON | {name: getattr(tdfunc, name, None) for name in ("scan", "while_loop", "at", "cond", "switch")}
+OURS = COMMON | {name: getattr(tdfunc, name) for name in ("scan", "while_loop", "at", "cond", "switch")}
 
 
 class _Block:
@@ -247,7 +248,7 @@ class Program:
 
     def arguments(self, call, dtype, is_one_member=False):
         generator, found = torch.Generator().manual_seed(self.seed * 8 + call), []
-        for place, (shape, dim) in enumerate(zip([*self.shapes, (), (3,)], sum(self.in_dims, []), strict=True)):
+        for place, (shape, dim) in enumerate(zip([*self.shapes, (), (3,)], chain(*self.in_dims), strict=True)):
             if dim is not None and "vmap" in self.mode and not is_one_member:
                 shape = (*shape[:dim], self.members, *shape[dim:])
             x = torch.randn(shape, generator=generator) if place < 3 else torch.randint(99, shape, generator=generator)
@@ -275,7 +276,7 @@ class Program:
         return found if all((x.abs() < 1e6).all() for call in found for x in call) else None
 
     def __str__(self):
-        layouts = [(list(x.shape), x.stride()) for x in sum(self.arguments(0, None), [])]
+        layouts = [(list(x.shape), x.stride()) for x in chain(*self.arguments(0, None))]
         return (
             f"# [{self.mode}], {self.dtype}, in_dims={self.in_dims}\n# shapes and strides: {layouts}\n{self.source()}"
         )
@@ -289,9 +290,9 @@ def _attempt(seed, choose):
     dims = [choose.choice([0, 0, len(each), None]) for each in [*shapes, (), (3,)]]
     dims[0] = dims[0] or 0  # whatever is written into depends on x0, so it is mapped
     dtype = choose.choice([torch.float32, torch.float64])
-    program = Program(seed, mode, dtype, shapes, (dims[:3], dims[3:]), choose.choice([1, 2, 3, 3, 5, 9]), [])
+    program = Program(seed, mode, dtype, shapes, (dims[:3], dims[3:]), choose.choice([1, 2, 3, 3, 5, 9, 19]), [])
     names, has_gradients = ["x0", "x1", "x2", "i", "index"], mode not in ("", "vmap")
-    values = PLAIN | dict(zip(names, sum(program.arguments(0, None, True), []), strict=True))
+    values = PLAIN | dict(zip(names, chain(*program.arguments(0, None, True)), strict=True))
     block = _Block(choose, values, names[2::-1], ["i"], [] if has_gradients else ["x0"], 0, has_gradients)
     block.fill(choose.randint(2, 5))
     made = block.floats[3:]

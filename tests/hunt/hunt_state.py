@@ -35,7 +35,7 @@ HOLDERS = [
     ("types.SimpleNamespace(rate={v})", "operator.attrgetter('rate')({h})", "{h}.rate = {v}"),
     ("Slotted({v})", "{h}.value", "{h}.value = {v}"),
     ("Settings({v})", "getattr({h}, 'VALUE'.lower())", "{h}.value = {v}"),
-    ("type('Local', (Settings,), {{'shared': {v}}})(0)", "{h}.shared", "type({h}).shared = {v}"),
+    ("type('Local', (Settings,), {{'shared': {v}}})(0)", "type({h}).shared", "type({h}).shared = {v}"),
     ("collections.deque([{v}], 1)", "{h}[0]", "{h}.append({v})"),
     ("collections.ChainMap({{}}, {{'k': {v}}})", "{h}['k']", "{h}['k'] = {v}"),
     ("cell({v})", "{h}()", "{h}.__closure__[0].cell_contents = {v}"),
@@ -55,7 +55,8 @@ NUMBERS = [
 USES = [
     "y = x * {r}\n    {s}",
     "y = x + 1 if {r} > 1 else x - 1\n    {s}",
-    "def step(c, row):\n        c = c * 0.5 + row * {r}\n        {s}\n        return c, c\n    y = scan(step, x[0], x)[1]",
+    "def step(c, row):\n        c = c / 2 + row * {r}\n        {s}\n        return c, c\n"
+    "    y = scan(step, x[0], x)[1]",
     "def yes(x):\n        {s}\n        return x * {r}\n    y = cond(x.sum() > 0, yes, torch.neg, x)",
     "y = vmap(lambda row: row * {r})(x)\n    {s}",
     "y = grad(lambda x: (x * x * {r}).sum())(x)\n    {s}",
@@ -99,6 +100,7 @@ def try_stateful(hunt, seed):
     source, changes = generate_stateful(seed)
     ours, theirs = {"torch": torch} | {name: getattr(tdfunc, name) for name in PLAIN}, {"torch": torch} | PLAIN
     for names in (ours, theirs):
+        names["__name__"] = __name__
         exec(HEADER + source, names)
     jitted, generator = tdfunc.jit(ours["fn"], compile=False), torch.Generator().manual_seed(seed)
     for call, change in enumerate(["pass", *changes]):
