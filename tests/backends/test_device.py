@@ -1,5 +1,8 @@
 """The back end for GPUs: compiled by inductor on each device that is here, and captured with a stand-in for CUDA."""
 
+import pathlib
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -207,6 +210,13 @@ def test_without_triton_it_says_what_to_install(monkeypatch):
     monkeypatch.setattr(program.importlib.util, "find_spec", lambda name: None)
     with pytest.warns(UserWarning, match="Install the package triton"):
         assert not program._can_compile_for.__wrapped__("cuda")
+
+
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="a CPU build cannot index a fake CUDA tensor")
+def test_layers_trace_with_fake_cuda_tensors_and_never_make_the_host_wait():
+    script = pathlib.Path(__file__).with_name("fake_cuda_programs.py")
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    assert done.stdout.split() == ["traced"] * 5, done.stderr[-2000:]
 
 
 def test_it_is_the_default_on_cuda():
