@@ -18,7 +18,8 @@ from tdfunc.leaves.constant import Constant, UnbatchedTensor
 from tdfunc.leaves.flat_rows import flat_kind
 from tdfunc.leaves.ragged import Ragged
 
-#: A longer tensor is written as one value and its exceptions, if most of it has that value.
+#: A longer tensor is written as one value and its exceptions, if most of it has that value. A tree with more
+#: characters gets a line for each key.
 _LONG = 64
 _LITERALS = {type(None), bool, int, float, complex, str, bytes}
 
@@ -38,7 +39,8 @@ def _literal(value: Any, is_single: bool = False) -> str:
 
 
 def _tensor(x: Tensor) -> str:
-    options = "" if x.dtype == torch.float32 == torch.get_default_dtype() and x.numel() else f", dtype={x.dtype}"
+    is_implied = x.dtype in (torch.int64, torch.bool) or x.dtype == torch.float32 == torch.get_default_dtype()
+    options = "" if is_implied and x.numel() and not x.is_meta else f", dtype={x.dtype}"
     options += "" if x.is_cpu else f", device={str(x.device)!r}"
     options += ", requires_grad=True" if x.requires_grad else ""
     if not x.numel() or x.is_meta:
@@ -66,6 +68,8 @@ def _node(node: Any, parent: Node | None) -> str:
         return f"{_node(node.unsqueeze(0), None)}[0]"  # only a row of a larger tree has such a column
     codes = {key: as_code(entry, node) for key, entry in entries.items()}
     items = f"{{{', '.join([f'{key!r}: {code}' for key, code in codes.items()])}}}"
+    if parent is None and len(items) > _LONG:
+        items = "{\n" + "".join([f"    {key!r}: {code},\n" for key, code in codes.items()]) + "}"
     is_plain = isinstance(node, node._plain())
     if parent is not None and batch == batch_of(parent) and is_plain and not is_packed(node):
         if sequence_kind(node) is None:
