@@ -24,23 +24,28 @@ def error(got, want):
 
 
 def per_sample_gradients(dtype):
-    """distilgpt2 ties its output layer to its embedding, so that gradient has two sources."""
+    """The gradients of each row of a padded batch, against those of each text alone, without padding.
+
+    distilgpt2 ties its output layer to its embedding, so that gradient has two sources.
+    """
     name = "distilbert/distilgpt2"
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, attn_implementation="eager").to(dtype).eval()
-    texts = ["A tree is a nested mapping from keys to leaves.", "Every member of the ensemble draws its own mask."]
-    tokens = torch.tensor([ids[:8] for ids in transformers.AutoTokenizer.from_pretrained(name)(texts)["input_ids"]])
+    model = transformers.AutoModelForCausalLM.from_pretrained(name).to(dtype).eval()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, pad_token="<|endoftext|>", padding_side="left")
+    texts = ["A tree is a nested mapping from keys to leaves.", "Members draw alone."]
+    batch = tdfunc.freeze(dict(tokenizer(texts, padding=True, return_tensors="pt")), [len(texts)])
 
-    def loss(run, ids):
-        return torch.nn.functional.cross_entropy(run(ids[None], use_cache=False).logits[0, :-1], ids[1:])
+    def loss(params, row):
+        ids, mask = row["input_ids"], row["attention_mask"]
+        inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": (mask.cumsum(0) - 1).clamp(min=0)}
+        output = tdfunc.nn.call(model, params, **{key: x[None] for key, x in inputs.items()}, use_cache=False)
+        return torch.nn.functional.cross_entropy(output.logits[0, :-1], ids[1:].where(mask[:-1] == 1, -100))
 
-    def pure_loss(params, ids):
-        return loss(lambda *args, **kwargs: tdfunc.nn.call(model, params, *args, **kwargs), ids)
-
-    grads = tdfunc.vmap(tdfunc.grad(pure_loss), in_dims=(None, 0))(tdfunc.nn.parameters(model), tokens)
+    grads = tdfunc.vmap(tdfunc.grad(loss), in_dims=(None, 0))(tdfunc.nn.parameters(model, copy=False), batch)
     errors = []
-    for got, ids in zip(grads, tokens, strict=True):
+    for got, text in zip(grads, texts, strict=True):
+        ids = tokenizer(text, return_tensors="pt")["input_ids"]
         model.zero_grad()
-        loss(model, ids).backward()
+        torch.nn.functional.cross_entropy(model(ids).logits[0, :-1], ids[0, 1:]).backward()
         errors.append(error(got.flatten_keys().to_dict(), {key: x.grad for key, x in model.named_parameters()}))
     return {"distilgpt2 per-sample gradients": max(errors)}
 

@@ -39,7 +39,7 @@ class LowRankAdapter(torch.nn.Module):
 
 def load_model(key):
     """The frozen model, with a trainable adapter on each layer's queries, keys and values."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(NAME, attn_implementation="eager").requires_grad_(False)
+    model = transformers.AutoModelForCausalLM.from_pretrained(NAME).requires_grad_(False)
     width = model.config.n_embd
     with random.use(key):
         for block in model.transformer.h:

@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from tdfunc import _torch
 from tdfunc.leaves.entry import with_ndim
 from tdfunc.tracing.checks import require
 from tdfunc.tracing.context import current, is_tracing
-from tdfunc.tracing.stand_in_table import Function, stand_in, unreadable
+from tdfunc.tracing.stand_in_table import Function, stand_in, this_thread, unreadable
 from tdfunc.tracing.wrappers import at_level
 
 aten = torch.ops.aten
@@ -97,7 +98,7 @@ def _put(x: Tensor, indices: Indices, value: Tensor) -> None:
 # Copies that act as views. A trace follows those at unmapped positions itself (see `RowViews`).
 
 
-class _MappedRows(NamedTuple):
+class _Copy(NamedTuple):
     """`rows` was gathered from `source` at mapped `indices`."""
 
     rows: weakref.ref[Tensor]
@@ -105,50 +106,53 @@ class _MappedRows(NamedTuple):
     indices: Indices
 
 
-#: By the id of the copy's storage, for as long as that is alive.
-_mapped_rows: dict[int, _MappedRows] = {}
-#: The ids of those storages, by the id of their source's storage.
-_copies_of: dict[int, set[int]] = {}
+class _MappedRows:
+    """The live copies that were gathered at mapped positions in this thread."""
+
+    def __init__(self) -> None:
+        #: Each copy, by its storage.
+        self.copies = WeakIdKeyDictionary()
+        #: The storages of the copies, as the keys of a dict, by the storage of their source.
+        self._taken_from = WeakIdKeyDictionary()
+
+    def add(self, rows: Tensor, source: Tensor, indices: Indices) -> None:
+        self.copies[_storage(rows)] = _Copy(weakref.ref(rows), source, indices)
+        self._taken_from.setdefault(_storage(source), WeakIdKeyDictionary())[_storage(rows)] = None
+
+    def after_write(self, x: Tensor, but: object = None) -> None:
+        """Pass a write into `x` on to its source and to its own copies, `but` the storage that it came from."""
+        storage = _storage(x)
+        if (copy := self.copies.get(storage)) is not None and _storage(copy.source) is not but:
+            if (rows := copy.rows()) is None:
+                raise RuntimeError(
+                    "under tdfunc.vmap, a write into this view of x[i] cannot reach x, since i is mapped. Assign to "
+                    "x[i, ...], or write into a clone()."
+                )
+            _put(copy.source, copy.indices, rows)
+            self.after_write(copy.source, storage)
+        for other in list(self._taken_from.get(storage, ())):
+            if other is not but and (rows := (copy := self.copies[other]).rows()) is not None:
+                rows.copy_(aten.index(copy.source, copy.indices))
+                self.after_write(rows, storage)
 
 
-def _storage_id(x: Tensor) -> int:
+def _storage(x: Tensor) -> object:
     plain = at_level(x, 0)
-    return id(plain.untyped_storage()) if plain.layout == torch.strided else 0
+    return plain.untyped_storage() if plain.layout == torch.strided else plain
 
 
-def _forget(storage: int, source: int) -> None:
-    _copies_of[source].discard(storage)
-    if not _copies_of[source]:
-        del _copies_of[source]
-    del _mapped_rows[storage]
+def _mapped_rows() -> Any:
+    return this_thread.notes.get("mapped rows")
 
 
 def _gather(x: Tensor, indices: list[Any]) -> Tensor:
     """`x[indices]`, acting as a view."""
     if current.tracer is not None and not _torch.is_vmapped(indices[-1]):
         return current.tracer.row_views.gather(x, indices)
-    rows = aten.index(x, indices)
-    storage, source = _storage_id(rows), _storage_id(x)
-    _mapped_rows[storage] = _MappedRows(weakref.ref(rows), x, indices)
-    _copies_of.setdefault(source, set()).add(storage)
-    weakref.finalize(at_level(rows, 0).untyped_storage(), _forget, storage, source)
+    if _mapped_rows() is None:
+        this_thread.notes["mapped rows"] = _MappedRows()
+    _mapped_rows().add(rows := aten.index(x, indices), x, indices)
     return rows
-
-
-def _after_write(x: Tensor, but: int | None = None) -> None:
-    """Pass a write into `x` on to what it was gathered from, and to what was gathered from it, `but` one storage."""
-    storage = _storage_id(x)
-    if (copy := _mapped_rows.get(storage)) is not None and _storage_id(copy.source) != but:
-        if (rows := copy.rows()) is None:
-            raise RuntimeError(
-                "under tdfunc.vmap, a write into a part of x[i] cannot reach x if i is mapped. Assign to x[i, ...]."
-            )
-        _put(copy.source, copy.indices, rows)
-        _after_write(copy.source, storage)
-    for other in _copies_of.get(storage, set()) - {but}:
-        if (copy := _mapped_rows.get(other)) is not None and (rows := copy.rows()) is not None:
-            rows.copy_(aten.index(copy.source, copy.indices))
-            _after_write(rows, storage)
 
 
 @stand_in(Tensor.__getitem__, when=unreadable)
@@ -158,7 +162,7 @@ def _get_item(original: Function, x: Tensor, index: Any) -> Tensor:
         if not index:
             return x
     part = original(x, index)
-    if _mapped_rows and _storage_id(x) in _mapped_rows and _storage_id(part) == _storage_id(x):
+    if _mapped_rows() is not None and _storage(part) is _storage(x) and _storage(x) in _mapped_rows().copies:
         weakref.finalize(part, id, x)  # keeps `x` alive for as long as a write into `part` may need it
     return part
 
@@ -200,18 +204,18 @@ def _has_dims(item: object) -> bool:
 
 
 _OPERATORS = "setitem iadd isub imul itruediv ifloordiv imod ipow iand ior ixor ilshift irshift".split()
-_WRITERS = [
-    *[f"__{name}__" for name in _OPERATORS],
-    *[name for name in dir(Tensor) if name.endswith("_") and not name.startswith("_") and hasattr(aten, name)],
-]
+_WRITERS = {
+    *[getattr(Tensor, f"__{name}__") for name in _OPERATORS],
+    *[getattr(owner, name) for owner in (Tensor, torch) for name in dir(owner) if name[-1] == "_" and name[0] != "_"],
+}
 
 
-@stand_in(*{getattr(Tensor, name) for name in _WRITERS}, when=lambda: unreadable() and bool(_mapped_rows))
-def _write(original: Function, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    writes_before = _writes_into(x)
-    result = original(x, *args, **kwargs)
-    if writes_before is None or _writes_into(x) != writes_before:  # such methods as `requires_grad_` write nothing
-        _after_write(x)
+@stand_in(*_WRITERS, when=lambda: unreadable() and _mapped_rows() is not None)
+def _write(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    writes_before = _writes_into(args[0]) if args else 0
+    result = original(*args, **kwargs)
+    if args and (writes_before is None or _writes_into(args[0]) != writes_before):  # `requires_grad_` writes nothing
+        _mapped_rows().after_write(args[0])
     return result
 
 

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.distributions import constraints
 from torch.nn import functional
 
 from tdfunc import _torch
@@ -30,25 +29,41 @@ def _one_hot(original: Function, /, tensor: Tensor, num_classes: int = -1) -> Te
     return (tensor.unsqueeze(-1) == torch.arange(num_classes, device=tensor.device)).long()
 
 
-#: The code in torch that reads a tensor only to check its input: the value that passes, and what to say otherwise.
+#: The functions that read a tensor only to check their input: the value that passes, and what to say otherwise.
 _CHECKS = {
-    functional.gaussian_nll_loss.__code__: (False, "gaussian_nll_loss needs variances that are not negative."),
+    "torch.nn.functional.gaussian_nll_loss": (False, "gaussian_nll_loss needs variances that are not negative."),
     **{
-        type(constraint).check.__code__: (True, "a distribution needs a matrix that is square and symmetric.")
-        for constraint in (constraints.symmetric, constraints.positive_definite, constraints.positive_semidefinite)
+        f"torch.distributions.constraints.{name}.check": (True, "a distribution needs a square, symmetric matrix.")
+        for name in ("_Symmetric", "_PositiveDefinite", "_PositiveSemidefinite")
     },
+}
+#: The functions that read a tensor only to ask whether they may take a shortcut, such as leaving out a mask of ones.
+_SHORTCUTS = {
+    "transformers.masking_utils._ignore_causal_mask_sdpa",
+    "transformers.masking_utils._ignore_bidirectional_mask_sdpa",
+    "transformers.masking_utils.create_recurrent_attention_mask",
+    "transformers.masking_utils.find_packed_sequence_indices",
+    *[
+        f"transformers.{module}.{name}"
+        for module in ("masking_utils", "modeling_attn_mask_utils")
+        for name in ("_prepare_4d_attention_mask_for_sdpa", "AttentionMaskConverter._ignore_causal_mask_sdpa")
+    ],
+    "transformers.modeling_utils.PreTrainedModel.warn_if_padding_and_no_attention_mask",
 }
 
 
-@stand_in(Tensor.__bool__, when=unreadable)
-def _checked_bool(original: Function, x: Tensor) -> bool:
+@stand_in(Tensor.__bool__, Tensor.__contains__, when=unreadable)
+def _truth(original: Function, x: Tensor, *args: Any) -> bool:
     if traced() or _torch.is_vmapped(x):
         for frame, _ in walk_stack(inspect.currentframe()):
-            if frame.f_code in _CHECKS:
-                passing, message = _CHECKS[frame.f_code]
+            caller = f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}"
+            if caller in _SHORTCUTS:
+                return False
+            if caller in _CHECKS:
+                passing, message = _CHECKS[caller]
                 require(x == passing, ValueError, message)
                 return passing
-    return original(x)
+    return original(x, *args)
 
 
 look_inside(functional.gaussian_nll_loss, when=unreadable)

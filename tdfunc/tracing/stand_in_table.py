@@ -120,16 +120,16 @@ class _Patches:
     """
 
     def __init__(self) -> None:
-        self._lock, self._open_modes = threading.Lock(), 0
+        self._lock, self._threads = threading.Lock(), 0
 
     def add(self, change: int) -> None:
         with self._lock:
-            self._open_modes += change
-            if self._open_modes == 0:
+            self._threads += change
+            if self._threads == 0:
                 for kind in _patched_apply:
                     if "apply" in vars(kind):
                         del kind.apply
-            elif self._open_modes == change:
+            elif self._threads == change:
                 for kind, apply in _patched_apply.items():
                     kind.apply = apply
 
@@ -139,7 +139,14 @@ def _apply(kind: Any, cls: Any, *args: Any) -> Any:
     return (resolved(kind.forward, parent.apply) if _torch.is_open(StandInMode) else parent.apply)(*args)
 
 
-_patches = _Patches()
+class _Local(threading.local):
+    def __init__(self) -> None:
+        self.open_modes = 0
+        #: What stand-ins keep from one call to the next, by a name of their own, until the outermost mode closes.
+        self.notes: dict[str, Any] = {}
+
+
+_patches, this_thread = _Patches(), _Local()
 
 
 class StandInMode(TorchFunctionMode):
@@ -147,13 +154,18 @@ class StandInMode(TorchFunctionMode):
 
     def __enter__(self) -> "StandInMode":
         if not torch.compiler.is_compiling():
-            _patches.add(1)
+            this_thread.open_modes += 1
+            if this_thread.open_modes == 1:
+                _patches.add(1)
         return super().__enter__()
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
         if not torch.compiler.is_compiling():
-            _patches.add(-1)
+            this_thread.open_modes -= 1
+            if this_thread.open_modes == 0:
+                _patches.add(-1)
+                this_thread.notes.clear()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         key = func

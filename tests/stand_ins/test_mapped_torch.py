@@ -2,6 +2,7 @@
 
 import threading
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -251,3 +252,16 @@ STATE = {"net": Net(1, 1)}
     assert_close(
         nn.call(net, {"weight": torch.ones(1, 1), "bias": torch.ones(1)}, torch.ones(1), net.bias), 1 + net.bias
     )
+
+
+def test_rows_at_mapped_positions_are_not_kept():
+    def run(x, i):
+        y = x * 1
+        y[0] = y[i].square()  # the source now leads to the copy, which autograd saved
+        return y
+
+    x = torch.ones(2, 2, 3, requires_grad=True)
+    vmap(run)(x, torch.arange(2))
+    alive = weakref.ref(x)
+    del x
+    assert alive() is None

@@ -85,3 +85,25 @@ def test_a_covariance_matrix_is_checked_without_being_read(transform):
     matrices[1, 0, 1] = 0.5
     with pytest.raises(ValueError):
         run(matrices, torch.arange(2))
+
+
+@pytest.mark.parametrize("kind", ["GPT2", "Bert"])
+def test_a_model_of_transformers_takes_a_mapped_padding_mask(kind):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"num_hidden_layers": 1, "hidden_size": 8, "num_attention_heads": 2, "vocab_size": 11}
+    model = getattr(transformers, f"{kind}Model")(getattr(transformers, f"{kind}Config")(**sizes)).eval()
+    ids, masks = torch.randint(1, 11, (2, 1, 4)), torch.tensor([[[1, 1, 1, 1]], [[1, 0, 1, 0]]])
+
+    def loss(params, ids, mask):
+        return tdfunc.nn.call(model, params, ids, attention_mask=mask)[0].sin().sum()
+
+    for got, row, mask in zip(
+        vmap(grad(loss), (None, 0, 0))(tdfunc.nn.parameters(model), ids, masks), ids, masks, strict=True
+    ):
+        own = dict(model.named_parameters())
+        want = torch.autograd.grad(
+            model(row, attention_mask=mask)[0].sin().sum(), [*own.values()], materialize_grads=True
+        )
+        torch.testing.assert_close(
+            got.flatten_keys().to_dict(), dict(zip(own, want, strict=True)), rtol=1e-3, atol=1e-4
+        )
