@@ -24,7 +24,7 @@ from tdfunc.modules.recurrent import keep_unflattened
 from tdfunc.modules.tensors import ModuleTensors, Place, distinct, locate, module_tensors, require_module
 from tdfunc.stand_ins.autocast import is_autocasting
 from tdfunc.stand_ins.second_order import is_recorded, recorded_by_autograd
-from tdfunc.tracing.context import is_recording, note_module
+from tdfunc.tracing.context import is_recording
 from tdfunc.tracing.stand_in_table import TABLE, Function, call_directly, resolved, standing_in
 from tdfunc.tree.frozen import FrozenTensorDict
 from tdfunc.tree.pytrees import tensors_of
@@ -168,7 +168,6 @@ def bind(
     module: Module, replaced: dict[int, Tensor], inputs: Any, method: MethodType | None = None
 ) -> tuple[Module, Callable[..., Any]]:
     """A copy of `module` for one call with `inputs`, and the function that runs it, or that runs its `method`."""
-    note_module(module)
     binding = Binding(module, replaced)
     entry = binding.module if method is None else functools.partial(_run_method, binding.module, method)
     return binding.module, _adapted(binding, inputs, entry)

@@ -7,9 +7,9 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
+from torch.nn import functional
 
-from tdfunc.tracing.stand_in_table import Function, stand_in, standing_in, traced, transformed
+from tdfunc.tracing.stand_in_table import Function, resolved, stand_in, standing_in, traced, transformed
 from tdfunc.transforms.scan import scan
 
 State: TypeAlias = tuple[Tensor, ...]
@@ -37,6 +37,11 @@ def _lstm(x: Tensor, h: Tensor, state: State) -> State:
     return emit.sigmoid() * cell.tanh(), cell
 
 
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """With its stand-in for autocast."""
+    return resolved(functional.linear)(x, weight, bias)
+
+
 def _as_state(hidden: Any) -> State:
     return (hidden,) if isinstance(hidden, Tensor) else tuple(hidden)
 
@@ -47,9 +52,7 @@ def _cell(
     state = _as_state(hidden)
     if any(part.shape != (len(x), w_hh.shape[1]) for part in state):
         raise RuntimeError(f"the hidden state must have the shape {[len(x), w_hh.shape[1]]}, to match the input.")
-    with standing_in():
-        projected = linear(x, w_ih, b_ih), linear(state[0], w_hh, b_hh)
-    state = gate(*projected, state)
+    state = gate(_linear(x, w_ih, b_ih), _linear(state[0], w_hh, b_hh), state)
     return state if len(state) > 1 else state[0]
 
 
@@ -61,14 +64,14 @@ def _sweep(
     b_ih, b_hh, *projection = rest if biased else [None, None, *rest]
 
     def step(state: State, inputs: tuple[Tensor, ...]) -> tuple[State, Tensor]:
-        new = gate(inputs[0], linear(state[0], w_hh, b_hh), state)
+        new = gate(inputs[0], _linear(state[0], w_hh, b_hh), state)
         if projection:
-            new = (linear(new[0], *projection), *new[1:])
+            new = (_linear(new[0], *projection), *new[1:])
         if live is not None:
             new = tuple([torch.where(inputs[1], after, before) for after, before in zip(new, state, strict=True)])
         return new, new[0]
 
-    x = linear(x, w_ih, b_ih)
+    x = _linear(x, w_ih, b_ih)
     if projection or gate in (_tanh, _relu):  # under autocast, these go on with a narrower hidden state
         state = (state[0].to(x.dtype), *state[1:])
     return scan(step, state, (x,) if live is None else (x, live), reverse=backward)
@@ -76,28 +79,28 @@ def _sweep(
 
 def _layers(gate: Gate, _: Function, x: Tensor, *args: Any) -> State:
     packed, live = not isinstance(args[2], bool), None
-    with standing_in():
-        if packed:
-            sizes, hidden, weights, biased, depth, rate, training, both_ways = args
-            count = _as_state(hidden)[0].shape[1]
-            live = (torch.arange(count) < sizes[:, None]).to(x.device)
-            rows = (live.flatten().cumsum(0) - 1).view(live.shape)  # of the packed input, for each step and sequence
-            places = (~live).flatten().byte().argsort(stable=True)[: len(x)]
-            live = live.unsqueeze(-1)
-        else:
-            hidden, weights, biased, depth, rate, training, both_ways, batch_first = args
-            x = x.transpose(0, 1) if batch_first else x
-        ways, finals = 1 + both_ways, []
-        each = len(weights) // (depth * ways)
-        for layer in range(depth):
-            x, outputs = torch.dropout(x, rate, training) if layer and rate else x, []
-            steps = x[rows] if packed else x
-            for i in range(layer * ways, (layer + 1) * ways):
-                state, own = tuple([part[i] for part in _as_state(hidden)]), weights[i * each : (i + 1) * each]
-                state, output = _sweep(gate, steps, live, state, own, biased, backward=i % ways == 1)
-                outputs.append(output)
-                finals.append(state)
-            x = torch.cat(outputs, -1).flatten(0, 1)[places] if packed else torch.cat(outputs, -1)
+    if packed:
+        sizes, hidden, weights, biased, depth, rate, training, both_ways = args
+        live = (torch.arange(_as_state(hidden)[0].shape[1]) < sizes[:, None]).to(x.device)
+        rows = (live.flatten().cumsum(0) - 1).view(live.shape)  # of the packed input, for each step and sequence
+        places = (~live).flatten().byte().argsort(stable=True)[: len(x)]  # of the packed rows, among all those
+        live = live.unsqueeze(-1)
+    else:
+        hidden, weights, biased, depth, rate, training, both_ways, batch_first = args
+        x = x.transpose(0, 1) if batch_first else x
+    ways, finals = 1 + both_ways, []
+    count = len(weights) // (depth * ways)
+    for layer in range(depth):
+        if layer and rate:
+            with standing_in():
+                x = torch.dropout(x, rate, training)
+        steps, outputs = x[rows] if packed else x, []
+        for i in range(layer * ways, (layer + 1) * ways):
+            state, own = tuple([part[i] for part in _as_state(hidden)]), weights[i * count : (i + 1) * count]
+            state, output = _sweep(gate, steps, live, state, own, biased, backward=i % ways == 1)
+            outputs.append(output)
+            finals.append(state)
+        x = torch.cat(outputs, -1).flatten(0, 1)[places] if packed else torch.cat(outputs, -1)
     x = x.transpose(0, 1) if not packed and batch_first else x
     return x, *[torch.stack(parts) for parts in zip(*finals, strict=True)]
 

@@ -29,7 +29,7 @@ from tdfunc.random.threefry import random_bits
 from tdfunc.stand_ins.second_order import differentiated, is_recorded
 from tdfunc.tracing.checks import any_member
 from tdfunc.tracing.wrappers import at_level
-from tdfunc.transforms.control import while_loop
+from tdfunc.transforms.control import cond, while_loop
 from tdfunc.tree.pytrees import describe
 from tdfunc.typing import Shape
 
@@ -260,7 +260,10 @@ def _count(
         count, is_rejected = propose(first - 0.5, 0.5 - (first - 0.5).abs(), second)
         return count, ~(is_rejected & (mean >= 10))
 
-    return torch.where(mean < 10, small, _first_accepted(large_key, shape, mean.dtype, propose_if_large))
+    def with_large() -> Tensor:
+        return torch.where(mean < 10, small, _first_accepted(large_key, shape, mean.dtype, propose_if_large))
+
+    return cond(any_member(mean >= 10), with_large, lambda: small)
 
 
 def _log_poisson_chance(count: Tensor, mean: Tensor) -> Tensor:

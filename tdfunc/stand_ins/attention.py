@@ -9,10 +9,11 @@ from torch.nn import functional
 
 from tdfunc import _torch
 from tdfunc.stand_ins.second_order import may_be_second_order
-from tdfunc.tracing.stand_in_table import Function, look_inside, mapped, stand_in, standing_in, transformed
+from tdfunc.tracing.stand_in_table import Function, look_inside, mapped, stand_in, standing_in, traced, transformed
 
 #: With more scores than this for each head, vmap's loop over the CPU's fused kernel is quicker, and needs less memory.
-_MANY_SCORES = 512 * 512
+#: `jit` fuses the plain operations, so there they win for longer.
+_MANY_SCORES, _MANY_SCORES_IN_JIT = 96 * 96, 512 * 512
 
 
 def plain_attention(
@@ -56,7 +57,8 @@ def plain_attention(
 def _attention(original: Function, /, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     tensors = [x for x in (query, key, value, *args, *kwargs.values()) if isinstance(x, Tensor)]
     would_loop = query.is_cpu and mapped() and (torch.compiler.is_compiling() or any(map(_torch.is_vmapped, tensors)))
-    is_plain = may_be_second_order(tensors) or (would_loop and query.shape[-2] * key.shape[-2] <= _MANY_SCORES)
+    limit = _MANY_SCORES_IN_JIT if traced() else _MANY_SCORES
+    is_plain = may_be_second_order(tensors) or (would_loop and query.shape[-2] * key.shape[-2] <= limit)
     return (plain_attention if is_plain else original)(query, key, value, *args, **kwargs)
 
 

@@ -6,11 +6,13 @@ rows must be gathered into a copy, which is then kept in step with its source as
 
 import weakref
 from collections.abc import Sequence
+from inspect import isfunction
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tdfunc import _torch
@@ -167,6 +169,14 @@ def _get_item(original: Function, x: Tensor, index: Any) -> Tensor:
     return part
 
 
+@stand_in(Tensor.select, torch.select, when=unreadable)
+def _select(original: Function, /, input: Tensor, dim: int, index: Any) -> Tensor:
+    if not _is_unreadable(index) or index.ndim or _is_mask(index):
+        return original(input, dim, index)
+    input.size(dim)  # raises if there is no such dim
+    return _get_item(Tensor.__getitem__, input, (*[slice(None)] * (dim % input.ndim), index))
+
+
 @stand_in(Tensor.narrow, torch.narrow, when=unreadable)
 def _narrow(original: Function, /, input: Tensor, dim: int, start: Any, length: int) -> Tensor:
     if not _is_unreadable(start):
@@ -217,6 +227,14 @@ def _write(original: Function, /, *args: Any, **kwargs: Any) -> Any:
     if args and (writes_before is None or _writes_into(args[0]) != writes_before):  # `requires_grad_` writes nothing
         _mapped_rows().after_write(args[0])
     return result
+
+
+@stand_in(
+    *[fn for fn in vars(functional).values() if isfunction(fn) and "inplace" in fn.__code__.co_varnames],
+    when=lambda: unreadable() and _mapped_rows() is not None,
+)
+def _maybe_write(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    return _write(original, *args, **kwargs) if kwargs.get("inplace") else original(*args, **kwargs)
 
 
 def _writes_into(x: Tensor) -> int | None:

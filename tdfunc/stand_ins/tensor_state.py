@@ -69,6 +69,16 @@ def _set_requires_grad(_: Function, x: Tensor, requires_grad: bool = True) -> Te
     return x
 
 
+@stand_in(Tensor.retain_grad, when=_eagerly_transformed)
+def _retain_grad(original: Function, x: Tensor) -> None:
+    if _is_followed(x):
+        raise RuntimeError(
+            "under tdfunc.vmap, a member's tensor is gone before its .grad could be read. Add zeros to it that you "
+            "pass in, and take their gradient."
+        )
+    original(x)
+
+
 @stand_in(Tensor.register_hook, when=_eagerly_transformed)
 def _register_hook(original: Function, x: Tensor, hook: Callable[[Tensor], Tensor | None]) -> Any:
     """The hook is mapped over the members' gradients."""

@@ -68,6 +68,7 @@ def _through_two_indices(y, i):
 
 def _through_a_method(y, i):
     y[i, 1:].mul_(3)
+    functional.relu(y.select(-1, i), inplace=True)
 
 
 def _through_a_window(y, i):
