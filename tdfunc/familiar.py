@@ -147,7 +147,7 @@ def from_dataclass(obj: object, *, dest_cls: type[TensorClass] | None = None, **
     cls = dest_cls or _tensorclass_of(obj if isinstance(obj, type) else type(obj), tuple(sorted(options.items())))
     if isinstance(obj, type):
         return cls
-    values = dict(fields_of(obj).items())
+    values = dict(fields_of(crossed(obj, TensorDict())).items())
     tensors = {name: value for name, value in values.items() if holds_tensors(value)}
     record = cls.from_tensordict(TensorDict.from_dict(tensors, **sizing))
     return record.update({name: value for name, value in values.items() if name not in tensors}).select(*values)

@@ -245,6 +245,7 @@ class Mutable(Assignment, Blocks, InPlace):
         Returns:
             This tree.
         """
+        state_dict = crossed(state_dict, self) if assign else state_dict
         if not strict and not self._data:
             restored = rebuilt(self, state_dict)
             return self._become(restored if assign else restored._map(torch.clone))
@@ -322,7 +323,7 @@ class Mutable(Assignment, Blocks, InPlace):
         """
         if not is_record(dataclass):
             raise TypeError(f"expected a dataclass instance or a named tuple, not {type(dataclass).__name__}.")
-        return cls.from_dict(as_entries(dict(fields_of(dataclass).items())), **options)
+        return cls.from_dict(as_entries(dict(fields_of(crossed(dataclass, cls._make({}, ()))).items())), **options)
 
     @classmethod
     def from_namedtuple(cls, named_tuple: tuple[object, ...], **options: Unpack[Sizing]) -> Self:
