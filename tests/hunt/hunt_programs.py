@@ -293,6 +293,8 @@ def _attempt(seed, choose):
     program = Program(seed, mode, dtype, shapes, (dims[:3], dims[3:]), choose.choice([1, 2, 3, 3, 5, 9, 19]), [])
     names, has_gradients = ["x0", "x1", "x2", "i", "index"], mode not in ("", "vmap")
     values = PLAIN | dict(zip(names, chain(*program.arguments(0, None, True)), strict=True))
+    for name in names[:3]:  # so that lines which autograd refuses are dropped, in branches that are not taken too
+        values[name].requires_grad_(has_gradients)
     block = _Block(choose, values, names[2::-1], ["i"], [] if has_gradients else ["x0"], 0, has_gradients)
     block.fill(choose.randint(2, 5))
     made = block.floats[3:]
@@ -338,9 +340,10 @@ def reduced(program, wrap):
 
     def kind(lines):
         try:
-            return (fault(dataclasses.replace(program, lines=lines), wrap) or "").split(" ")[0]
+            text = fault(dataclasses.replace(program, lines=lines), wrap) or ""
         except SyntaxError:
             return ""
+        return "a difference" if text.startswith("call") else re.sub(r"[^A-Za-z]", "", text)[:30]
 
     lines, first = program.lines, kind(program.lines)
     while first and (smaller := next((each for each in _smaller(lines) if kind(each) == first), None)) is not None:
