@@ -85,12 +85,6 @@ def setting(name: str, value: object) -> Iterator[None]:
         setattr(current, name, outer)
 
 
-def note_module(module: torch.nn.Module) -> None:
-    """Tell a running trace that its result depends on `module`, although only a copy of that is called."""
-    if not torch.compiler.is_compiling() and current.tracer is not None:
-        current.tracer.watch.add_module(module)
-
-
 @contextlib.contextmanager
 def opened(state: HiddenState) -> Iterator[None]:
     """A block in which transforms carry `state` along."""

@@ -21,6 +21,7 @@ from tdfunc.graph.steps import (
     Origin,
     Step,
     View,
+    is_dense,
     map_arguments,
     pruned,
     tensors_among,
@@ -235,6 +236,12 @@ class Tracer(Recorder):
             raise RuntimeError(message)
         return values
 
+    def _with_gaps(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
+        """An empty tensor whose strides are not dense, as a view of a buffer. Its maker will rely on those strides."""
+        span = 1 + sum([(size - 1) * stride for size, stride in zip(*args[-2:], strict=True)])
+        memory = self.record(op, (*args[:-2], [span], [1]), kwargs)
+        return self._run(aten.as_strided.default, (memory, *args[-2:]), {})
+
     def _anomaly_check(self, is_nan: Tensor) -> Tensor:
         """What `torch.autograd.detect_anomaly` asks of each gradient, put off until there are values."""
         message = f"{_torch.running_node().name()} returned nan values, inside tdfunc.jit at {self.origin()}"
@@ -276,6 +283,8 @@ class Tracer(Recorder):
         if self._exact_zeros and any(map(self._is_exact_zero, args[: _ZERO_FACTORS.get(op, 0)])):
             product = self._run(op, args, kwargs)
             return self._exact_zero((product.shape,), {"dtype": product.dtype, "device": product.device})
+        if op in (aten.empty_strided.default, aten.new_empty_strided.default) and not is_dense(*args[-2:]):
+            return self._with_gaps(op, args, kwargs)
         op = declaring_its_writes(op, args)
         with self:
             result = self.decompositions[op](*args, **kwargs) if op in self.decompositions else NotImplemented

@@ -19,7 +19,6 @@ from tdfunc.tracing.flattening import first_difference, leaves_by_path, with_lea
 from tdfunc.tracing.refusals import CannotLoop
 from tdfunc.tracing.scope import Scope
 from tdfunc.tracing.tracer import Tracer
-from tdfunc.tracing.wrappers import kind_of
 from tdfunc.transforms.stacking import NUMBERS, clamped_dim, number_like, stack_outputs
 from tdfunc.transforms.vmap import has_rows, mapped_dim
 from tdfunc.tree.pytrees import PyTree, cloned_if_mutable, leaves_of, map_structure, refuse_hidden_tensors, tensors_of
@@ -168,11 +167,6 @@ def _run(step: Step, first: PyTree, xs: PyTree, schedule: Schedule, verb: str) -
     return with_tensors(first, finals[: len(init)]), ys[-1], stacks
 
 
-def _is_mapped_and_tracked(x: Tensor) -> bool:
-    kind = kind_of(x)
-    return bool(kind.mapped) and kind.is_tracked
-
-
 def scan(step: Step, init: PyTree, xs: PyTree, length: int, dim: int, reverse: bool) -> tuple[PyTree, PyTree]:
     """`tdfunc.scan` as one loop in the graph."""
 
@@ -182,8 +176,6 @@ def scan(step: Step, init: PyTree, xs: PyTree, length: int, dim: int, reverse: b
 
     xs = _on_dims(lambda leaf: leaf.movedim(mapped_dim(leaf, dim)[1], 0), xs)
     carry, y, stacks = _run(step_with_numbers_as_tensors, init, xs, Schedule(length, reverse), "scan")
-    # autograd follows a write into a view by strides, which under vmap is right only if the members come first.
-    stacks = [x.clone(memory_format=torch.contiguous_format) if _is_mapped_and_tracked(x) else x for x in stacks]
     # Stacking `y` as the eager loop would tells the structure, batch sizes and names. Its values are not used.
     model = _on_dims(
         lambda leaf: leaf.unsqueeze(0).expand(length, *leaf.shape), with_tensors(y, [x[0] for x in stacks])

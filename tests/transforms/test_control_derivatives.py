@@ -123,6 +123,16 @@ def test_results_and_operands_may_be_written_into_afterwards():
     check(tdfunc.vmap(tdfunc.grad(f)), torch.randn(2, 4, 3))
 
 
+def test_the_gradient_of_a_write_when_the_members_are_not_outermost_in_memory():
+    def f(x):
+        y = x + x.sum()
+        y[1:] = y[:-1].clone()
+        return (y * y).sum()
+
+    x = torch.randn(2, 3, 7).permute(1, 2, 0)
+    assert_close(check(tdfunc.vmap(tdfunc.grad(f)), x), torch.stack(list(map(tdfunc.grad(f), x))))
+
+
 def test_a_write_into_what_a_branch_handed_on_is_refused():
     def f(x):
         y = x * 2
