@@ -17,10 +17,12 @@ from tdfunc.familiar import (
     from_any,
     from_dataclass,
     from_dict,
+    from_module,
     from_namedtuple,
     fromkeys,
     is_leaf_nontensor,
     is_non_tensor,
+    is_tensor_collection,
     make_tensordict,
     maybe_dense_stack,
     merge_tensordicts,
@@ -34,15 +36,15 @@ from tdfunc.leaves.constant import MetaData, UnbatchedTensor
 from tdfunc.leaves.flat_rows import ragged
 from tdfunc.leaves.ragged import Ragged
 from tdfunc.leaves.ragged import restore_ragged as _restore_ragged  # noqa: F401
-from tdfunc.mutable.tensordict import TensorDict, from_module, is_tensor_collection
+from tdfunc.mutable.tensordict import TensorDict
 from tdfunc.records.fields import field
 from tdfunc.records.tensorclass import TensorClass, is_tensorclass, tensorclass
 from tdfunc.storage.formats import export, save, writer
 from tdfunc.storage.formats.tensordict_stores import NotWritableError as _NotWritableError  # noqa: F401
 from tdfunc.storage.mapped_tensor import MemoryMappedTensor
-from tdfunc.storage.store.reader import verify_store
-from tdfunc.storage.store.saving import update_store
-from tdfunc.storage.store.writer import Writer
+from tdfunc.storage.reader import verify_store
+from tdfunc.storage.saving import update_store
+from tdfunc.storage.writer import Writer
 from tdfunc.stores import allocate, load, load_memmap, memmap
 from tdfunc.transforms.batching import at, cat, lazy_stack, split, stack, unbind, where
 from tdfunc.transforms.checkpoint import checkpoint
@@ -56,12 +58,12 @@ from tdfunc.transforms.map import combine, map, map_with_path, partition
 from tdfunc.transforms.scan import scan
 from tdfunc.transforms.vmap import vmap
 from tdfunc.tree.base import TensorDictBase, Tree
+from tdfunc.tree.base import restore_tree as _restore_tree  # noqa: F401
 from tdfunc.tree.diff import diff
 from tdfunc.tree.frozen import FrozenTensorDict, freeze
-from tdfunc.tree.pickling import restore_tree as _restore_tree  # noqa: F401
+from tdfunc.tree.reading import Spec, spec
 from tdfunc.tree.registration import Context as _Context  # noqa: F401
 from tdfunc.tree.registration import _Rows  # noqa: F401
-from tdfunc.tree.spec import Spec, spec
 
 __version__ = "0.1.0"
 

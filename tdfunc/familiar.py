@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar, Unpack
 
 from torch import Tensor
+from torch.nn import Module
 
 from tdfunc.core.contents import fields_of, holds_tensors
 from tdfunc.core.crossing import crossed
@@ -245,6 +246,42 @@ class LazyStackedTensorDict(metaclass=_TestsForRaggedLeaves):
         names = tree.names
         names[stack_dim] = stack_dim_name
         return tree.rename(*names)
+
+
+def from_module(
+    module: Module, as_module: bool = False, lock: bool = True, use_state_dict: bool = False, filter_empty: bool = True
+) -> TensorDict:
+    """A module's own parameters and buffers. Unlike `TensorDict.from_module`, this locks them by default.
+
+    >>> list(tdfunc.from_module(torch.nn.Linear(2, 3)).keys())
+    ['weight', 'bias']
+
+    Args:
+        module: Any module.
+        as_module: Give an `nn.TensorDictParams`, which another module can hold.
+        lock: Lock the keys.
+        use_state_dict: Take the values of `module.state_dict()`, so that its hooks run. They are detached.
+        filter_empty: Leave out the submodules that have no tensors.
+
+    Returns:
+        A tree with a child for each submodule, and no batch dims.
+    """
+    return TensorDict.from_module(module, as_module, lock, use_state_dict, filter_empty)
+
+
+def is_tensor_collection(value: object) -> bool:
+    """Test for a tree.
+
+    >>> tdfunc.is_tensor_collection(tdfunc.freeze({})), tdfunc.is_tensor_collection({})
+    (True, False)
+
+    Args:
+        value: Anything.
+
+    Returns:
+        Whether it is a tree of any kind, or the class of one.
+    """
+    return issubclass(value if isinstance(value, type) else type(value), Tree)
 
 
 def is_non_tensor(data: object) -> bool:

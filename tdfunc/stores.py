@@ -10,11 +10,11 @@ from tdfunc.mutable.facade import Mutable
 from tdfunc.mutable.tensordict import TensorDict
 from tdfunc.records.tensorclass import TensorClass, is_tensorclass
 from tdfunc.storage import formats
-from tdfunc.storage.codec.decode import Request
+from tdfunc.storage.decode import Request
 from tdfunc.storage.files import absolute
 from tdfunc.storage.mapped_tensor import Mode, is_writing
 from tdfunc.storage.mapped_trees import Builder, Place, classes_in
-from tdfunc.storage.store.saving import Exists, as_given, check_exists, create_store
+from tdfunc.storage.saving import Exists, as_given, check_exists, create_store
 from tdfunc.tree.frozen import FrozenTensorDict, freeze
 from tdfunc.typing import BatchSize, Device, FilePath
 

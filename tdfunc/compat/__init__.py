@@ -7,8 +7,6 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from tdfunc.compat.switches import lacking
-
 __all__ = ["install"]
 
 #: The release of tensordict whose API tdfunc follows.
@@ -20,6 +18,11 @@ _SUBMODULES = [
     *("nn.distributions.discrete", "nn.distributions.truncated_normal", "nn.ensemble", "nn.functional_modules"),
     *("nn.params", "nn.probabilistic", "nn.sequence", "nn.utils"),
 ]
+
+
+def lacking(name: str) -> str:
+    """The message for a name or an option that is missing."""
+    return f"{name} is not part of tdfunc, which stands in for tensordict here. See docs/migration.md in tdfunc."
 
 
 class _Alias(ModuleType):

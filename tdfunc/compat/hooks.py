@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from tdfunc import nn
-from tdfunc.compat.switches import AGGREGATE, lacking
+from tdfunc.compat import lacking
+from tdfunc.compat.names import AGGREGATE
 from tdfunc.core.traverse import entries_of, walk, with_entries
 from tdfunc.familiar import LazyStackedTensorDict
 from tdfunc.keys import NestedKey

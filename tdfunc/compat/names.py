@@ -4,16 +4,16 @@ import contextlib
 import functools
 import logging
 import math
+import threading
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from tdfunc import nn
-from tdfunc.compat import switches
-from tdfunc.compat.switches import Placeholder
+from tdfunc.compat import lacking
 from tdfunc.core.edit import find
 from tdfunc.core.index import indexed_batch, normalize
 from tdfunc.core.traverse import walk
@@ -24,11 +24,99 @@ from tdfunc.leaves.column import Column
 from tdfunc.leaves.constant import Constant, same_value
 from tdfunc.mutable.facade import Mutable
 from tdfunc.mutable.tensordict import TensorDict
+from tdfunc.nn import routed
 from tdfunc.nn.distributions import PositiveScale
 from tdfunc.nn.probabilistic import drawing_from
+from tdfunc.tracing.context import SETTINGS
 from tdfunc.tree.base import Tree
 from tdfunc.tree.reading import MISSING
 from tdfunc.typing import Device, Index
+
+
+class Placeholder(type):
+    """The type of a class that exists only so that importing it succeeds. Nothing is an instance of it."""
+
+    def __call__(cls, *args: object, **kwargs: object) -> NoReturn:
+        raise NotImplementedError(lacking(cls.__name__))
+
+    def __getattr__(cls, name: str) -> NoReturn:
+        raise AttributeError(lacking(f"{cls.__name__}.{name}"))
+
+
+# tensordict's global switches. Most have one position in tdfunc, and refuse the other.
+
+
+class _Blocks(threading.local):
+    def __init__(self) -> None:
+        #: For each switch, the positions of this thread's open blocks, innermost last.
+        self.open: dict[str, list[bool]] = {}
+
+
+_blocks = _Blocks()
+
+
+class Switch:
+    """A setting that is at `default`. If it is `movable`, a `with` block can move it for one thread."""
+
+    def __init__(self, name: str, default: bool, movable: bool = False) -> None:
+        self.name, self.default, self.movable = name, default, movable
+
+    def read(self, nowarn: bool = False, allow_none: bool = False) -> bool:
+        """The present position."""
+        return (_blocks.open.get(self.name) or [self.default])[-1]
+
+    def move(self, mode: bool = True, *, thread_local: bool = True) -> "_Block":
+        """A context manager and decorator in which the position is `mode`."""
+        if bool(mode) != self.default and not self.movable:
+            raise NotImplementedError(lacking(f"set_{self.name}({mode})"))
+        return _Block(self, bool(mode))
+
+
+class _Block(contextlib.ContextDecorator):
+    def __init__(self, switch: Switch, mode: bool) -> None:
+        self.switch, self.mode = switch, mode
+
+    def set(self) -> None:
+        """Move the switch for the whole process, which is possible only if it stays where it is."""
+        if self.mode != self.switch.default:
+            raise NotImplementedError(lacking(f"set_{self.switch.name}({self.mode}).set()"))
+
+    def unset(self) -> None:
+        """There is nothing to undo."""
+
+    def __enter__(self) -> None:
+        _blocks.open.setdefault(self.switch.name, []).append(self.mode)
+
+    def __exit__(self, *exception: object) -> None:
+        _blocks.open[self.switch.name].pop()
+
+
+AGGREGATE = Switch("composite_lp_aggregate", False, movable=True)
+DISPATCH = Switch("dispatch_td_nn_modules", True, movable=True)
+SETTINGS.append(lambda: (AGGREGATE.read(), DISPATCH.read()))
+_PUBLIC = [
+    AGGREGATE,
+    Switch("lazy_legacy", False),
+    Switch("list_to_stack", True),
+    Switch("capture_non_tensor_stack", False),
+    Switch("get_defaults_to_none", True),
+]
+#: The functions that read and move the switches, by tensordict's names.
+_SWITCHES: dict[str, Callable[..., object]] = {
+    **{switch.name: switch.read for switch in _PUBLIC},
+    **{f"set_{switch.name}": switch.move for switch in _PUBLIC},
+    "_set_dispatch_td_nn_modules": DISPATCH.move,
+}
+
+
+class dispatch(routed.dispatch):
+    """`tdfunc.nn.dispatch`, which torchrl turns off to pass other pytrees through its transforms."""
+
+    def _has_tree(self, args: Sequence[object], kwargs: Mapping[str, object], name: str) -> bool:
+        return super()._has_tree(args, kwargs, name) or not DISPATCH.read()
+
+
+# Functions and classes.
 
 
 def expand_right(tensor: Any, shape: Sequence[int]) -> Any:
@@ -164,7 +252,7 @@ class CudaGraphModule:
 
 
 EXTRAS: dict[str, object] = {
-    **switches.FUNCTIONS,
+    **_SWITCHES,
     "Buffer": torch.nn.Buffer,
     "CudaGraphModule": CudaGraphModule,
     "NO_DEFAULT": MISSING,
@@ -174,7 +262,7 @@ EXTRAS: dict[str, object] = {
     "assert_allclose_td": assert_close,
     "assert_close": assert_close,
     "biased_softplus": biased_softplus,
-    "dispatch": switches.dispatch,
+    "dispatch": dispatch,
     "expand_as_right": expand_as_right,
     "expand_right": expand_right,
     "expln": _Scale("expln"),

@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 
-from tdfunc.core.node import N, Node, names_or_none
+from tdfunc.core.node import N, Node, names_or_none, sequence_kind
 from tdfunc.core.packed import Packed
-from tdfunc.core.sequence import sequence_kind
 from tdfunc.core.traverse import to_python, walk
 from tdfunc.errors import blame, misfit
 from tdfunc.leaves.column import as_rows, listed_numbers

@@ -19,15 +19,13 @@ from tdfunc.core.batch import (
     relabel_,
     rows_from_list,
 )
-from tdfunc.core.contents import data_in, fields_of, hides_tensors, holds_tensors
-from tdfunc.core.contents import is_record as is_record
+from tdfunc.core.contents import data_in, fields_of, hides_tensors, holds_tensors, is_record
 from tdfunc.core.crossing import crossed
-from tdfunc.core.dims import bind_batch, is_dim, is_dim_tensor
 from tdfunc.core.foreign import is_foreign, read_foreign
+from tdfunc.core.index import bind_batch, is_dim, is_dim_tensor
 from tdfunc.core.join import stack_nodes
-from tdfunc.core.node import N, Node, names_or_none
+from tdfunc.core.node import N, Node, as_sequence, by_position, names_or_none, sequence_kind
 from tdfunc.core.numbers import from_numbers, mixes_numbers_and_tensors, starts_with
-from tdfunc.core.sequence import as_sequence, by_position, sequence_kind
 from tdfunc.core.traverse import tensors_in, walk
 from tdfunc.errors import KeyMismatchError, MismatchError, blame, misfit
 from tdfunc.keys import Path, as_path, check_depth

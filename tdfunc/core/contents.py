@@ -35,13 +35,6 @@ class Opaque:
 _NOT_HELD = (type, ModuleType, CodeType, FrameType, logging.Logger, Opaque)
 
 
-def is_plain_tensor(value: object) -> bool:
-    """Whether `value` is a tensor that is just its elements: not sparse, nested or quantized, and of no subclass."""
-    if not isinstance(value, Tensor) or type(value) not in (Tensor, torch.nn.Parameter):
-        return False
-    return value.layout == torch.strided and not value.is_nested and not value.is_quantized
-
-
 def held_by(value: Any) -> list[Any]:
     """All that `value` holds directly: items, attributes, slots, a closure, what a partial or a method binds.
 

@@ -6,12 +6,12 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from tdfunc.core.contents import data_in, fields_of, is_plain_tensor, is_record
+from tdfunc.core.contents import data_in, fields_of, is_record
 from tdfunc.core.node import Node
 from tdfunc.core.packed import is_packed, unpack_for_writing
 from tdfunc.keys import Path
 from tdfunc.leaves.entry import LeafFn
-from tdfunc.leaves.segments import is_untracked
+from tdfunc.leaves.plain import is_plain_tensor, is_untracked
 
 
 class Mapped(Protocol):

@@ -8,8 +8,7 @@ from tdfunc.core.construct import admit, admit_sequence
 from tdfunc.core.contents import fields_of, holds_tensors
 from tdfunc.core.crossing import crossed
 from tdfunc.core.foreign import is_foreign
-from tdfunc.core.node import N, Node
-from tdfunc.core.sequence import sequence_kind
+from tdfunc.core.node import N, Node, sequence_kind
 from tdfunc.core.traverse import walk
 from tdfunc.errors import blame, missing, show
 from tdfunc.keys import Matching, Path, as_path, check_depth

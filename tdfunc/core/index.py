@@ -2,6 +2,7 @@
 
 import math
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,38 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdfunc._torch import is_intercepted, transform_level
-from tdfunc.core.dims import is_dim, refuse_coded
 from tdfunc.core.node import N, Node
-from tdfunc.leaves.entry import Placed, move, on_device_of, take, with_ndim
-from tdfunc.leaves.segments import is_untracked
+from tdfunc.core.traverse import walk
+from tdfunc.errors import blame
+from tdfunc.leaves.coded import Coded
+from tdfunc.leaves.entry import Entry, Placed, move, on_device_of, take, with_ndim
+from tdfunc.leaves.plain import as_bits, is_readable, is_untracked
 from tdfunc.typing import Names, Shape
-
-# Moving the elements of dtypes for which torch lacks kernels, such as uint16 and float8, as signed integers.
-
-_SIGNED = {
-    torch.uint16: torch.int16,
-    torch.uint32: torch.int32,
-    torch.uint64: torch.int64,
-    torch.float8_e4m3fn: torch.int8,
-    torch.float8_e5m2: torch.int8,
-}
-
-
-def signed(x: Tensor) -> Tensor:
-    """The same memory in a dtype that every indexing kernel takes. Most tensors pass as they are."""
-    return x.view(_SIGNED[x.dtype]) if isinstance(x, Tensor) and x.dtype in _SIGNED and not x.requires_grad else x
-
-
-def as_bits(fn: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    """Let `fn`, which only moves elements around, work on every dtype."""
-
-    def moved(x: Tensor) -> Tensor:
-        bits = signed(x)
-        return fn(x) if bits is x else fn(bits).view(x.dtype)
-
-    return moved
-
 
 # Reading rows.
 
@@ -252,13 +228,6 @@ def flat_positions(items: tuple[Any, ...], batch: Shape) -> Tensor:
     return positions.flatten()
 
 
-def is_readable(x: Tensor, anywhere: bool = False) -> bool:
-    """Whether Python may look at these values: they are not traced, and unless `anywhere` need no wait for a device."""
-    if type(x) is not Tensor or not (anywhere or x.is_cpu) or torch.compiler.is_compiling():
-        return False
-    return transform_level() is None and not is_intercepted()
-
-
 def may_repeat(items: tuple[Any, ...], batch: Shape) -> bool:
     """Whether a normalized index names a row twice, or might for all that can be read of it."""
     if len(items) == 1 and is_readable(rows := items[0]) and rows.dtype is torch.int64 and rows.ndim == 1:
@@ -312,3 +281,69 @@ def without_repeats(items: tuple[Any, ...], batch: Shape, lead: Shape) -> tuple[
         return copy_from_last(x.reshape((count, *x.shape[len(lead) :])), placed.on_device_of(x)).reshape(x.shape)
 
     return items, lambda source: move(source, agreed, lead, lead)
+
+
+# First-class dims from `functorch.dim`. A bound dim leaves the batch size until it is ordered back.
+
+
+def _is_instance(value: Any, name: str) -> bool:
+    # Whoever holds a dim has imported the module, and nobody else should pay for that import.
+    if torch.compiler.is_compiling() or not type(value).__module__.startswith("functorch"):
+        return False
+    return isinstance(value, vars(sys.modules["functorch.dim"])[name])
+
+
+def is_dim(value: Any) -> bool:
+    """Whether `value` is a dim, or a tuple or list of dims that share one position."""
+    if isinstance(value, (tuple, list)):
+        return len(value) > 0 and _is_instance(value[0], "Dim")
+    return _is_instance(value, "Dim")
+
+
+def is_dim_tensor(value: Any) -> bool:
+    """Whether `value` is a tensor with bound dims."""
+    return _is_instance(value, "Tensor")
+
+
+def refuse_coded(node: Node) -> None:
+    """Dims cannot be bound on columns or ragged rows."""
+    for path, leaf in walk(node):
+        if isinstance(leaf, Coded):
+            error = TypeError("first-class dims work on tensors only. Exclude this leaf, or use tdfunc.vmap.")
+            blame(error, *path)
+            raise error
+
+
+def _dims_of(item: Any) -> Sequence[Any]:
+    return item if isinstance(item, (tuple, list)) else [item]
+
+
+def bind_batch(node: Node, batch_size: Sequence[Any]) -> tuple[dict[str, Any], Shape]:
+    """The entries and batch size for a constructor whose `batch_size` has dims, which each leaf binds if it has not."""
+    refuse_coded(node)
+    index = tuple(size if is_dim(size) else slice(None) for size in batch_size)
+    batch = tuple(size for size in batch_size if not is_dim(size))
+
+    def bind(parent: Node) -> dict[str, Any]:
+        return {
+            key: bind(v) if isinstance(v, Node) else v if isinstance(v, Entry) or is_dim_tensor(v) else v[index]
+            for key, v in parent._data.items()
+        }
+
+    return bind(node), batch
+
+
+def order_dims(node: N, groups: Sequence[Any]) -> N:
+    """Make bound dims the leading batch dims again."""
+    if not all(is_dim(group) for group in groups):
+        raise TypeError("order takes dims from functorch.dim, or tuples of them. For positions, use permute.")
+    refuse_coded(node)
+
+    def place(x: Any) -> Any:
+        for dim in [dim for group in groups for dim in _dims_of(group)]:
+            if not any(dim is bound for bound in getattr(x, "dims", ())):
+                x = x[None].expand(dim.size, *x.shape)[dim]
+        return x.order(*groups)
+
+    sizes = tuple(math.prod(dim.size for dim in _dims_of(group)) for group in groups)
+    return node._copy()._move(place, (), sizes, lambda _: (None,) * len(sizes))

@@ -1,13 +1,13 @@
 """The node: its four fields, the unchecked builders, and the walks that every operation is written with."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
 
 from tdfunc.errors import KeyMismatchError, MismatchError, blame
-from tdfunc.leaves.entry import Entry, LeafFn, Rename, SplitFn
+from tdfunc.leaves.entry import Entry, LeafFn, Rename, SplitFn, unwrap
 from tdfunc.leaves.ragged import jagged_to_ragged
 from tdfunc.typing import Names, Shape
 
@@ -45,7 +45,7 @@ class Node(Entry):
     _transient: ClassVar[tuple[str, ...]] = ()
     #: The keys of a record that are constants whatever happens.
     _static: ClassVar[frozenset[str]] = frozenset()
-    #: On a plain tree type, the classes of the tuples and lists inside it. See `core/sequence.py`.
+    #: On a plain tree type, the classes of the tuples and lists inside it. See `SequenceNode`.
     _sequence_types: ClassVar[dict[str, type["Node"]]]
 
     @classmethod
@@ -214,3 +214,66 @@ def unequal_keys(first: Any, other: Any, position: int, remedy: str = "") -> Key
         f"keys differ: compared with tree 0, tree {position} {' and '.join(found)}. "
         f"Use select or exclude to make them equal{remedy}."
     )
+
+
+# Sequences: children that a user gave as a tuple or a list. A sequence is an ordinary node with the keys "0", "1" and
+# so on, so every walk covers it. Its class records whether it was a tuple or a list, and reading it by key gives one
+# again. A dict with integer keys, as a file with an optimizer's state holds it, is a third kind.
+
+SequenceKind: TypeAlias = type[tuple[Any, ...]] | type[list[Any]] | type[dict[int, Any]]
+#: By the names under which they are stored.
+SEQUENCE_KINDS: dict[str, SequenceKind] = {"tuple": tuple, "list": list, "dict": dict}
+
+
+class SequenceNode(Node):
+    """Mixed into each plain tree type by `add_sequence_types`."""
+
+    _kind: ClassVar[SequenceKind]
+
+    def _accept(self, key: str, value: Any) -> Any:
+        if not (key.isdecimal() and str(int(key)) == key):
+            raise KeyError(f'the keys of a {self._kind.__name__} are "0", "1" and so on, not {key!r}. Use a dict.')
+        return value
+
+    def _recast(self, plain: type[Node]) -> Node:
+        return as_sequence(super()._recast(plain), self._kind)
+
+    def _sorted_keys(self) -> list[str]:
+        return [str(position) for position in sorted([int(key) for key in self._data.keys()])]
+
+    def _container(self, values: Mapping[str, Any]) -> Any:
+        """Items that `exclude` or `partition` removed read as `None`, so that later ones keep their positions."""
+        if self._kind is dict:
+            return {int(key): value for key, value in values.items()}
+        length = max([-1] + [int(key) for key in values]) + 1
+        items = [values.get(str(position)) for position in range(length)]
+        return tuple(items) if self._kind is tuple else items
+
+    def _unwrapped(self) -> Any:
+        return self._container({key: unwrap(entry) for key, entry in self._data.items()})
+
+
+def add_sequence_types(plain: type[Node]) -> None:
+    """Define the classes that tuples and lists have inside trees of the type `plain`."""
+    plain._sequence_types = {
+        name: type(
+            f"{plain.__name__}{name.title()}", (SequenceNode, plain), {"_kind": kind, "__module__": plain.__module__}
+        )
+        for name, kind in SEQUENCE_KINDS.items()
+    }
+
+
+def sequence_kind(entry: object) -> SequenceKind | None:
+    """`tuple`, `list` or `dict` if an entry is a sequence, or else `None`."""
+    return entry._kind if isinstance(entry, SequenceNode) else None
+
+
+def as_sequence(node: Node, kind: SequenceKind) -> Node:
+    """A node whose keys are "0", "1" and so on, as a sequence with the same entries. Nothing is checked or copied."""
+    cls = node._plain()._sequence_types[kind.__name__]
+    return cls._make(node._data, node._batch, node._names, node._device)
+
+
+def by_position(items: tuple[Any, ...] | list[Any]) -> dict[str, Any]:
+    """The items of a tuple or list, under the keys that they have in a sequence."""
+    return {str(position): item for position, item in enumerate(items)}

@@ -13,6 +13,7 @@ from torch import Tensor
 from tdfunc._torch import transform_level
 from tdfunc.core.node import Buffered, N, Node
 from tdfunc.core.traverse import walk
+from tdfunc.leaves.plain import may_be_differentiated
 from tdfunc.typing import Names, Shape
 
 _trace: contextvars.ContextVar[object] = contextvars.ContextVar("trace", default=None)
@@ -26,16 +27,6 @@ def own_views() -> Iterator[None]:
         yield
     finally:
         _trace.reset(token)
-
-
-def may_be_differentiated(tensor: torch.Tensor) -> bool:
-    """Whether autograd, or a transform at any level, may differentiate `tensor`."""
-    while not tensor.requires_grad:
-        inner = tensor if torch.compiler.is_compiling() else torch.func.debug_unwrap(tensor, recurse=False)
-        if inner is tensor:
-            return False
-        tensor = inner
-    return True
 
 
 class Layout:

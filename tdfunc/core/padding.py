@@ -14,11 +14,11 @@ from tdfunc.core.rows import filler
 from tdfunc.core.traverse import batch_of, replace_leaves, walk
 from tdfunc.errors import MismatchError, blame, show
 from tdfunc.keys import NestedKey, Path, as_path
+from tdfunc.leaves.coded import movable
 from tdfunc.leaves.constant import Constant
 from tdfunc.leaves.entry import Entry, with_ndim
 from tdfunc.leaves.flat_rows import listed_rows
 from tdfunc.leaves.ragged import FlatTable, Ragged, is_dense, jagged_to_ragged, shared_dtype
-from tdfunc.leaves.segments import movable
 from tdfunc.typing import Shape
 
 

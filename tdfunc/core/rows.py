@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from tdfunc.core.batch import lead_shape
-from tdfunc.core.construct import admit, fields_of, is_record
+from tdfunc.core.construct import admit
+from tdfunc.core.contents import fields_of, is_record
 from tdfunc.core.edit import find
 from tdfunc.core.join import check_classes
-from tdfunc.core.node import Node
+from tdfunc.core.node import Node, by_position, sequence_kind
 from tdfunc.core.numbers import category, numbers_for
-from tdfunc.core.sequence import by_position, sequence_kind
 from tdfunc.core.traverse import numeric_leaves, to_python
 from tdfunc.errors import MismatchError, blame, misfit, missing
 from tdfunc.keys import Path, as_path, check_depth

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tdfunc.core.node import Node
+from tdfunc.core.traverse import entries_of
 from tdfunc.distributed.collectives import all_gather, share_sizes
 from tdfunc.distributed.team import Team, team_or_alone
 from tdfunc.errors import MismatchError
@@ -40,13 +41,14 @@ def _position(leaf: Any, dim: int | str) -> int:
 def _count_members(args: PyTree, in_dims: PyTree) -> int:
     sizes = set()
 
-    def note(leaf: Any, dim: int | str | None) -> None:
+    def note(leaf: Any, dim: int | str | None) -> Any:
         if dim is not None and _has_rows(leaf):
             sizes.add(leaf.shape[_position(leaf, dim)])
         elif dim is not None:
             refuse_hidden_tensors(leaf)
+        return leaf
 
-    map_structure(lambda leaf, dim: note(leaf, dim) or leaf, args, in_dims)
+    map_structure(note, args, in_dims)
     if len(sizes) != 1:
         raise MismatchError(
             f"shard needs one number of members, and the dims that in_dims names have the sizes {sorted(sizes)}. Give "
@@ -85,7 +87,7 @@ def _gathered(team: Team, result: PyTree, out_dims: PyTree, count: int, is_kept:
     if len(team.ranks) == 1:
         return map_tensors(Tensor.detach, result)
     mine = FrozenTensorDict._make(parts, (count,))
-    joined = iter(all_gather(mine if is_kept else mine[:0], group=team.group)._data.values())
+    joined = iter(entries_of(all_gather(mine if is_kept else mine[:0], group=team.group)).values())
 
     def put_back(leaf: Any, dim: int | str) -> Any:
         if not _has_rows(leaf):

@@ -14,7 +14,7 @@ from torch import Tensor
 from tdfunc._torch import transform_level
 from tdfunc.distributed.wire import as_bytes, as_tensor
 from tdfunc.errors import KeyMismatchError, MismatchError, StoreError
-from tdfunc.storage.codec.descriptions import dumps
+from tdfunc.storage.descriptions import dumps
 
 #: Another rank's error is raised here as the first of these types that it matches.
 _ERRORS = (

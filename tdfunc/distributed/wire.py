@@ -20,7 +20,7 @@ from tdfunc.leaves.column import Column, TypedColumn
 from tdfunc.leaves.constant import Constant
 from tdfunc.leaves.entry import Entry
 from tdfunc.leaves.ragged import Ragged, is_jagged, jagged_dim, restore_ragged
-from tdfunc.storage.codec.descriptions import dumps, from_json, to_json
+from tdfunc.storage.descriptions import dumps, from_json, to_json
 from tdfunc.tree.base import Tree
 from tdfunc.tree.pytrees import PyTree, as_tree, leaves_of
 

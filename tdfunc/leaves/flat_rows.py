@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 
 from tdfunc.errors import MismatchError
-from tdfunc.leaves.column import Column, TypedColumn, listed_numbers
-from tdfunc.leaves.column_types import Integers
+from tdfunc.leaves.coded import join_bytes, offsets_of
+from tdfunc.leaves.column import Column, Integers, TypedColumn, listed_numbers
 from tdfunc.leaves.constant import Constant
 from tdfunc.leaves.ragged import ROW_BITS, Block, FlatTable, Ragged, is_dense, jagged_to_ragged
-from tdfunc.leaves.segments import join_bytes, offsets_of
 from tdfunc.typing import Shape
 
 

@@ -17,11 +17,11 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from tdfunc._torch import is_vmapped, shares_memory, transform_level, view_base
 from tdfunc.errors import MismatchError
-from tdfunc.leaves.coded import Coded, Table
+from tdfunc.leaves.coded import Coded, Table, gather_segments, offsets_of
 from tdfunc.leaves.column import to_nested_lists
 from tdfunc.leaves.constant import Constant
 from tdfunc.leaves.entry import Entry, LeafFn, Viewing, kept_for_spawn, move, take, to_list
-from tdfunc.leaves.segments import gather_segments, is_untracked, offsets_of
+from tdfunc.leaves.plain import is_untracked
 from tdfunc.typing import Shape
 
 #: A code names a block in the bits above these, and a row of that block in these.

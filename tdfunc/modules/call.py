@@ -20,8 +20,8 @@ from tdfunc.core.packed import packed_as
 from tdfunc.core.traverse import from_paths
 from tdfunc.errors import MismatchError, show
 from tdfunc.modules.copies import Binding, independent_copy
+from tdfunc.modules.parameters import ModuleTensors, Place, distinct, locate, module_tensors, require_module
 from tdfunc.modules.recurrent import keep_unflattened
-from tdfunc.modules.tensors import ModuleTensors, Place, distinct, locate, module_tensors, require_module
 from tdfunc.stand_ins.autocast import is_autocasting
 from tdfunc.stand_ins.second_order import is_recorded, recorded_by_autograd
 from tdfunc.tracing.context import is_recording

@@ -26,7 +26,7 @@ from tdfunc._torch import (
     caches_parametrizations,
 )
 from tdfunc.core.contents import ATOMS, attributes_of, held_by, search, set_attributes
-from tdfunc.modules.tensors import LAZY, module_tensors
+from tdfunc.modules.parameters import LAZY, module_tensors
 from tdfunc.tracing.bytecode import globals_read_by, sets_globals
 
 

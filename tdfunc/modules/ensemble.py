@@ -23,8 +23,8 @@ from tdfunc.errors import KeyMismatchError, MismatchError, show
 from tdfunc.keys import Path
 from tdfunc.modules.call import bind, is_plain
 from tdfunc.modules.copies import independent_copy, is_derived
+from tdfunc.modules.parameters import distinct, module_tensors
 from tdfunc.modules.recurrent import keep_unflattened
-from tdfunc.modules.tensors import distinct, module_tensors
 from tdfunc.random.keying import split
 from tdfunc.random.redirect import key_in_use, use
 from tdfunc.transforms.stacking import stack_outputs

@@ -20,7 +20,7 @@ from tdfunc import _torch
 from tdfunc.core.traverse import from_paths
 from tdfunc.errors import MismatchError, show
 from tdfunc.keys import Path
-from tdfunc.modules.tensors import distinct, module_tensors
+from tdfunc.modules.parameters import distinct, module_tensors
 from tdfunc.random.arguments import as_key
 from tdfunc.random.redirect import new_for_each_member, stream_in_use, use
 from tdfunc.tracing.context import current, is_tracing, setting

@@ -17,7 +17,7 @@ from tdfunc.leaves.constant import Constant
 from tdfunc.leaves.entry import unwrap
 from tdfunc.modules.call import same_tensor
 from tdfunc.modules.ensemble import stack_tensors
-from tdfunc.modules.tensors import Place, locate, module_tensors, require_module
+from tdfunc.modules.parameters import Place, locate, module_tensors, require_module
 from tdfunc.tracing.context import is_recording
 from tdfunc.tree.base import Tree
 from tdfunc.tree.frozen import FrozenTensorDict

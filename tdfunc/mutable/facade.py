@@ -10,7 +10,7 @@ from torch import Tensor
 from tdfunc.core.batch import as_batch, auto_sized
 from tdfunc.core.construct import as_entries
 from tdfunc.core.contents import fields_of, is_record
-from tdfunc.core.crossing import crossed
+from tdfunc.core.crossing import as_plain, crossed
 from tdfunc.core.edit import find, lookup
 from tdfunc.core.node import Node
 from tdfunc.core.traverse import batch_of, entries_of, walk
@@ -20,8 +20,8 @@ from tdfunc.mutable.assignment import Assignment
 from tdfunc.mutable.blocks import Blocks
 from tdfunc.mutable.in_place import InPlace
 from tdfunc.storage import formats
-from tdfunc.storage.codec.decode import Request
-from tdfunc.storage.codec.descriptions import build_frozen
+from tdfunc.storage.decode import Request
+from tdfunc.storage.descriptions import build_frozen
 from tdfunc.storage.files import absolute
 from tdfunc.storage.formats.arrow import open_parquet
 from tdfunc.storage.formats.named_arrays import open_hdf5
@@ -38,7 +38,7 @@ from tdfunc.storage.mapped_trees import (
 from tdfunc.storage.regions import refresh
 from tdfunc.transforms import batching
 from tdfunc.tree.applying import WithPath, applied, without_empty_children
-from tdfunc.tree.base import Tree, as_plain
+from tdfunc.tree.base import Tree
 from tdfunc.tree.frozen import FrozenTensorDict, freeze
 from tdfunc.tree.reading import MISSING, IsLeaf
 from tdfunc.tree.state_dict import entries_for, rebuilt, state_of

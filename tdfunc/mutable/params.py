@@ -11,8 +11,7 @@ from tdfunc._torch import BUFFERS, MODULES, PARAMETERS
 from tdfunc.core.construct import admit
 from tdfunc.core.crossing import Copier, crossed
 from tdfunc.core.edit import find
-from tdfunc.core.node import Node
-from tdfunc.core.sequence import SequenceNode, as_sequence, sequence_kind
+from tdfunc.core.node import Node, SequenceNode, as_sequence, sequence_kind
 from tdfunc.core.traverse import replace_leaves, walk
 from tdfunc.errors import blame, show
 from tdfunc.mutable.assignment import Source

@@ -5,11 +5,11 @@ from typing import Any, Self
 
 from torch.nn import Module
 
-from tdfunc.core.construct import construct, fields_of
+from tdfunc.core.construct import construct
+from tdfunc.core.contents import fields_of
 from tdfunc.core.crossing import Copier, crossed, shared
 from tdfunc.core.index import index_node, indexed_batch, normalize
-from tdfunc.core.node import Node
-from tdfunc.core.sequence import as_sequence, sequence_kind
+from tdfunc.core.node import Node, as_sequence, sequence_kind
 from tdfunc.core.traverse import from_paths
 from tdfunc.keys import NestedKey
 from tdfunc.leaves.entry import unwrap
@@ -17,7 +17,7 @@ from tdfunc.modules import swapping
 from tdfunc.mutable.assignment import Source
 from tdfunc.mutable.facade import Mutable
 from tdfunc.mutable.locks import WITH_VIEWS
-from tdfunc.tree.base import TensorDictBase, Tree
+from tdfunc.tree.base import TensorDictBase
 from tdfunc.typing import BatchSizeOrAuto, Device, DimNames, Index, Names, Shape
 
 
@@ -278,39 +278,3 @@ class SubTensorDict(TensorDict):
         if update_batch_size:
             raise TypeError("a view of some rows cannot change its batch size. Update the whole tree.")
         return self._write((), self._as_tree(input_dict_or_td, entries, keys_to_update, in_place=True), allocate=True)
-
-
-def is_tensor_collection(value: object) -> bool:
-    """Test for a tree.
-
-    >>> tdfunc.is_tensor_collection(tdfunc.freeze({})), tdfunc.is_tensor_collection({})
-    (True, False)
-
-    Args:
-        value: Anything.
-
-    Returns:
-        Whether it is a tree of any kind, or the class of one.
-    """
-    return issubclass(value if isinstance(value, type) else type(value), Tree)
-
-
-def from_module(
-    module: Module, as_module: bool = False, lock: bool = True, use_state_dict: bool = False, filter_empty: bool = True
-) -> TensorDict:
-    """A module's own parameters and buffers. Unlike `TensorDict.from_module`, this locks them by default.
-
-    >>> list(tdfunc.from_module(torch.nn.Linear(2, 3)).keys())
-    ['weight', 'bias']
-
-    Args:
-        module: Any module.
-        as_module: Give an `nn.TensorDictParams`, which another module can hold.
-        lock: Lock the keys.
-        use_state_dict: Take the values of `module.state_dict()`, so that its hooks run. They are detached.
-        filter_empty: Leave out the submodules that have no tensors.
-
-    Returns:
-        A tree with a child for each submodule, and no batch dims.
-    """
-    return TensorDict.from_module(module, as_module, lock, use_state_dict, filter_empty)

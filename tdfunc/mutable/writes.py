@@ -8,9 +8,8 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from tdfunc._torch import same_view, shares_memory, view_base
-from tdfunc.core.contents import is_plain_tensor
 from tdfunc.core.edit import Edit
-from tdfunc.core.index import PlacedIndex, signed, without_repeats
+from tdfunc.core.index import PlacedIndex, without_repeats
 from tdfunc.core.node import Node
 from tdfunc.core.rows import Plan, Write, broadcasts
 from tdfunc.core.traverse import walk
@@ -19,9 +18,9 @@ from tdfunc.leaves.coded import Coded
 from tdfunc.leaves.column import Column, as_column
 from tdfunc.leaves.constant import Constant, UnbatchedTensor, same_value
 from tdfunc.leaves.entry import Entry
+from tdfunc.leaves.plain import is_plain_tensor, is_untracked, signed
 from tdfunc.leaves.ragged import as_ragged, check_lent_rows, check_reaches_source, is_dense, is_jagged, note_replaced
-from tdfunc.leaves.segments import is_untracked
-from tdfunc.storage.codec.arrays import as_numpy
+from tdfunc.storage.arrays import as_numpy
 from tdfunc.storage.regions import check_current, region_of
 from tdfunc.tracing.context import is_recording
 from tdfunc.tree.subscripts import Rows

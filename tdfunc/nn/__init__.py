@@ -6,7 +6,7 @@ from tdfunc._public import publish as _publish
 from tdfunc.modules.call import call, call_with_state, with_parameters
 from tdfunc.modules.ensemble import Ensemble
 from tdfunc.modules.initialize import init
-from tdfunc.modules.tensors import buffers, parameters
+from tdfunc.modules.parameters import buffers, parameters
 from tdfunc.mutable.params import ParamsList as _ParamsList
 from tdfunc.mutable.params import ParamsTuple as _ParamsTuple
 from tdfunc.mutable.params import TensorDictParams

@@ -15,7 +15,7 @@ from tdfunc.errors import MismatchError
 from tdfunc.keys import NestedKey, as_path, unravel_key
 from tdfunc.modules.copies import independent_copy
 from tdfunc.modules.ensemble import Ensemble, refuse_gradient_hooks
-from tdfunc.modules.tensors import distinct, module_tensors
+from tdfunc.modules.parameters import distinct, module_tensors
 from tdfunc.mutable.facade import Mutable
 from tdfunc.mutable.tensordict import TensorDict
 from tdfunc.nn.settings import IGNORED, kept_outputs

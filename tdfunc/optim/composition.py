@@ -8,44 +8,42 @@ import torch
 from torch import Tensor
 
 from tdfunc.core.packed import is_packed, packed_as
-from tdfunc.core.reduce import vector_norm
 from tdfunc.core.traverse import batch_of, divide, entries_of, walk, with_entries
 from tdfunc.errors import KeyMismatchError, show
 from tdfunc.keys import Path
 from tdfunc.leaves.ragged import Ragged
 from tdfunc.optim.hyper import Hyper, Value, at_step, checked, for_members
-from tdfunc.optim.members import (
+from tdfunc.optim.optimizer import (
+    Optimizer,
+    Restore,
+    State,
     check_made_for,
     choose,
     common_value,
     completed,
     densified,
+    dict_of,
+    frozen,
+    gradient_tree,
     gradients_by_path,
     largest_magnitude,
     map_leaves,
     map_members,
+    new_counter,
     owned_by,
     reduce_members,
+    require_optimizer,
+    trained_part,
+    tree_like,
     wide_zeros,
     widened,
     with_leaves,
     zero_unless,
 )
-from tdfunc.optim.optimizer import (
-    Optimizer,
-    Restore,
-    State,
-    dict_of,
-    frozen,
-    gradient_tree,
-    new_counter,
-    require_optimizer,
-    trained_part,
-    tree_like,
-)
 from tdfunc.transforms.grad import has_gradient
 from tdfunc.tree.base import Tree
 from tdfunc.tree.pytrees import as_tree, protected
+from tdfunc.tree.reductions import vector_norm
 
 # Changing the gradients before an optimizer sees them.
 

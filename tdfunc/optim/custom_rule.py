@@ -12,8 +12,19 @@ from tdfunc.core.pairwise import map_nodes, pointwise
 from tdfunc.core.traverse import batch_of, walk
 from tdfunc.errors import KeyMismatchError, MismatchError
 from tdfunc.optim.hyper import evaluated, for_members
-from tdfunc.optim.members import as_wide, completed, owned_by, with_leaves
-from tdfunc.optim.optimizer import Optimizer, Restore, State, dict_of, new_counter, trained_part, tree_like
+from tdfunc.optim.optimizer import (
+    Optimizer,
+    Restore,
+    State,
+    as_wide,
+    completed,
+    dict_of,
+    new_counter,
+    owned_by,
+    trained_part,
+    tree_like,
+    with_leaves,
+)
 from tdfunc.transforms.vmap import vmap
 from tdfunc.tree.base import Tree
 from tdfunc.tree.frozen import FrozenTensorDict, freeze

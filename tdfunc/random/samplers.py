@@ -97,7 +97,7 @@ def uniform(
     checked: Any = maxval - minval if are_numbers else span
     is_valid = (checked >= 0) & (checked <= torch.finfo(dtype).max)
     if are_numbers:
-        is_valid = is_valid and max(abs(minval), abs(maxval)) <= torch.finfo(dtype).max
+        is_valid = is_valid and max(abs(float(minval)), abs(float(maxval))) <= torch.finfo(dtype).max
     require(is_valid, f"uniform needs minval <= maxval, with a difference that is finite in {dtype}.")
     # JAX scales and shifts a float32 with a single rounding.
     exact = widest_float(key.device) if dtype is torch.float32 else dtype

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, dataclass_transf
 
 from torch import Tensor
 
-from tdfunc.core.construct import construct, fields_of
+from tdfunc.core.construct import construct
+from tdfunc.core.contents import fields_of
 from tdfunc.core.crossing import crossed
 from tdfunc.core.join import stack_nodes
 from tdfunc.core.node import Node

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from tdfunc.core.batch import as_batch, as_sizes
 from tdfunc.storage import files
-from tdfunc.storage.codec.arrays import Array, array_of, write_array
-from tdfunc.storage.codec.checks import damaged
+from tdfunc.storage.arrays import Array, array_of, write_array
+from tdfunc.storage.descriptions import damaged
 from tdfunc.storage.files import absolute, check_space, open_file, replacing
 from tdfunc.storage.regions import Check, Region, is_labelled, label, scratch_regions
 from tdfunc.typing import BatchSize, Device, FilePath, Shape

@@ -17,13 +17,13 @@ from tdfunc.keys import Path
 from tdfunc.leaves.coded import Coded
 from tdfunc.leaves.ragged import is_jagged
 from tdfunc.storage import formats
-from tdfunc.storage.codec.decode import READ_ONLY, Request
-from tdfunc.storage.codec.descriptions import Record
+from tdfunc.storage.decode import READ_ONLY, Request
+from tdfunc.storage.descriptions import Record
 from tdfunc.storage.files import absolute
 from tdfunc.storage.formats.tensordict_stores import NotWritableError
 from tdfunc.storage.mapped_tensor import MemoryMappedTensor, Mode, is_writing
 from tdfunc.storage.regions import Region, region_of
-from tdfunc.storage.store.saving import add_tensor, create_store
+from tdfunc.storage.saving import add_tensor, create_store
 from tdfunc.tree.base import Tree
 from tdfunc.typing import FilePath, Names, Shape
 

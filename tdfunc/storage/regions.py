@@ -22,12 +22,12 @@ from tdfunc._torch import was_written
 from tdfunc.leaves.coded import Coded
 from tdfunc.leaves.column import Column
 from tdfunc.leaves.entry import Entry, LeafFn, kept_for_spawn
+from tdfunc.leaves.plain import is_untracked
 from tdfunc.leaves.ragged import Ragged, check_row_is_current, restore_ragged
-from tdfunc.leaves.segments import is_untracked
 from tdfunc.storage import files
-from tdfunc.storage.codec.arrays import Array, array_of, write_array
-from tdfunc.storage.codec.checks import damaged
-from tdfunc.storage.codec.decode import READ_ONLY, StoredTable
+from tdfunc.storage.arrays import Array, array_of, write_array
+from tdfunc.storage.decode import READ_ONLY, StoredTable
+from tdfunc.storage.descriptions import damaged
 from tdfunc.storage.files import check_space, open_file
 from tdfunc.typing import Shape
 
@@ -141,7 +141,10 @@ class Region:
     def _copy_file(self, tensor: Tensor, file: str | Scratch) -> Tensor | None:
         if not tensor.is_contiguous():
             return None
-        scratch, offset = Scratch(tempfile.TemporaryFile()), self.offset + tensor.storage_offset() * tensor.itemsize
+        scratch, offset = (
+            Scratch(tempfile.TemporaryFile()),
+            self.offset + int(tensor.storage_offset()) * tensor.itemsize,
+        )
         with contextlib.nullcontext(file.file) if isinstance(file, Scratch) else open(file, "rb") as source:
             files.copy_bytes(source.fileno(), offset, tensor.nbytes, scratch.file)
         return Region(scratch, 0, tensor.nbytes, False).map(tensor.dtype).view(tensor.shape)

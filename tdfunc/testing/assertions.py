@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tdfunc.core.contents import fields_of, holds_tensors, is_record
-from tdfunc.core.sequence import sequence_kind
+from tdfunc.core.node import sequence_kind
 from tdfunc.core.traverse import entries_of
 from tdfunc.errors import show
 from tdfunc.leaves.column import Column

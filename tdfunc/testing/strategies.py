@@ -16,9 +16,8 @@ import torch
 from torch import Tensor
 
 from tdfunc._extras import require
-from tdfunc.core.node import Node
+from tdfunc.core.node import Node, as_sequence
 from tdfunc.core.packed import packed_as
-from tdfunc.core.sequence import as_sequence
 from tdfunc.core.traverse import entries_of, walk, with_entries
 from tdfunc.errors import show
 from tdfunc.keys import Path, as_path

@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tdfunc import _torch
-from tdfunc.core.contents import is_plain_tensor
 from tdfunc.core.packed import own_views
 from tdfunc.graph import operations
 from tdfunc.graph.replay import ReplayedProgram
@@ -27,6 +26,7 @@ from tdfunc.graph.steps import (
     tensors_among,
     without_draws,
 )
+from tdfunc.leaves.plain import is_plain_tensor
 from tdfunc.tracing import context, refusals
 from tdfunc.tracing.checks import any_member, emit
 from tdfunc.tracing.python_state import Watch

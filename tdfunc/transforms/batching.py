@@ -6,7 +6,7 @@ from typing import Any, TypeVar, overload
 import torch
 from torch import Tensor
 
-from tdfunc.core.construct import is_record
+from tdfunc.core.contents import is_record
 from tdfunc.core.index import normalize, width
 from tdfunc.core.join import cat_nodes, stack_nodes
 from tdfunc.core.node import Node

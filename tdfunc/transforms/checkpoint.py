@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from tdfunc import _torch
-from tdfunc.core.contents import is_plain_tensor
 from tdfunc.graph.replay import Replay
 from tdfunc.graph.steps import Buffer, View, pruned, tensors_among
+from tdfunc.leaves.plain import is_plain_tensor
 from tdfunc.tracing import context
 from tdfunc.tracing.recorder import Recorder, declaring_its_writes, draws, fills_its_storage, written_tensors
 from tdfunc.tracing.refusals import CannotLoop

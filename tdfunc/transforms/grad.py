@@ -9,10 +9,11 @@ from torch import Tensor
 
 from tdfunc import _torch
 from tdfunc.core.node import Node
-from tdfunc.core.packed import is_packed, may_be_differentiated, parts_of
+from tdfunc.core.packed import is_packed, parts_of
 from tdfunc.core.traverse import divide
 from tdfunc.errors import MismatchError
 from tdfunc.leaves.entry import Viewing
+from tdfunc.leaves.plain import may_be_differentiated
 from tdfunc.leaves.ragged import Ragged
 from tdfunc.stand_ins import standing_in
 from tdfunc.tracing.context import captured, current

@@ -12,8 +12,7 @@ from tdfunc.core.pairwise import map_nodes, map_rebatched
 from tdfunc.core.traverse import divide, walk
 from tdfunc.errors import MismatchError
 from tdfunc.keys import Matching, Path
-from tdfunc.leaves.column import unwrap
-from tdfunc.leaves.entry import Entry
+from tdfunc.leaves.entry import Entry, unwrap
 from tdfunc.tree.arithmetic import as_operand
 from tdfunc.tree.base import Tree
 from tdfunc.tree.frozen import FrozenTensorDict

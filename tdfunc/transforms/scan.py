@@ -10,9 +10,10 @@ from torch import Tensor
 
 from tdfunc import _torch
 from tdfunc.core.node import Node
-from tdfunc.core.packed import is_packed, may_be_differentiated
+from tdfunc.core.packed import is_packed
 from tdfunc.core.traverse import entries_of, with_entries
 from tdfunc.errors import MismatchError, warn
+from tdfunc.leaves.plain import may_be_differentiated
 from tdfunc.tracing import context
 from tdfunc.tracing.progress import ProgressBar
 from tdfunc.tracing.refusals import CannotLoop

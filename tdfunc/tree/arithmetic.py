@@ -10,19 +10,18 @@ from torch import Tensor
 
 from tdfunc.core.construct import admit
 from tdfunc.core.edit import find
-from tdfunc.core.index import signed
 from tdfunc.core.join import Join, longest
-from tdfunc.core.node import Node
+from tdfunc.core.node import Node, by_position, sequence_kind
 from tdfunc.core.numbers import numbers_for
-from tdfunc.core.packed import is_packed, may_be_differentiated, parts_of
+from tdfunc.core.packed import is_packed, parts_of
 from tdfunc.core.pairwise import Special, pointwise, with_same_keys
 from tdfunc.core.rows import broadcasts
-from tdfunc.core.sequence import by_position, sequence_kind
 from tdfunc.errors import MismatchError
 from tdfunc.keys import as_path
 from tdfunc.leaves.column import Column, as_column
 from tdfunc.leaves.constant import Constant, UnbatchedTensor, equal_value
 from tdfunc.leaves.entry import Leaf, is_passed_over, is_python_value, on_device_of, with_ndim
+from tdfunc.leaves.plain import may_be_differentiated, signed
 from tdfunc.leaves.ragged import is_jagged
 from tdfunc.typing import Shape
 

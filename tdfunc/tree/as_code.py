@@ -9,9 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdfunc.core.node import Node
+from tdfunc.core.node import Node, sequence_kind
 from tdfunc.core.packed import is_packed
-from tdfunc.core.sequence import sequence_kind
 from tdfunc.core.traverse import batch_of, entries_of, walk
 from tdfunc.leaves.column import Column
 from tdfunc.leaves.constant import Constant, UnbatchedTensor

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from tdfunc.core.batch import as_device, as_sizes, relabel
 from tdfunc.core.crossing import Copier
-from tdfunc.core.foreign import to_arrow, to_pandas
 from tdfunc.core.node import Node
 from tdfunc.core.padding import to_padded
 from tdfunc.core.pairwise import map_rebatched
 from tdfunc.core.rows import filler
+from tdfunc.core.tables import to_arrow, to_pandas
 from tdfunc.core.traverse import divide, replace_leaves, walk
 from tdfunc.errors import MismatchError, blame
 from tdfunc.keys import NestedKey

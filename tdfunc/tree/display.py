@@ -11,17 +11,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tdfunc.core.contents import is_plain_tensor
 from tdfunc.core.crossing import mapping_of
-from tdfunc.core.index import as_bits, is_readable
-from tdfunc.core.node import Node
+from tdfunc.core.node import Node, sequence_kind
 from tdfunc.core.packed import is_packed
-from tdfunc.core.sequence import sequence_kind
 from tdfunc.core.traverse import walk
 from tdfunc.leaves.coded import Coded
 from tdfunc.leaves.column import Column, to_nested_lists
 from tdfunc.leaves.constant import Constant, UnbatchedTensor
 from tdfunc.leaves.entry import Entry, unwrap
+from tdfunc.leaves.plain import as_bits, is_plain_tensor, is_readable
 from tdfunc.leaves.ragged import Ragged, is_jagged, jagged_to_ragged
 
 # The values of a leaf. No more than a sample of a large or mapped one is read.

@@ -136,7 +136,7 @@ class _Parts:
         self.static.append((prefix, (kind, *sorted(parts))))
 
         def build(*given: Any) -> object:
-            made = object.__new__(kind)
+            made: object = object.__new__(kind)
             set_attributes(made, {name: part(*given) for name, part in parts.items()})
             return made
 

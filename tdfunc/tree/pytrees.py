@@ -15,8 +15,7 @@ from torch import Tensor
 from tdfunc._torch import torch_pytree, untraced
 from tdfunc.core.batch import common_prefix
 from tdfunc.core.contents import hides_tensors
-from tdfunc.core.node import Node
-from tdfunc.core.sequence import as_sequence
+from tdfunc.core.node import Node, as_sequence
 from tdfunc.core.traverse import entries_of
 from tdfunc.errors import KeyMismatchError, MismatchError, blame, show
 from tdfunc.keys import Path

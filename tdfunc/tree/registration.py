@@ -10,8 +10,7 @@ from torch import Tensor
 
 from tdfunc._torch import OPTREE_GLOBAL_NAMESPACE, is_vmapped, torch_pytree
 from tdfunc.core.batch import common_prefix, lead_shape, leaf_shapes, rebatch, surviving_device
-from tdfunc.core.node import Node
-from tdfunc.core.sequence import SequenceNode
+from tdfunc.core.node import Node, SequenceNode
 from tdfunc.leaves.constant import Constant, same_value
 from tdfunc.leaves.entry import unwrap
 from tdfunc.leaves.ragged import Ragged

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from tdfunc.core.batch import as_names, as_sizes, relabel
-from tdfunc.core.index import as_bits, probe
+from tdfunc.core.index import probe
 from tdfunc.core.node import Node
 from tdfunc.core.padding import pad
 from tdfunc.core.rows import expand_to
 from tdfunc.errors import MismatchError
 from tdfunc.leaves.entry import Placed, inserted, removed
+from tdfunc.leaves.plain import as_bits
 from tdfunc.typing import Dim, Names, Shape
 
 #: One size among several arguments, or all of them in one.

@@ -7,8 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from tdfunc.core.edit import Edit
-from tdfunc.core.node import Node
-from tdfunc.core.sequence import SEQUENCE_KINDS, as_sequence, by_position, sequence_kind
+from tdfunc.core.node import SEQUENCE_KINDS, Node, as_sequence, by_position, sequence_kind
 from tdfunc.core.traverse import walk
 from tdfunc.errors import KeyMismatchError, MismatchError, show
 from tdfunc.keys import Path

@@ -8,22 +8,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdfunc.core import dims
 from tdfunc.core.batch import as_sizes
 from tdfunc.core.edit import Edit, lookup
 from tdfunc.core.index import (
     ITERATION,
-    as_bits,
     copy_from_last,
     flat_positions,
     index_node,
     indexed_batch,
-    is_readable,
     last_writers,
     may_repeat,
     normalize,
+    order_dims,
     probe,
-    signed,
 )
 from tdfunc.core.join import Join
 from tdfunc.core.node import N, Node
@@ -35,6 +32,7 @@ from tdfunc.errors import MismatchError, blame
 from tdfunc.keys import NestedKey, as_path, is_key
 from tdfunc.leaves.constant import Constant
 from tdfunc.leaves.entry import Entry, Placed, is_passed_over, removed, unwrap, with_ndim
+from tdfunc.leaves.plain import as_bits, is_readable, signed
 from tdfunc.leaves.ragged import is_dense
 from tdfunc.tree.arithmetic import keep_python_values
 from tdfunc.typing import Dim, Index, Shape
@@ -337,7 +335,7 @@ class Indexing(Node):
         Returns:
             A tree with those dims in front.
         """
-        return dims.order(self, groups)
+        return order_dims(self, groups)
 
     def split(self, split_size: int | Sequence[int], dim: Dim = 0) -> tuple[Self, ...]:
         """Cut the batch along `dim` into views of one size (the last may be smaller), or of the listed sizes."""

@@ -12,7 +12,8 @@ import pytest
 import torch
 
 import tdfunc
-from tdfunc.core.contents import attributes_of, hides_tensors, is_plain_tensor, set_attributes
+from tdfunc.core.contents import attributes_of, hides_tensors, set_attributes
+from tdfunc.leaves.plain import is_plain_tensor
 
 GLOBAL = torch.ones(1)
 

@@ -255,7 +255,7 @@ def missing_options(ours, theirs):
 def missing_names(tdfunc, tensordict):
     """The section of the manual that lists what the alias lacks."""
     from tdfunc.compat import hooks, names
-    from tdfunc.compat.switches import Placeholder
+    from tdfunc.compat.names import Placeholder
 
     hooks.attach()
     extras = {name: value for name, value in names.EXTRAS.items() if not isinstance(value, Placeholder)}

@@ -18,7 +18,7 @@ from store_tools import FORK, files, in_child, killed_at, on_call
 
 import tdfunc
 from tdfunc import freeze
-from tdfunc.storage.store import reader
+from tdfunc.storage import reader
 from tdfunc.testing import assert_close
 
 

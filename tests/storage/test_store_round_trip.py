@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 
 import tdfunc
 from tdfunc import NonTensorData, TensorDict, freeze
-from tdfunc.storage.codec import arrays, checks
+from tdfunc.storage import arrays, descriptions
 from tdfunc.testing import assert_close, indices, trees
 
 KINDS = ("tensor", "constant", "column", "ragged")
@@ -68,7 +68,7 @@ def test_every_dtype_keeps_its_bits_and_numpy_reads_them(dtype, tmp_path):
 @pytest.mark.parametrize("piece", [1, 24, 100])
 def test_views_are_written_piece_by_piece(piece, monkeypatch):
     monkeypatch.setattr(arrays, "PIECE_BYTES", piece)
-    monkeypatch.setattr("tdfunc.storage.codec.encode._ROWS_AT_ONCE", 2)
+    monkeypatch.setattr("tdfunc.storage.encode._ROWS_AT_ONCE", 2)
     z = torch.randn(3, 4, 5, dtype=torch.complex64)
     views = {"conj": z.conj(), "neg": z.conj().imag, "wide": z[:, :1].expand(3, 7, 5), "gaps": z.mT[:, ::2]}
     tree = freeze(views | {"grad": torch.ones(3, requires_grad=True) * 2, "s": ["", "bé", "c"]}, [3])
@@ -156,13 +156,13 @@ def test_save_refuses_what_load_would(tmp_path, monkeypatch):
     td["child"].batch_size = [3]
     with pytest.raises(RuntimeError, match="'child'"):
         tdfunc.save(td, tmp_path)
-    monkeypatch.setattr(checks, "MAX_MANIFEST_BYTES", 1000)
+    monkeypatch.setattr(descriptions, "MAX_MANIFEST_BYTES", 1000)
     with pytest.raises(ValueError, match="limit is 1000"):
         tdfunc.save({"s": "x" * 1000}, tmp_path)
     with pytest.raises(ValueError, match="limit of 62"):
         tdfunc.save({"s": NonTensorData([[]] * 62)}, tmp_path)
     assert reloaded({"s": '\\"[' * 70})["s"] == '\\"[' * 70
-    monkeypatch.setattr(checks, "MAX_FILES", 1)
+    monkeypatch.setattr(descriptions, "MAX_FILES", 1)
     with pytest.raises(ValueError, match="at most 1 arrays"):
         tdfunc.save({"a": 1, "b": 2}, tmp_path)
     assert not list(tmp_path.iterdir())

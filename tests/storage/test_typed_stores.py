@@ -12,8 +12,8 @@ import torch
 from pandas.testing import assert_frame_equal
 
 import tdfunc
-from tdfunc.storage.codec import decode
-from tdfunc.storage.codec.descriptions import arrays_in
+from tdfunc.storage import decode
+from tdfunc.storage.descriptions import arrays_in
 
 
 def version_3_frame():
@@ -41,7 +41,7 @@ def test_a_version_3_store_opens():
 
 def test_typed_columns_go_to_a_store_and_back_without_becoming_python_values(tmp_path, monkeypatch):
     frame = version_3_frame().drop(columns=["bin", "size"])
-    for family in ("coded.Table", "column_types.Times", "column_types.Integers"):
+    for family in ("coded.Table", "column.Times", "column.Integers"):
         monkeypatch.setattr(f"tdfunc.leaves.{family}._read", None)
     with tdfunc.writer(tmp_path) as out:
         out.append(frame)

@@ -13,7 +13,7 @@ from store_tools import in_child
 
 import tdfunc
 from tdfunc import MemoryMappedTensor, TensorDict
-from tdfunc.storage.store import change
+from tdfunc.storage import change
 from tdfunc.testing import assert_close
 
 
@@ -140,7 +140,7 @@ def test_new_files_follow_the_umask_and_replacements_keep_the_mode(name, tmp_pat
         if name == "raw":
             MemoryMappedTensor.ones(2, filename=tmp_path / name, existsok=True)
         else:
-            tdfunc.save({"x": torch.ones(2)}, tmp_path / name)
+            (tdfunc.export if "." in name else tdfunc.save)({"x": torch.ones(2)}, tmp_path / name)
         return [path for path in tmp_path.rglob("*") if path.is_file()]
 
     (tmp_path / "usual").touch()

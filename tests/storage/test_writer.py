@@ -22,8 +22,8 @@ from test_store_round_trip import KINDS, version_1_tree
 
 import tdfunc
 from tdfunc import freeze, ragged
-from tdfunc.storage.codec import arrays
-from tdfunc.storage.store.writer import _finish_writers
+from tdfunc.storage import arrays
+from tdfunc.storage.writer import _finish_writers
 from tdfunc.testing import assert_close, trees
 
 

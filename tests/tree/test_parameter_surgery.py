@@ -6,7 +6,7 @@ import torch
 
 import tdfunc
 from tdfunc import freeze, matching
-from tdfunc.core import reduce
+from tdfunc.tree import reductions
 
 
 @pytest.fixture
@@ -70,7 +70,7 @@ def test_vdot_broadcasts_batch_dims():
 
 @pytest.mark.parametrize("interpolation", ["linear", "lower", "higher", "midpoint", "nearest"])
 def test_quantiles_of_more_elements_than_torch_sorts(interpolation, monkeypatch):
-    monkeypatch.setattr(reduce, "_MAX_SORTED", 4)
+    monkeypatch.setattr(reductions, "_MAX_SORTED", 4)
     x = torch.randn(2, 11)
     x[1, 3] = torch.nan
     for q in (0.0, 0.25, 0.33, 0.5, 1.0):

@@ -6,14 +6,14 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tdfunc.core.node import Node
-from tdfunc.storage.codec.decode import Request
+from tdfunc.storage.decode import Request
 from tdfunc.storage.files import absolute, replacing
 from tdfunc.storage.formats import arrow, named_arrays, safetensors, tensordict_stores, torch_save
 from tdfunc.storage.formats.tensordict_stores import META, NotWritableError
-from tdfunc.storage.store.manifest import MANIFEST
-from tdfunc.storage.store.reader import open_store
-from tdfunc.storage.store.saving import Exists, as_stored, check_exists, row_numbers, taken, write_store
-from tdfunc.storage.store.writer import Writer
+from tdfunc.storage.manifest import MANIFEST
+from tdfunc.storage.reader import open_store
+from tdfunc.storage.saving import Exists, as_stored, check_exists, row_numbers, taken, write_store
+from tdfunc.storage.writer import Writer
 from tdfunc.typing import FilePath, Index
 
 

@@ -8,16 +8,15 @@ from typing import Any
 import numpy as np
 
 from tdfunc._extras import require
-from tdfunc.core.foreign.arrow_tables import from_arrow, from_table, python_values, to_arrow, with_range_index
 from tdfunc.core.join import cat_nodes
 from tdfunc.core.node import Node
+from tdfunc.core.tables import from_arrow, from_table, python_values, to_arrow, with_range_index
 from tdfunc.core.traverse import batch_of, entries_of
 from tdfunc.errors import MismatchError, StoreError
 from tdfunc.leaves.column import Column
 from tdfunc.leaves.constant import Constant
-from tdfunc.storage.codec.checks import UnsupportedError, converting, unreadable
-from tdfunc.storage.codec.decode import Request
-from tdfunc.storage.codec.descriptions import build_frozen, to_json
+from tdfunc.storage.decode import Request
+from tdfunc.storage.descriptions import UnsupportedError, build_frozen, converting, to_json, unreadable
 from tdfunc.storage.formats.outline import Outliner, as_column, assemble
 
 SUFFIXES = (".parquet", ".pq")

@@ -10,15 +10,15 @@ import numpy as np
 
 from tdfunc._extras import require
 from tdfunc.core.foreign import from_hdf5
-from tdfunc.core.foreign.arrow_tables import portable
 from tdfunc.core.node import Node
+from tdfunc.core.tables import portable
 from tdfunc.errors import StoreError, blame
 from tdfunc.leaves.column import Column, TypedColumn
 from tdfunc.leaves.constant import Constant
 from tdfunc.leaves.flat_rows import flat_rows
 from tdfunc.leaves.ragged import Ragged
-from tdfunc.storage.codec.checks import unreadable
-from tdfunc.storage.codec.decode import Request
+from tdfunc.storage.decode import Request
+from tdfunc.storage.descriptions import unreadable
 from tdfunc.storage.formats.outline import Outliner, assemble
 
 #: The attribute and the member that hold the outline of an export.

@@ -16,25 +16,24 @@ from tdfunc.core.batch import lead_shape
 from tdfunc.core.node import Node
 from tdfunc.core.traverse import entries_of
 from tdfunc.errors import StoreError, blame
-from tdfunc.leaves.column import Column, TypedColumn, as_type
-from tdfunc.leaves.column_types import type_described
+from tdfunc.leaves.column import Column, TypedColumn, as_type, type_described
 from tdfunc.leaves.constant import Constant, UnbatchedTensor
 from tdfunc.leaves.flat_rows import flat_rows, rows_from_flat
 from tdfunc.leaves.ragged import FlatTable, Ragged, is_dense, is_jagged
-from tdfunc.storage.codec.arrays import array_of, dtype_name, dtype_named
-from tdfunc.storage.codec.checks import converting
-from tdfunc.storage.codec.descriptions import (
+from tdfunc.storage.arrays import array_of, dtype_name, dtype_named
+from tdfunc.storage.descriptions import (
     Build,
     Description,
     build_constant,
     build_node,
+    converting,
     describe_constant,
     describe_node,
     from_json,
     repacked,
     to_json,
 )
-from tdfunc.storage.store.manifest import VERSION, check_version
+from tdfunc.storage.manifest import VERSION, check_version
 from tdfunc.tree.frozen import freeze
 from tdfunc.typing import Shape
 

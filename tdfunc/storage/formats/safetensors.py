@@ -14,14 +14,13 @@ from tdfunc.core.traverse import walk
 from tdfunc.errors import KeyMismatchError, StoreError, show
 from tdfunc.leaves.constant import Constant, UnbatchedTensor
 from tdfunc.leaves.ragged import is_dense
-from tdfunc.storage.codec.arrays import Array, dtype_name, dtype_named, write_array
-from tdfunc.storage.codec.checks import UnsupportedError, check_containers, field, read_json, reading, sizes
-from tdfunc.storage.codec.decode import Decoder, Request
-from tdfunc.storage.codec.descriptions import dumps
-from tdfunc.storage.codec.encode import Encoder
+from tdfunc.storage.arrays import Array, dtype_name, dtype_named, write_array
+from tdfunc.storage.decode import Decoder, Request
+from tdfunc.storage.descriptions import UnsupportedError, check_containers, dumps, field, read_json, reading, sizes
+from tdfunc.storage.encode import Encoder
 from tdfunc.storage.files import check_space
+from tdfunc.storage.manifest import VERSION, check_version, load_json
 from tdfunc.storage.mapped_tensor import OpenFile
-from tdfunc.storage.store.manifest import VERSION, check_version, load_json
 
 SUFFIX, INDEX_SUFFIX = ".safetensors", ".safetensors.index.json"
 MAX_HEADER_BYTES = 100_000_000

@@ -23,11 +23,20 @@ from tdfunc.keys import Path
 from tdfunc.leaves.column import column
 from tdfunc.leaves.constant import Constant
 from tdfunc.leaves.ragged import Ragged
-from tdfunc.storage.codec import checks
-from tdfunc.storage.codec.arrays import dtype_named
-from tdfunc.storage.codec.checks import check_node, damaged, field, reading, sizes
-from tdfunc.storage.codec.decode import READ_ONLY, BlockTable, Pack, Request
-from tdfunc.storage.codec.descriptions import Build, Record, check_stored_depth, describe_node
+from tdfunc.storage.arrays import dtype_named
+from tdfunc.storage.decode import READ_ONLY, BlockTable, Pack, Request
+from tdfunc.storage.descriptions import (
+    Build,
+    Record,
+    check_node,
+    check_stored_depth,
+    damaged,
+    describe_node,
+    field,
+    read_json,
+    reading,
+    sizes,
+)
 from tdfunc.storage.files import check_folder, open_file
 from tdfunc.storage.mapped_tensor import OpenFile, map_tensor
 from tdfunc.storage.regions import Region
@@ -139,7 +148,7 @@ class Reader:
     def _meta(self, at: Path) -> dict[str, Any]:
         check_stored_depth(len(at) + 1)
         with self.files.open((*at, META)) as (file, size):
-            return checks.read_json(file.read, size, self.files.path((*at, META)))
+            return read_json(file.read, size, self.files.path((*at, META)))
 
     def _unpickle(self, name: Path) -> Any:
         with self.files.open(name) as (file, _):

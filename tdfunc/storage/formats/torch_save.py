@@ -9,14 +9,13 @@ from typing import Any
 import torch
 
 from tdfunc.core.contents import holds_tensors
-from tdfunc.core.node import Node
+from tdfunc.core.node import Node, as_sequence, by_position
 from tdfunc.core.numbers import exact_numbers
-from tdfunc.core.sequence import as_sequence, by_position
 from tdfunc.errors import KeyMismatchError, StoreError
 from tdfunc.keys import check_depth
 from tdfunc.leaves.constant import Constant
-from tdfunc.storage.codec.checks import converting, unreadable
-from tdfunc.storage.codec.decode import Request
+from tdfunc.storage.decode import Request
+from tdfunc.storage.descriptions import converting, unreadable
 from tdfunc.storage.formats.outline import rebuilt
 from tdfunc.tree.frozen import freeze
 

@@ -12,24 +12,23 @@ from torch import Tensor
 from tdfunc._extras import require
 from tdfunc.core.contents import data_in
 from tdfunc.core.index import normalize
-from tdfunc.core.node import Node
+from tdfunc.core.node import Node, as_sequence, by_position, sequence_kind
 from tdfunc.core.numbers import exact_numbers
 from tdfunc.core.packed import parts_of
-from tdfunc.core.sequence import as_sequence, by_position, sequence_kind
 from tdfunc.core.traverse import batch_of, entries_of, walk
 from tdfunc.errors import MismatchError, blame, missing, show
 from tdfunc.keys import NestedKey, Path, as_path, is_key
 from tdfunc.leaves.constant import Constant
 from tdfunc.leaves.entry import Entry, unwrap
-from tdfunc.storage.codec.decode import Decoder
-from tdfunc.storage.codec.descriptions import Build, Description, arrays_in, describe_node, entry_at
-from tdfunc.storage.codec.encode import Encoder
+from tdfunc.storage.change import Change, check_limits
+from tdfunc.storage.decode import Decoder
+from tdfunc.storage.descriptions import Build, Description, arrays_in, describe_node, entry_at
+from tdfunc.storage.encode import Encoder
 from tdfunc.storage.files import absolute
+from tdfunc.storage.manifest import MANIFEST, Manifest
 from tdfunc.storage.mapped_tensor import map_tensor
+from tdfunc.storage.reader import Mapper, open_store
 from tdfunc.storage.regions import scratch_regions
-from tdfunc.storage.store.change import Change, check_limits
-from tdfunc.storage.store.manifest import MANIFEST, Manifest
-from tdfunc.storage.store.reader import Mapper, open_store
 from tdfunc.tree.frozen import freeze
 from tdfunc.typing import FilePath, Index
 

@@ -5,9 +5,8 @@ import os
 from typing import Any, NamedTuple, TypeAlias
 
 from tdfunc.errors import StoreError
-from tdfunc.storage.codec.checks import field, read_json, reading
-from tdfunc.storage.codec.decode import GENERATION
-from tdfunc.storage.codec.descriptions import Description, arrays_in
+from tdfunc.storage.decode import GENERATION
+from tdfunc.storage.descriptions import Description, arrays_in, field, read_json, reading
 from tdfunc.storage.files import open_file
 
 VERSION = 3

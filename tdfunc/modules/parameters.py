@@ -9,8 +9,7 @@ from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 
 from tdfunc._torch import BUFFERS, COMPILED_CHILD, MODULES, PARAMETERS
 from tdfunc.core.crossing import Copier
-from tdfunc.core.node import Node
-from tdfunc.core.sequence import by_position
+from tdfunc.core.node import Node, by_position
 from tdfunc.core.traverse import entries_of, from_paths
 from tdfunc.errors import show
 from tdfunc.keys import Path, as_path

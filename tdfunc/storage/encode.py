@@ -18,26 +18,15 @@ from tdfunc.core.node import Node
 from tdfunc.core.traverse import entries_of
 from tdfunc.errors import blame
 from tdfunc.keys import check_depth
-from tdfunc.leaves.coded import Coded, encoded_strings
+from tdfunc.leaves.coded import Coded, encoded_strings, join_bytes
 from tdfunc.leaves.column import Column, TypedColumn
 from tdfunc.leaves.constant import Constant, UnbatchedTensor
 from tdfunc.leaves.flat_rows import end_to_end, flat_kind
 from tdfunc.leaves.ragged import ROW_BITS, Ragged, is_dense, is_jagged, jagged_to_ragged
-from tdfunc.leaves.segments import join_bytes
-from tdfunc.storage.codec import arrays
-from tdfunc.storage.codec.arrays import (
-    Array,
-    Stored,
-    array_of,
-    cut,
-    dtype_name,
-    npy_header,
-    pieces_of,
-    roomy_start,
-    selected,
-)
-from tdfunc.storage.codec.decode import JsonTable
-from tdfunc.storage.codec.descriptions import Description, describe_constant, describe_node, dumps, to_json
+from tdfunc.storage import arrays
+from tdfunc.storage.arrays import Array, Stored, array_of, cut, dtype_name, npy_header, pieces_of, roomy_start, selected
+from tdfunc.storage.decode import JsonTable
+from tdfunc.storage.descriptions import Description, describe_constant, describe_node, dumps, to_json
 from tdfunc.typing import Shape
 
 _ROWS_AT_ONCE = 16384

@@ -10,16 +10,13 @@ import numpy as np
 import torch
 
 from tdfunc._extras import require
-from tdfunc.core.foreign.arrow_tables import from_arrow, from_table, to_arrow
-from tdfunc.core.foreign.pandas_frames import from_frame, from_series, to_pandas
+from tdfunc.core.tables import from_arrow, from_frame, from_series, from_table
 from tdfunc.errors import blame
 from tdfunc.keys import check_depth
 from tdfunc.leaves.column import column, with_gaps
 from tdfunc.leaves.constant import Constant
 from tdfunc.leaves.flat_rows import ragged
 from tdfunc.typing import Shape
-
-__all__ = ["from_hdf5", "is_foreign", "read_foreign", "to_arrow", "to_pandas"]
 
 _LIBRARIES = frozenset({"pandas", "pyarrow", "datasets", "h5py", "polars"})
 

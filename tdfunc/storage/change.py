@@ -9,16 +9,15 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from tdfunc.errors import StoreError
-from tdfunc.storage.codec import checks
-from tdfunc.storage.codec.arrays import Stored, write_array
-from tdfunc.storage.codec.decode import GENERATION, NUMBERED
-from tdfunc.storage.codec.descriptions import Description, arrays_in, dumps
-from tdfunc.storage.codec.encode import Write
+from tdfunc.storage import descriptions
+from tdfunc.storage.arrays import Stored, write_array
+from tdfunc.storage.decode import GENERATION, NUMBERED
+from tdfunc.storage.descriptions import Description, UnsupportedError, arrays_in, check_containers, dumps
+from tdfunc.storage.encode import Write
 from tdfunc.storage.files import check_space, copy_mode, locked, naming, sync_file, sync_folder, sync_path
+from tdfunc.storage.manifest import MANIFEST, VERSION, Manifest
+from tdfunc.storage.reader import WHOLE_GENERATION, Mapper, marked_file
 from tdfunc.storage.regions import mark_orphans
-from tdfunc.storage.store.manifest import MANIFEST, VERSION, Manifest
-from tdfunc.storage.store.reader import Mapper
-from tdfunc.storage.store.write_marks import WHOLE_GENERATION, marked_file
 
 _DRAFT, _LOCK = "manifest.draft", "tdfunc.lock"
 #: Room in a manifest for its fields, and for the checksum of each file.
@@ -28,17 +27,19 @@ _OVERHEAD_BYTES, _BYTES_PER_FILE = 200, 64
 def check_limits(tree: Description) -> None:
     """Refuse a description that `load` would refuse."""
     files = len({array["file"] for _, array in arrays_in(tree)})
-    if files > checks.MAX_FILES:
-        raise ValueError(f"a store holds at most {checks.MAX_FILES} arrays. Stack leaves that are alike, or split it.")
-    remedy = "Store large values as tensors or with tdfunc.column."
-    if (size := len(text := dumps(tree)) + _OVERHEAD_BYTES + _BYTES_PER_FILE * files) > checks.MAX_MANIFEST_BYTES:
+    if files > descriptions.MAX_FILES:
         raise ValueError(
-            f"the keys and constants need a manifest of {size} bytes, and the limit is {checks.MAX_MANIFEST_BYTES}. "
-            + remedy
+            f"a store holds at most {descriptions.MAX_FILES} arrays. Stack leaves that are alike, or split it."
+        )
+    remedy = "Store large values as tensors or with tdfunc.column."
+    if (size := len(text := dumps(tree)) + _OVERHEAD_BYTES + _BYTES_PER_FILE * files) > descriptions.MAX_MANIFEST_BYTES:
+        raise ValueError(
+            f"the keys and constants need a manifest of {size} bytes, and the limit is "
+            f"{descriptions.MAX_MANIFEST_BYTES}. {remedy}"
         )
     try:
-        checks.check_containers(text + b"{{", checks.MAX_MANIFEST_BYTES)  # with the manifest itself and its checksums
-    except checks.UnsupportedError as error:
+        check_containers(text + b"{{", descriptions.MAX_MANIFEST_BYTES)  # with the manifest itself and its checksums
+    except UnsupportedError as error:
         raise ValueError(f"the constants do not fit a manifest, since {error}. {remedy}") from None
 
 

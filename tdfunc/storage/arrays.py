@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tdfunc._torch import is_vmapped
 from tdfunc.storage import files
-from tdfunc.storage.codec.checks import MAX_DIMS, UnsupportedError, field, sizes
+from tdfunc.storage.descriptions import MAX_DIMS, UnsupportedError, field, sizes
 from tdfunc.typing import Shape
 
 PIECE_BYTES = 1 << 24

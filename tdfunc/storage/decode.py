@@ -21,14 +21,17 @@ from tdfunc.leaves.column import Column, TypedColumn
 from tdfunc.leaves.constant import UnbatchedTensor
 from tdfunc.leaves.entry import to_list
 from tdfunc.leaves.ragged import ROW_BITS, Block, FlatTable, Ragged
-from tdfunc.storage.codec.arrays import Stored
-from tdfunc.storage.codec.checks import check_node, damaged, field, reading
-from tdfunc.storage.codec.descriptions import (
+from tdfunc.storage.arrays import Stored
+from tdfunc.storage.descriptions import (
     Build,
     build_constant,
     build_node,
+    check_node,
     check_stored_depth,
+    damaged,
+    field,
     from_json,
+    reading,
     repacked,
 )
 

@@ -1,0 +1,64 @@
+"""Plain tensors: which ones may be read or copied behind torch's back, and how to move the bits of any dtype."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
+
+from tdfunc._torch import is_intercepted, transform_level
+
+
+def is_plain_tensor(value: object) -> bool:
+    """Whether `value` is a tensor that is just its elements: not sparse, nested or quantized, and of no subclass."""
+    if not isinstance(value, Tensor) or type(value) not in (Tensor, torch.nn.Parameter):
+        return False
+    return value.layout == torch.strided and not value.is_nested and not value.is_quantized
+
+
+def is_untracked(x: object) -> bool:
+    """Whether `x` is an ordinary tensor that no gradient, transform or compiler follows."""
+    if type(x) is not Tensor or torch.compiler.is_compiling() or transform_level() is not None:
+        return False
+    return not x.requires_grad and unpack_dual(x).tangent is None
+
+
+def is_readable(x: Tensor, anywhere: bool = False) -> bool:
+    """Whether Python may look at these values: they are not traced, and unless `anywhere` need no wait for a device."""
+    if type(x) is not Tensor or not (anywhere or x.is_cpu) or torch.compiler.is_compiling():
+        return False
+    return transform_level() is None and not is_intercepted()
+
+
+def may_be_differentiated(tensor: torch.Tensor) -> bool:
+    """Whether autograd, or a transform at any level, may differentiate `tensor`."""
+    while not tensor.requires_grad:
+        inner = tensor if torch.compiler.is_compiling() else torch.func.debug_unwrap(tensor, recurse=False)
+        if inner is tensor:
+            return False
+        tensor = inner
+    return True
+
+
+_SIGNED = {
+    torch.uint16: torch.int16,
+    torch.uint32: torch.int32,
+    torch.uint64: torch.int64,
+    torch.float8_e4m3fn: torch.int8,
+    torch.float8_e5m2: torch.int8,
+}
+
+
+def signed(x: Tensor) -> Tensor:
+    """The same memory in a dtype that every indexing kernel takes. Most tensors pass as they are."""
+    return x.view(_SIGNED[x.dtype]) if isinstance(x, Tensor) and x.dtype in _SIGNED and not x.requires_grad else x
+
+
+def as_bits(fn: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """Let `fn`, which only moves elements around, work on every dtype."""
+
+    def moved(x: Tensor) -> Tensor:
+        bits = signed(x)
+        return fn(x) if bits is x else fn(bits).view(x.dtype)
+
+    return moved

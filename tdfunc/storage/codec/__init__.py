@@ -1,1 +1,0 @@
-"""Between a tree and its stored form: a description in JSON, and arrays of bytes."""
