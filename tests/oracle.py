@@ -1,6 +1,7 @@
 """Strategies for every kind of tree, and a plain-Python view of a tree's rows to compare them by."""
 
 import math
+from typing import Any
 
 import torch
 from hypothesis import strategies as st
@@ -12,8 +13,8 @@ ALL_KINDS = ("tensor", "tensor", "constant", "column", "ragged", "sequence")
 
 
 class Pair(tdfunc.TensorClass):
-    left: torch.Tensor
-    right: torch.Tensor
+    left: Any
+    right: Any
 
 
 def any_trees(kinds=ALL_KINDS, **options):

@@ -1,7 +1,7 @@
 """Comparing trees."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,6 +24,18 @@ _KINDS: list[tuple[Any, str]] = [
     (Mapping, "a mapping"),
     ((list, tuple), "a sequence"),
 ]
+
+
+class Relative(NamedTuple):
+    """An `atol` that grows with a tensor's typical size, as the rounding of a sum that happens to cancel does."""
+
+    share: float
+
+    def for_values(self, x: Tensor) -> float:
+        if not x.is_floating_point() and not x.is_complex():
+            return 0.0
+        sizes = x.detach().to_dense().abs().double()
+        return self.share * max(1.0, float(sizes[sizes.isfinite()].median().nan_to_num()))
 
 
 def _expect(what: str, actual: object, expected: object, path: tuple[Any, ...]) -> None:
@@ -72,6 +84,8 @@ def _compare(actual: Any, expected: Any, path: tuple[Any, ...], options: dict[st
         for i, pair in enumerate(zip(actual, expected, strict=True)):
             _compare(*pair, (*path, i), options)
     elif isinstance(actual, Tensor) or (isinstance(actual, float) and isinstance(expected, float)):
+        if isinstance(atol := options.get("atol"), Relative):
+            options = options | {"atol": atol.for_values(torch.as_tensor(expected))}
         torch.testing.assert_close(actual, expected, msg=lambda text: _place(path) + text, **options)
     elif _is_numpy_numbers(actual) and _is_numpy_numbers(expected):
         tensors = [torch.from_numpy(np.array(x, x.dtype.newbyteorder("="), order="C")) for x in (actual, expected)]

@@ -6,16 +6,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 from tdfunc.core.node import Node
 from tdfunc.core.traverse import tensors_in, walk
+from tdfunc.debug import eager
 from tdfunc.errors import show
 from tdfunc.leaves.entry import Entry
-from tdfunc.testing.assertions import assert_close
+from tdfunc.testing.assertions import Relative, assert_close
+from tdfunc.testing.precision import KeepDouble
 from tdfunc.transforms.jit import jit
 from tdfunc.transforms.stacking import stack_outputs
 from tdfunc.transforms.vmap import Dims, mapped_size, rows_at, vmap
-from tdfunc.tree.pytrees import PyTree, map_structure, map_tensors, zip_structures
+from tdfunc.tree.pytrees import PyTree, map_structure, map_tensors, protected, zip_structures
 
 #: How many elements of each tensor `check_grads` moves, one at a time.
 _ELEMENTS = 32
@@ -50,6 +53,16 @@ def _copied(args: PyTree) -> PyTree:
     return map_tensors(lambda x: x.detach().clone(), args)
 
 
+def _repeatable(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn`, drawing the same numbers from torch's generators on every call, and leaving those as they were."""
+
+    def call(*args: Any) -> Any:
+        with torch.random.fork_rng(devices=range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)):
+            return fn(*args)
+
+    return call
+
+
 def _argument(path: tuple[str, ...]) -> str:
     return f"argument {path[0]}" + (f" at {show(path[1:])}" if path[1:] else "")
 
@@ -75,13 +88,16 @@ def _gradients(fn: Callable[..., Any], args: PyTree, create_graph: bool = False)
     total = _terms(fn(*_with_floats(args, inputs))).sum()
     if not inputs or not total.requires_grad:
         return [torch.zeros_like(x) for x in inputs]
-    return list(torch.autograd.grad(total, inputs, create_graph=create_graph, materialize_grads=True))
+    # Given tensors, torch would set `KeepDouble` aside for the backward pass, which may run the user's code too.
+    edges, one = [get_gradient_edge(x) for x in inputs], torch.ones_like(total)
+    found = torch.autograd.grad([get_gradient_edge(total)], edges, [one], create_graph=create_graph, allow_unused=True)
+    return [torch.zeros_like(x) if gradient is None else gradient for x, gradient in zip(inputs, found, strict=True)]
 
 
 def _tolerances(values: PyTree, options: dict[str, Any]) -> dict[str, Any]:
     """By default, half the digits of the coarsest dtype must agree, since a transform may add in another order."""
     rtol = max([torch.finfo(x.dtype).eps for _, x in _floats(values)], default=0.0) ** 0.5
-    return {"rtol": rtol, "atol": rtol / 10, "equal_nan": True} | options
+    return {"rtol": rtol, "atol": Relative(rtol / 10), "equal_nan": True} | options
 
 
 def _check_same_gradients(
@@ -92,7 +108,7 @@ def _check_same_gradients(
         assert_close(ours, theirs, msg=f"{problem} in the gradient of {_argument(path)}", **options)
 
 
-def check_vmap(fn: Callable[..., Any], *args: Any, in_dims: Dims = 0, **options: Any) -> None:
+def check_vmap(fn: Callable[..., Any], *args: Any, in_dims: Dims = 0, grads: bool = True, **options: Any) -> None:
     """Check that `vmap(fn)` gives the results and gradients of a loop over the rows.
 
     >>> tree = tdfunc.freeze({"x": torch.randn(4, 3)}, [4])
@@ -102,6 +118,7 @@ def check_vmap(fn: Callable[..., Any], *args: Any, in_dims: Dims = 0, **options:
         fn: The function of one row.
         args: Its arguments, with at least one row. They are copied, so `fn` may write into them.
         in_dims: As for `vmap`.
+        grads: `False` leaves the gradients out, for a function that has none.
         options: `rtol`, `atol` and the other keywords of `assert_close`. By default half the digits must agree.
 
     Raises:
@@ -117,10 +134,11 @@ def check_vmap(fn: Callable[..., Any], *args: Any, in_dims: Dims = 0, **options:
     mapped, expected = vmap(fn, in_dims), looped(*_copied(args))
     options = _tolerances((args, expected), options)
     assert_close(mapped(*_copied(args)), expected, msg="vmap differs from a loop", **options)
-    _check_same_gradients(mapped, looped, args, "vmap differs from a loop", options)
+    if grads:
+        _check_same_gradients(mapped, looped, args, "vmap differs from a loop", options)
 
 
-def check_jit(fn: Callable[..., Any], *args: Any, compile: bool = True, **options: Any) -> None:
+def check_jit(fn: Callable[..., Any], *args: Any, compile: bool = True, grads: bool = True, **options: Any) -> None:
     """Check that `jit(fn)` gives the results, writes and gradients of `fn`, on the call that traces and on the next.
 
     >>> tdfunc.testing.check_jit(lambda t: t.exp() * 2, tdfunc.freeze({"x": torch.randn(3)}), compile=False)
@@ -129,18 +147,21 @@ def check_jit(fn: Callable[..., Any], *args: Any, compile: bool = True, **option
         fn: The function. It is called several times, so it should change nothing but its arguments.
         args: Its arguments. They are copied, so `fn` may write into them.
         compile: As for `jit`. `False` checks the trace alone, and saves the seconds that each new shape takes.
+        grads: `False` leaves the gradients out, for a function that has none.
         options: `rtol`, `atol` and the other keywords of `assert_close`. By default half the digits must agree.
 
     Raises:
         AssertionError: With the path of the first result, argument or gradient that differs.
     """
-    jitted, expected = jit(fn, compile=compile), fn(*(written := _copied(args)))
+    jitted, fn = _repeatable(jit(fn, compile=compile)), _repeatable(fn)
+    expected = fn(*protected(written := _copied(args)))  # keys that are set stay inside, as under every transform
     options = _tolerances((args, expected), options)
     for call in ("first", "second"):
         problem = f"jit differs from plain Python on its {call} call"
         assert_close(jitted(*(ours := _copied(args))), expected, msg=problem, **options)
         assert_close(ours, written, msg=f"{problem}, in what it writes into the arguments", **options)
-    _check_same_gradients(jitted, fn, args, "jit differs from plain Python", options)
+    if grads:
+        _check_same_gradients(jitted, fn, args, "jit differs from plain Python", options)
 
 
 def _places_to_move(gradient: Tensor) -> list[int]:
@@ -207,7 +228,9 @@ def check_grads(fn: Callable[..., Any], *args: Any, order: int = 1, rtol: float 
     kink, any gradient between the two slopes is right. A gradient that is NaN or infinite is always wrong.
 
     Args:
-        fn: Gives the same pytree of tensors for the same arguments. What it closes over must accept float64.
+        fn: Gives the same pytree of tensors for the same arguments. Each call draws the same numbers from torch's
+            generator. Tensors that it closes over are widened where they meet float64, and jitted functions run as
+            plain Python.
         args: Its arguments. Their floating-point tensors are converted to float64, and all are checked.
         order: Check derivatives up to this order.
         rtol: How far off a gradient may be, relative to its size, beyond the rounding of the differences.
@@ -218,17 +241,24 @@ def check_grads(fn: Callable[..., Any], *args: Any, order: int = 1, rtol: float 
     """
     if order < 1:
         raise ValueError(f"order is 1 or more, not {order}.")
+    with eager(), KeepDouble():
+        _check_derivatives(_repeatable(fn), args, order, rtol, atol)
+
+
+def _check_derivatives(fn: Callable[..., Any], args: PyTree, order: int, rtol: float, atol: float) -> None:
     wide = [x.detach().to(torch.promote_types(x.dtype, torch.float64)) for _, x in _floats(args)]
     args = _with_floats(args, wide)
-    results = _floats(fn(*_copied(args)))
+    results, again = _floats(fn(*_copied(args))), _floats(fn(*_copied(args)))
     if not wide or not results:
         raise TypeError("check_grads needs floating-point tensors among the arguments, and in the result.")
+    if all([_elements(x).dtype != torch.float64 for _, x in results]):
+        raise TypeError(f"the result is {results[0][1].dtype}, which is too coarse for finite differences.")
     for path, x in results:
         place = f"the result at {show(path)}" if path else "the result"
-        if _elements(x).dtype != torch.float64:
-            raise TypeError(f"{place} is {x.dtype}, which is too coarse for finite differences. Keep it in float64.")
         if x.isnan().any():
             raise AssertionError(f"{place} has NaN, and so no gradient: {x}")
+    problem = "two calls with the same arguments differ, so there is no slope to measure"
+    assert_close(dict(again), dict(results), msg=problem, rtol=1e-10, atol=1e-12)
     names = itertools.chain(["gradient"], (f"derivative of order {n}" for n in itertools.count(2)))
     for what in itertools.islice(names, order):
         _check_slopes(fn, args, what, rtol, atol)

@@ -25,10 +25,10 @@ from tdfunc.leaves.column import Column
 from tdfunc.leaves.constant import Constant
 from tdfunc.leaves.entry import Entry, take
 from tdfunc.leaves.ragged import Ragged, is_jagged
-from tdfunc.tree.as_code import as_code
+from tdfunc.tree.as_code import MAX_PERIOD, as_code
 from tdfunc.tree.base import Tree
 from tdfunc.tree.frozen import freeze
-from tdfunc.tree.pytrees import leaves_of, zip_structures
+from tdfunc.tree.pytrees import leaves_of, open_container, zip_structures
 from tdfunc.typing import Index, Shape
 
 if TYPE_CHECKING:
@@ -79,6 +79,8 @@ exact = _Exact()
 Elements: TypeAlias = "SearchStrategy[Any] | _Exact | None"
 #: The dtype in which the values of a dtype that NumPy lacks are drawn.
 _DRAWN_AS = {torch.bfloat16: torch.float32, torch.complex32: torch.complex64}
+#: About how many numbers of an example are drawn one by one, and the largest tensor that gets some of those.
+_ROOM, _MAX_FREE = 100, 1024
 
 
 def _exact_tensor(draw: Draw, shape: Shape, dtype: torch.dtype) -> Tensor:
@@ -120,6 +122,8 @@ def _rounded(dtype: torch.dtype, number: Any) -> Any:
 
     That is one which is out of range, or a fraction that would round to a whole number, which may be an open bound.
     """
+    if np.ndim(number) or isinstance(number, str):
+        raise TypeError(f"elements draws single numbers, as st.floats(0, 1) does, but it gave {number!r}.")
     if dtype == torch.bool:
         return bool(number)
     if dtype.is_complex:
@@ -132,19 +136,46 @@ def _rounded(dtype: torch.dtype, number: Any) -> Any:
     return None if not math.isfinite(held) or (held % 1 == 0 and abs(held) < 2) else held
 
 
-def _tensor(draw: Draw, shape: Shape, dtype: torch.dtype, elements: Any) -> Tensor:
-    if elements is exact:
-        return _exact_tensor(draw, shape, dtype)
-    st, arrays = hypothesis_strategies(), require("hypothesis.extra.numpy", "testing").arrays
+def _numbers(dtype: torch.dtype, elements: Any) -> "SearchStrategy[Any]":
     if elements is None:
-        numbers = _any_number(dtype)
-    elif isinstance(elements, st.SearchStrategy):
-        numbers = elements.map(functools.partial(_rounded, dtype)).filter(lambda number: number is not None)
-    else:
+        return _any_number(dtype)
+    if not isinstance(elements, hypothesis_strategies().SearchStrategy):
         raise TypeError(f"elements is a hypothesis strategy or testing.exact, not {elements!r}. Try st.just.")
-    return torch.tensor(draw(arrays(_numpy_dtype(dtype), shape, elements=numbers, fill=numbers)), device="cpu").to(
-        dtype
-    )
+    return elements.map(functools.partial(_rounded, dtype)).filter(lambda number: number is not None)
+
+
+class _Values:
+    """Draws the values of one example.
+
+    Hypothesis has room for a few hundred numbers in an example. So a large tensor, and every tensor once that room is
+    used up, repeats a short run of numbers, which is drawn once for the example.
+    """
+
+    def __init__(self, draw: Draw) -> None:
+        self.draw, self._room = draw, _ROOM
+        self._runs: dict[tuple[Any, int], list[Any]] = {}
+
+    def tensor(self, shape: Shape, dtype: torch.dtype, elements: Any) -> Tensor:
+        if elements is exact:
+            return _exact_tensor(self.draw, shape, dtype)
+        count, numbers, drawn_as = math.prod(shape), _numbers(dtype, elements), _numpy_dtype(dtype)
+        if count <= _MAX_FREE and self._room > 0:
+            self._room -= math.isqrt(count) + 2  # about as many as `arrays` draws, before it fills in the rest
+            arrays = require("hypothesis.extra.numpy", "testing").arrays
+            values = self.draw(arrays(drawn_as, shape, elements=numbers, fill=numbers))
+            return torch.tensor(values, device="cpu").to(dtype)
+        key = (dtype, id(elements))
+        run = self._runs.get(key) or self.run(numbers)
+        self._runs[key] = run[1:] + run[:1]  # the next tensor starts at another place
+        return torch.tensor(np.resize(np.array(run, drawn_as), shape), device="cpu").to(dtype)
+
+    def run(self, values: "SearchStrategy[Any]") -> list[Any]:
+        return self.draw(hypothesis_strategies().lists(values, min_size=1, max_size=MAX_PERIOD))
+
+    def rows(self, count: int, values: "SearchStrategy[Any]") -> list[Any]:
+        """A Python value for each row of a column."""
+        drawn = [self.draw(values) for _ in range(count)] if count <= MAX_PERIOD else self.run(values)
+        return list(itertools.islice(itertools.cycle(drawn), count))
 
 
 @functools.cache
@@ -154,8 +185,24 @@ def _print_tensors_as_code() -> None:
     register("torch", "Tensor", lambda x, printer, cycle: printer.text(as_code(x)))
 
 
+def _print_named_tuples_as_code(value: object) -> None:
+    """Hypothesis prints a named tuple by its own text, which has that of the tensors in it."""
+
+    def show_call(record: Any, printer: Any, cycle: bool) -> None:
+        printer.repr_call(type(record).__name__, [], record._asdict())
+
+    if isinstance(value, tuple) and hasattr(value, "_asdict"):
+        register = require("hypothesis.vendor.pretty", "testing").for_type_by_name
+        register(type(value).__module__, type(value).__name__, show_call)
+    if (container := open_container(value)) is not None:
+        for item in container.items:
+            _print_named_tuples_as_code(item)
+
+
 def tensors(
-    shape: "int | Sequence[int] | SearchStrategy[Any]", dtype: torch.dtype = torch.float32, elements: Elements = None
+    shape: "int | Sequence[int | SearchStrategy[int]] | SearchStrategy[Any]",
+    dtype: "torch.dtype | SearchStrategy[torch.dtype]" = torch.float32,
+    elements: Elements = None,
 ) -> "SearchStrategy[Tensor]":
     """Tensors on the CPU, whose values shrink.
 
@@ -164,8 +211,8 @@ def tensors(
     tensor([89., 89.])
 
     Args:
-        shape: A shape, or a strategy for one, such as `batch_sizes()`.
-        dtype: The dtype.
+        shape: A shape. It may be a strategy, such as `batch_sizes()`, and so may each of its sizes.
+        dtype: The dtype, or a strategy for it.
         elements: A strategy for the numbers, which are rounded to `dtype`, or `exact`. By default they are finite and
             of every magnitude, with zeros and repeats.
 
@@ -176,8 +223,13 @@ def tensors(
     _print_tensors_as_code()
 
     def tensor(draw: Draw) -> Tensor:
-        sizes: Any = draw(shape) if isinstance(shape, st.SearchStrategy) else shape
-        return _tensor(draw, (sizes,) if isinstance(sizes, int) else tuple(sizes), dtype, elements)
+        def drawn(value: Any) -> Any:
+            return draw(value) if isinstance(value, st.SearchStrategy) else value
+
+        sizes, kind = drawn(shape), drawn(dtype)
+        if not isinstance(kind, torch.dtype):
+            raise TypeError(f"dtype is one of torch's, such as torch.float32, not {kind!r}.")
+        return _Values(draw).tensor((sizes,) if isinstance(sizes, int) else tuple(map(drawn, sizes)), kind, elements)
 
     return st.composite(tensor)()
 
@@ -206,25 +258,27 @@ class _ElementsByKey:
                 raise KeyError(f"elements has the key {show(key)}, and the keys of the examples are {known}.")
 
 
-def _shaped_like(draw: Draw, entry: Any, path: Path, elements: _ElementsByKey) -> Any:
+def _shaped_like(values: _Values, entry: Any, path: Path, elements: _ElementsByKey) -> Any:
     """An entry with the same structure, shapes, dtypes and devices, and new values."""
     if isinstance(entry, Node):
-        drawn = {key: _shaped_like(draw, e, (*path, key), elements) for key, e in entries_of(entry).items()}
+        drawn = {key: _shaped_like(values, e, (*path, key), elements) for key, e in entries_of(entry).items()}
         return packed_as(entry, with_entries(entry, drawn))
     if isinstance(entry, Column):
         st, given, rows = hypothesis_strategies(), elements.by_path.get(path) if path else None, entry.shape.numel()
         if isinstance(given, st.SearchStrategy):
-            return entry._fitted(Column._from_flat([draw(given) for _ in range(rows)], entry.shape))
-        chosen = torch.tensor([draw(st.integers(0, rows - 1)) for _ in range(rows)], dtype=torch.int64)
+            return entry._fitted(Column._from_flat(values.rows(rows, given), entry.shape))
+        chosen = torch.tensor(values.rows(rows, st.integers(0, max(rows - 1, 0))), dtype=torch.int64)
         return take(entry, tuple(entry.shape), chosen.view(entry.shape))
     if isinstance(entry, Entry):
-        return entry._map(lambda x: _shaped_like(draw, x, path, elements))
+        return entry._map(lambda x: _shaped_like(values, x, path, elements))
     if is_jagged(entry):
         jagged = torch.empty_like(entry)
-        jagged.values().copy_(_shaped_like(draw, entry.values(), path, elements))
+        jagged.values().copy_(_shaped_like(values, entry.values(), path, elements))
         return jagged
     if isinstance(entry, Tensor):
-        return _tensor(draw, tuple(entry.shape), entry.dtype, elements.at(path)).to(entry.device)
+        return values.tensor(tuple(entry.shape), entry.dtype, elements.at(path)).to(entry.device)
+    if isinstance(entry, np.ndarray):
+        raise TypeError("like takes no NumPy array. Convert it with torch.from_numpy, or use hypothesis.extra.numpy.")
     return entry
 
 
@@ -244,9 +298,11 @@ def _trees_like(like: object, batch_size: Sequence[int] | None, elements: _Eleme
 
     zip_structures(note, [like])
     elements.check_found(paths)
+    _print_named_tuples_as_code(like)
 
     def example(draw: Draw) -> Any:
-        return zip_structures(lambda path, x: _shaped_like(draw, x, path, elements), [like])
+        values = _Values(draw)
+        return zip_structures(lambda path, x: _shaped_like(values, x, path, elements), [like])
 
     return hypothesis_strategies().composite(example)()
 
@@ -262,6 +318,10 @@ def _annotation(rule: Any) -> Any:
     options = typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else [hint]
     options = [option for option in options if option is not type(None)]
     return options[0] if len(options) == 1 else None
+
+
+def _is_subclass(hint: Any, cls: type) -> bool:
+    return isinstance(hint, type) and issubclass(hint, cls)
 
 
 def _dims(hint: Any) -> list[str] | None:
@@ -292,6 +352,7 @@ class _Example:
     """Draws one tree, with the options of `trees`."""
 
     draw: Draw
+    values: _Values
     elements: _ElementsByKey
     dtypes: Sequence[torch.dtype]
     kinds: Sequence[str]
@@ -332,37 +393,50 @@ class _Example:
             return Column._from_flat(draw(st.lists(words, min_size=rows, max_size=rows)), batch)
         features, dtype = draw(batch_sizes(0, 2, 1, 3)), draw(st.sampled_from(self.dtypes))
         if kind == "tensor" or not batch:
-            return _tensor(draw, batch + features, dtype, self.elements.at(path))
+            return self.values.tensor(batch + features, dtype, self.elements.at(path))
         lengths = draw(st.lists(st.integers(0, 3), min_size=rows, max_size=rows))
-        pieces = _tensor(draw, (sum(lengths), *features), dtype, self.elements.at(path)).split(lengths) if rows else []
+        pieces = (
+            self.values.tensor((sum(lengths), *features), dtype, self.elements.at(path)).split(lengths) if rows else []
+        )
         return Ragged._from_rows(pieces, batch)
 
     def fields(self, cls: Any, batch: Shape, path: Path, within: tuple[Any, ...] = ()) -> dict[str, Any]:
         """The entries of a tensorclass, which lies `within` records of other classes."""
-        st, hints = hypothesis_strategies(), {name: _annotation(rule) for name, rule in cls._fields.items()}
+        hints = {name: _annotation(rule) for name, rule in cls._fields.items()}
         shapes = {name: self._after_batch(dims, batch) for name, h in hints.items() if (dims := _dims(h)) is not None}
         for dim in itertools.chain(*shapes.values()):  # before any size that is worked out from the named ones
             if dim.lstrip("*").isidentifier():
                 self._sizes(dim)
         data: dict[str, Any] = {}
         for name, hint in hints.items():
-            at, declared = (*path, name), cls._fields[name].declared
+            at, rule = (*path, name), cls._fields[name]
             if name in shapes:
                 shape = batch + tuple([size for dim in shapes[name] for size in self._sizes(dim)])
-                data[name] = _tensor(self.draw, shape, self._dtype(hint.dtypes), self.elements.at(at))
+                data[name] = self.values.tensor(shape, self._dtype(hint.dtypes), self.elements.at(at))
             elif hasattr(hint, "from_tensordict"):
                 if hint not in (cls, *within):
                     data[name] = hint.from_tensordict(freeze(self.fields(hint, batch, at, (cls, *within)), batch))
-            elif cls._fields[name].static or hint in (str, int, float, bool):
-                if (given := self.elements.by_path.get(at)) not in (None, exact):
-                    data[name] = Constant(self.draw(given))
-                elif declared.default is not dataclasses.MISSING:
-                    data[name] = Constant(declared.default)
-                else:
-                    data[name] = Constant(self.draw(st.from_type(hint)))
-            else:
+            elif hint in (None, Any, object) and not rule.static:
                 data[name] = self._entry(batch, at)
+            elif _is_subclass(hint, Tensor) and not rule.static:
+                data[name] = self._leaf(batch, at, "tensor")
+            elif _is_subclass(hint, Tree):
+                data[name] = freeze(self.entries(batch, at), batch)
+            else:
+                data[name] = self._python_value(hint, rule, batch, at)
         return data
+
+    def _python_value(self, hint: Any, rule: Any, batch: Shape, path: Path) -> Entry:
+        """A field that holds no tensor. With rows, a `list[str]` has a string for each."""
+        st, given = hypothesis_strategies(), self.elements.by_path.get(path)
+        given = None if given is exact else given
+        if hint == list[str] and batch and not rule.static:
+            return Column._from_flat(self.values.rows(math.prod(batch), st.text() if given is None else given), batch)
+        if given is None and rule.declared.default is not dataclasses.MISSING:
+            return Constant(rule.declared.default)
+        if given is None and rule.declared.default_factory is not dataclasses.MISSING:
+            return Constant(rule.declared.default_factory())
+        return Constant(self.draw(st.from_type(hint) if given is None else given))
 
     def _after_batch(self, dims: list[str], batch: Shape) -> list[str]:
         """The dims that follow the batch dims. An annotation that has no room for those describes one row."""
@@ -457,6 +531,10 @@ def trees(
     st = hypothesis_strategies()
     if not kinds or set(kinds) - set(_KINDS):
         raise ValueError(f"kinds are some of {_KINDS}, not {kinds!r}.")
+    if cls is not None and not _is_subclass(cls, Tree):
+        raise TypeError(
+            f"cls is TensorDict or a tensorclass, not {cls!r}. For anything else, give an example as like=."
+        )
     _print_tensors_as_code()
     by_key, is_record = _ElementsByKey(elements), hasattr(cls, "_fields")
     if like is not None:
@@ -469,7 +547,7 @@ def trees(
         sizes = batch_sizes(min_batch_dims, max_batch_dims, min_side, max_side)
         batch = draw(sizes) if batch_size is None else tuple(batch_size)
         labels = [draw(st.sampled_from([None, f"dim{i}"])) for i in range(len(batch))] if names else None
-        example = _Example(draw, by_key, dtypes, kinds, min_keys, max_keys, max_depth, max_side, finer)
+        example = _Example(draw, _Values(draw), by_key, dtypes, kinds, min_keys, max_keys, max_depth, max_side, finer)
         frozen = freeze(
             example.fields(cls, batch, ()) if is_record else example.entries(batch, ()), batch, names=labels
         )

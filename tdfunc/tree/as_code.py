@@ -20,6 +20,8 @@ from tdfunc.leaves.ragged import Ragged
 #: A longer tensor is written as one value and its exceptions, if most of it has that value. A tree with more
 #: characters gets a line for each key.
 _LONG = 64
+#: A long tensor that repeats up to this many values is written as those.
+MAX_PERIOD = 32
 _LITERALS = {type(None), bool, int, float, complex, str, bytes}
 
 
@@ -37,6 +39,12 @@ def _literal(value: Any, is_single: bool = False) -> str:
     return repr(short if is_single and np.float32(short) == value else value)
 
 
+def _period(x: Tensor) -> int | None:
+    """After how many elements a tensor repeats itself bit for bit, if it soon does."""
+    bits = x.resolve_conj().resolve_neg().contiguous().view(-1, 1).view(torch.uint8)
+    return next((n for n in range(1, MAX_PERIOD + 1) if torch.equal(bits[n:], bits[:-n])), None)
+
+
 def _tensor(x: Tensor) -> str:
     is_implied = x.dtype in (torch.int64, torch.bool) or x.dtype == torch.float32 == torch.get_default_dtype()
     options = "" if is_implied and x.numel() and not x.is_meta else f", dtype={x.dtype}"
@@ -45,6 +53,11 @@ def _tensor(x: Tensor) -> str:
     if not x.numel() or x.is_meta:
         return f"torch.empty({tuple(x.shape)}{options})"
     is_single = x.dtype in (torch.float32, torch.complex64)
+    if x.numel() > _LONG and not x.requires_grad and (period := _period(x)):
+        if period == 1:
+            return f"torch.full({tuple(x.shape)}, {_literal(x.flatten()[0].item(), is_single)}{options})"
+        run = _tensor(x.flatten()[:period])
+        return f"{run}.repeat({-(-x.numel() // period)})[:{x.numel()}].view({tuple(x.shape)})"
     if x.numel() > _LONG and x.dtype in (torch.float32, torch.float64, torch.int64) and not x.requires_grad:
         texts = [_literal(number, is_single) for number in x.flatten().tolist()]
         ((usual, count),) = collections.Counter(texts).most_common(1)
@@ -52,7 +65,7 @@ def _tensor(x: Tensor) -> str:
             places = [i for i, text in enumerate(texts) if text != usual]
             others = f"torch.tensor([{', '.join([texts[i] for i in places])}]{options})"
             where = f"torch.tensor({places}{'' if x.is_cpu else f', device={str(x.device)!r}'})"
-            return f"torch.full({tuple(x.shape)}, {usual}{options})" + (f".put_({where}, {others})" if places else "")
+            return f"torch.full({tuple(x.shape)}, {usual}{options}).put_({where}, {others})"
     return f"torch.tensor({_literal(x.tolist(), is_single)}{options})"
 
 

@@ -1,22 +1,27 @@
 """Telling how two trees differ."""
 
 import html
+import itertools
 import math
 import reprlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from tdfunc.core.contents import fields_of, is_record
 from tdfunc.core.node import Node
 from tdfunc.core.traverse import walk
 from tdfunc.keys import NestedKey, Path, as_path
 from tdfunc.leaves.column import Column
 from tdfunc.leaves.constant import Constant, UnbatchedTensor, same_value
+from tdfunc.leaves.entry import Entry
 from tdfunc.leaves.ragged import Ragged, is_jagged, jagged_to_ragged
-from tdfunc.tree.display import leaf_kind, show_key
-from tdfunc.tree.pytrees import PyTree, as_tree, leaves_of
+from tdfunc.tree.display import MAX_LINES, leaf_kind, show_key
+from tdfunc.tree.frozen import freeze
+from tdfunc.tree.pytrees import PyTree, as_tree, leaves_of, map_structure
 
 #: Tensors are compared in pieces of about this many elements, so that mapped stores need little memory.
 _PIECE = 1 << 20
@@ -40,8 +45,9 @@ class Differences(Mapping[Path, str]):
     def __repr__(self) -> str:
         rows = [
             (".".join([key if key.isdecimal() else show_key(key) for key in path]) or "(root)", text)
-            for path, text in self._found.items()
+            for path, text in itertools.islice(self._found.items(), MAX_LINES)
         ]
+        rows += [("...", f"{len(self) - MAX_LINES:,} more")] * (len(self) > MAX_LINES)
         width = max([len(name) for name, _ in rows], default=0)
         return "\n".join([f"{name:<{width}}  {text}" for name, text in rows]) or "no differences"
 
@@ -59,7 +65,7 @@ def diff(a: PyTree, b: PyTree, *, rtol: float = 0.0, atol: float = 0.0) -> Diffe
     step  only in the first
 
     Args:
-        a: A tree, or any other pytree, such as a `state_dict`.
+        a: A tree, or any other pytree, such as a `state_dict`. Dataclasses, NumPy arrays and tables are opened too.
         b: Another. The order of keys, the classes of the trees and the devices do not count. NaN equals NaN.
         rtol: Pass over differences of up to `atol + rtol * abs(b)`.
         atol: See `rtol`.
@@ -72,7 +78,17 @@ def diff(a: PyTree, b: PyTree, *, rtol: float = 0.0, atol: float = 0.0) -> Diffe
     return Differences(dict(_Comparison(rtol, atol).entries((), _as_entry(a), _as_entry(b))))
 
 
+def _opened(leaf: Any) -> Any:
+    """A dataclass, an array or another library's table as a pytree. Other leaves pass."""
+    if isinstance(leaf, (Entry, Tensor, type, np.generic)):
+        return leaf
+    if is_record(leaf):
+        return map_structure(_opened, dict(fields_of(leaf)))
+    return freeze({"": leaf}, getattr(leaf, "shape", ())[:1])._data[""] if hasattr(leaf, "__array__") else leaf
+
+
 def _as_entry(value: PyTree) -> Any:
+    value = map_structure(_opened, value)
     if leaves_of(value):
         return as_tree(value)[0]
     return as_tree((value, torch.empty(0)))[0]._data["0"]  # `as_tree` needs a tensor, and settings have none
@@ -91,8 +107,23 @@ def _position(flat: int, shape: tuple[int, ...]) -> str:
     return f" at {index}" if shape else ""
 
 
-def _is_same(a: object, b: object) -> bool:
-    return same_value(a, b) or (isinstance(a, float) and isinstance(b, float) and math.isnan(a) and math.isnan(b))
+def _show_values(a: object, b: object) -> str:
+    """Both values, cut short. Long strings are shown from where they part."""
+    if isinstance(a, str) and isinstance(b, str):
+        shared = next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+        if (start := shared - 4) > 4:
+            return f"from character {start} on, {reprlib.repr(a[start:])} and {reprlib.repr(b[start:])}"
+    return f"{reprlib.repr(a)} and {reprlib.repr(b)}"
+
+
+def _nesting_hint(key: str, a: Node, b: Node) -> str:
+    """For a key with dots, as in a `state_dict`, that the other tree has as a path."""
+    if "." not in key or (key in a._data) == (key in b._data):
+        return ""
+    entry: Any = b if key in a._data else a
+    for part in key.split("."):
+        entry = entry._data.get(part) if isinstance(entry, Node) else None
+    return "" if entry is None else "; the other has it nested, as unflatten_keys() gives it"
 
 
 def _pieces(x: Tensor) -> Iterator[Tensor]:
@@ -132,7 +163,8 @@ class _Comparison:
                 yield path, f"dim names {list(a._names or ())} and {list(b._names or ())}"
             lead = max(len(a._batch), len(b._batch))
             for key in dict.fromkeys([*a._data, *b._data]):
-                yield from self.entries((*path, key), a._data.get(key), b._data.get(key), lead)
+                for below, text in self.entries((*path, key), a._data.get(key), b._data.get(key), lead):
+                    yield below, text + _nesting_hint(key, a, b)
         elif text := self.leaves(a, b):
             yield path, text
 
@@ -148,7 +180,7 @@ class _Comparison:
                 else ""
             )
         if isinstance(a, Constant):
-            return "" if _is_same(a.data, b.data) else f"{reprlib.repr(a.data)} and {reprlib.repr(b.data)}"
+            return self.values(a.data, b.data)
         a, b = [jagged_to_ragged(leaf, tuple(leaf.shape[:1])) for leaf in (a, b)]
         shapes = [tuple(leaf.shape if isinstance(leaf, Tensor) else leaf.batch_size) for leaf in (a, b)]
         notes = [f"dtypes {leaf_kind(a)} and {leaf_kind(b)}"] if leaf_kind(a) != leaf_kind(b) else []
@@ -158,10 +190,18 @@ class _Comparison:
             notes.append(self.tensors(a, b) if isinstance(a, Tensor) else self.rows(a, b))
         return "; ".join(filter(None, notes))
 
+    def values(self, a: object, b: object) -> str:
+        """How two Python values differ."""
+        if isinstance(a, float) and isinstance(b, float):
+            is_near = math.isfinite(b) and abs(a - b) <= self.atol + self.rtol * abs(b)
+            if is_near or (math.isnan(a) and math.isnan(b)):
+                return ""
+        return "" if same_value(a, b) else _show_values(a, b)
+
     def rows(self, a: Any, b: Any) -> str:
         """How two columns, or two ragged leaves, of one batch size differ."""
         if isinstance(a, Column):
-            texts = [self.leaves(Constant(x), Constant(y)) for x, y in zip(a._flat(), b._flat(), strict=True)]
+            texts = [self.values(x, y) for x, y in zip(a._flat(), b._flat(), strict=True)]
         else:
             texts = [self.leaves(x, y) for x, y in zip(a._rows(), b._rows(), strict=True)]
         found = [i for i, text in enumerate(texts) if text]
@@ -180,6 +220,9 @@ class _Comparison:
         are_integers = all([not x.is_floating_point() and not x.is_complex() for x in (a, b)])
         count, start, largest, text = 0, 0, -1.0, ""
         for x, y in zip(_pieces(a), _pieces(b), strict=True):
+            start += len(x)
+            if x.dtype == y.dtype and torch.equal(x, y):
+                continue
             u, v = x.to(wide), y.to(wide)
             gaps = (u - v).abs()
             differs = (u != v) & ~(u.isnan() & v.isnan())
@@ -196,6 +239,5 @@ class _Comparison:
                 if ranks[i] > largest:
                     largest, sides = float(ranks[i]), f"{_show_number(x[i])} and {_show_number(y[i])}"
                     size = "with a NaN" if gaps[i].isnan() else f"by up to {float(gaps[i]):.3g}"
-                    text = f"{size}{_position(start + i, a.shape)}: {sides}"
-            start += len(x)
+                    text = f"{size}{_position(start - len(x) + i, a.shape)}: {sides}"
         return f"{count:,} of {a.numel():,} values differ, {text}" if count else ""

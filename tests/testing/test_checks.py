@@ -81,11 +81,38 @@ def test_check_grads_finds_wrong_gradients(fn, order, message):
         check_grads(fn, TREE, order=order)
 
 
+def test_check_grads_widens_what_was_written_for_float32():
+    net = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.BatchNorm1d(4), torch.nn.Dropout(), torch.nn.Linear(4, 2))
+    x, mix = torch.randn(5, 3), torch.randn(2, 2)
+
+    def loss(head, x, last=lambda y: y):
+        y = tdfunc.checkpoint(lambda y: y.tanh() @ mix)(tdfunc.nn.call(net, head, x))
+        return last(y.float().softmax(-1, dtype=torch.float32))
+
+    head = tdfunc.nn.parameters(net).select("3")
+    check_grads(lambda head: loss(head, x), head)
+    check_grads(tdfunc.jit(loss), head, x[:3])
+    with pytest.raises(AssertionError, match="is wrong"):
+        check_grads(lambda head: loss(head, x, scaled(2, 2.01)), head)
+    assert torch.equal(net[1].running_mean, torch.zeros(4))
+
+
+def test_right_functions_are_not_blamed_for_draws_keys_or_rounding():
+    check_jit(torch.nn.functional.dropout, torch.ones(20), compile=False)
+    check_jit(lambda t: t.set("new", t["x"] * 2), TREE.thaw(), compile=False)
+    check_vmap(torch.matmul, 100 * torch.randn(8, 500), 100 * torch.randn(500, 500), in_dims=(0, None))
+    check_jit(
+        lambda x: tdfunc.while_loop(lambda c: c < 3, lambda c: c + 1, x), torch.ones(()), grads=False, compile=False
+    )
+
+
 def test_a_check_that_could_not_fail_is_refused():
     with pytest.raises(TypeError, match="floating-point"):
         check_grads(lambda t: t["i"], TREE)
     with pytest.raises(TypeError, match="too coarse"):
-        check_grads(lambda t: t["x"].float(), TREE)
+        check_grads(lambda t: torch.zeros(2, 2).add_(t["x"]), TREE)
+    with pytest.raises(AssertionError, match="two calls"):
+        check_grads(lambda t: t["x"] * np.random.default_rng().random(), TREE)
     with pytest.raises(ValueError, match="at least one row"):
         check_vmap(lambda t: t, TREE[:0])
 

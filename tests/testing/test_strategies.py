@@ -1,12 +1,14 @@
 """The strategies, and the code that their examples print as."""
 
 # ruff: noqa: F722
+import collections
 import math
+import typing
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import find, given, settings
+from hypothesis import HealthCheck, find, given, settings
 from hypothesis import strategies as st
 from hypothesis.vendor.pretty import pretty
 from torch import Tensor
@@ -106,6 +108,60 @@ def test_a_tree_prints_as_code_that_rebuilds_it(tree, convert):
 def test_a_large_tensor_prints_briefly():
     x = torch.full((100, 100), 0.1).index_put_((torch.tensor([3]), torch.tensor([4])), torch.tensor(-1e30))
     assert len(pretty(x)) < 100 and torch.equal(rebuilt(x), x)
+
+
+def test_examples_of_any_size_are_varied_and_shrink():
+    like = freeze(
+        {"big": torch.zeros(300, 300), "words": ["a"] * 300, **{str(i): torch.zeros(300) for i in range(60)}}, [300]
+    )
+    search = settings(SEARCH, max_examples=20, suppress_health_check=[HealthCheck.too_slow])
+    tree = find(trees(like=like.select("big")), lambda t: not torch.equal(t["big"], t["big"].T), settings=search)
+    assert set(tree["big"].unique().tolist()) == {0, 1} and len(pretty(tree)) < 200
+    assert_close(rebuilt(tree), tree, rtol=0, atol=0)
+
+    @settings(search, max_examples=5)
+    @given(trees(like=like))
+    def passes_the_health_checks(tree):
+        assert tdfunc.spec(tree) == tdfunc.spec(like)
+
+    passes_the_health_checks()
+
+
+Point = collections.namedtuple("Point", "x")
+
+
+def test_a_named_tuple_prints_as_code():
+    point = find(trees(like=Point(torch.zeros(1))), lambda point: 0 < point.x < 0.3, settings=SEARCH)
+    assert_close(eval(pretty(point)), point, rtol=0, atol=0)
+
+
+class Sample(tdfunc.TensorClass):
+    x: Tensor
+    more: tdfunc.TensorDict
+    text: list[str]
+    mode: typing.Literal["a", "b"]
+    dims: tuple[int, ...] = (1, 2)
+
+
+@FEW
+@given(trees(cls=Sample, batch_size=[2]), tensors((st.integers(1, 2), 3), st.just(torch.int8)))
+def test_plain_annotations_and_drawn_sizes(sample, x):
+    assert isinstance(sample.x, Tensor) and isinstance(sample.more, tdfunc.Tree) and isinstance(sample[1].text, str)
+    assert sample.mode in ("a", "b") and sample.dims == (1, 2) and x.shape[1:] == (3,) and x.dtype == torch.int8
+
+
+@pytest.mark.parametrize(
+    "make, remedy",
+    [
+        (lambda: trees(cls=Point), "like="),
+        (lambda: trees(like=[torch.zeros(1), np.zeros(1)]), "from_numpy"),
+        (lambda: tensors(2, elements=tensors(2)), "single numbers"),
+        (lambda: tensors(2, np.float32), "one of torch's"),
+    ],
+)
+def test_what_cannot_be_drawn_is_refused(make, remedy):
+    with pytest.raises(TypeError, match=remedy):
+        find(make(), lambda example: True, settings=SEARCH)
 
 
 def test_what_has_no_literal_is_rebuilt_too():

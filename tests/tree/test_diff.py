@@ -1,7 +1,9 @@
 """`tdfunc.diff`."""
 
+import dataclasses
 import math
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -62,3 +64,22 @@ def test_large_tensors_in_pytrees():
     x = torch.zeros(3, 700_000)
     found = diff({"w": [x]}, {"w": [x.index_put((torch.tensor([0, 2]), torch.tensor([5, 7])), torch.tensor([1.0, 3]))]})
     assert repr(found) == "w.0  2 of 2,100,000 values differ, by up to 3 at [2, 7]: 0 and 3"
+
+
+def test_arrays_dataclasses_and_tables_are_opened():
+    pandas = pytest.importorskip("pandas")
+    Run = dataclasses.make_dataclass("Run", ["lr", "curve", "table"])
+    a, b = [Run(x, np.array([0.0, x]), pandas.DataFrame({"n": [1], "word": [str(x)]})) for x in (1.0, 2.0)]
+    assert diff([a], [b]) == {
+        ("0", "lr"): "1.0 and 2.0",
+        ("0", "curve"): "1 of 2 values differ, by up to 1 at [1]: 1 and 2",
+        ("0", "table", "word"): "1 of 1 rows differ, first at [0]: '1.0' and '2.0'",
+    }
+    assert list(diff(a, b, atol=1)) == [("table", "word")] and not diff(a.table, a.table)
+
+
+def test_a_report_shows_what_differs_and_stays_short():
+    assert "'xxxxay' and 'xxxxby'" in diff({"s": "x" * 50 + "ay"}, {"s": "x" * 50 + "by"})["s"]
+    assert "unflatten_keys" in diff({"a.b": torch.ones(1)}, {"a": {"b": torch.ones(1)}})["a.b"]
+    many = diff(list(range(150)), [-1] * 150)
+    assert len(many) == 150 and repr(many).splitlines()[100:] == ["...  50 more"]
