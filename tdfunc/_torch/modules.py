@@ -38,6 +38,8 @@ def caches_parametrizations() -> bool:
     return parametrize._cache_enabled > 0
 
 
+#: The global in which `register_kl` keeps what it is given.
+KL_DIVERGENCES = "_KL_REGISTRY"
 #: Where a transform of `torch.distributions` remembers its inverse.
 INVERSE_TRANSFORM = "_inv"
 #: Where it remembers its last argument and result.

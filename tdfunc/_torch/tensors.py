@@ -45,3 +45,12 @@ is_zero_tensor = private("torch:Tensor._is_zerotensor", "gradients inside jit")
 def version_of(tensor: Tensor) -> int:
     """How often `tensor` has been written in place."""
     return tensor._version
+
+
+def mark_as_parameter(tensor: Tensor) -> None:
+    """Make `isinstance(tensor, torch.nn.Parameter)` true for a tensor of a subclass."""
+    tensor._is_param = True  # type: ignore[attr-defined]
+
+
+#: What a function mode is given when code asks for a tensor's base, or for how often it was written.
+READS_OF_HISTORY = (private("torch:Tensor._base.__get__", "jit"), private("torch:Tensor._version.__get__", "jit"))

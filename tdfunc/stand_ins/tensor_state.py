@@ -1,18 +1,24 @@
-"""Stand-ins for what code can ask autograd about a tensor.
+"""Stand-ins for what code can ask about a tensor's history and memory.
 
 The wrapper that `vmap` puts around a tensor knows nothing of autograd, which follows the tensor inside it. These give
-the answers that each member would have in a loop.
+the answers that each member would have in a loop. What a traced tensor cannot know makes `jit` run plain Python.
 """
 
 import functools
+import inspect
 from collections.abc import Callable
+from traceback import walk_stack
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tdfunc import _torch
-from tdfunc.tracing.stand_in_table import Function, look_inside, stand_in, standing_in, transformed
+from tdfunc.tracing.context import current
+from tdfunc.tracing.reach import is_library
+from tdfunc.tracing.refusals import CannotTrace
+from tdfunc.tracing.stand_in_table import Function, look_inside, stand_in, standing_in, traced, transformed
+from tdfunc.tracing.wrappers import at_level
 
 #: The functions that a mode is given when code reads these attributes.
 _REQUIRES_GRAD, _IS_LEAF, _GRAD_FN, _DATA = [
@@ -102,6 +108,39 @@ def _run_for_members(hook: Callable[[Tensor], Tensor | None], dim: int, gradient
             return row if (changed := hook(row)) is None else changed
 
     return torch.vmap(run, dim, dim)(gradient)
+
+
+def _refuse_if_the_user_asks(question: str) -> None:
+    """torch and tdfunc ask such things too, but only to choose among ways that give one result."""
+    frames = (frame for frame, _ in walk_stack(inspect.currentframe()) if frame.f_globals is not globals())
+    asker = next(frame for frame in frames if "torch_function" not in frame.f_code.co_name)
+    if not is_library(asker.f_globals.get("__name__")):
+        raise CannotTrace(f"it asks {question}, which a trace cannot know. Ask outside, and pass in the answer")
+
+
+def _stands_for_outside(x: Tensor) -> bool:
+    plain = at_level(x, 0)
+    return current.tracer is not None and _torch.is_fake(plain) and current.tracer.root.is_input(plain)
+
+
+@stand_in(_IS_LEAF, _GRAD_FN, when=traced)
+def _history_of_an_input(original: Function, x: Tensor) -> object:
+    if not transformed() and x.requires_grad and _stands_for_outside(x):
+        _refuse_if_the_user_asks("how an argument was computed")
+    return original(x)
+
+
+@stand_in(Tensor.storage_offset, Tensor.is_shared, *_torch.READS_OF_HISTORY, when=traced)
+def _memory_of_an_input(original: Function, x: Tensor) -> object:
+    if _stands_for_outside(x) or not _torch.is_fake(at_level(x, 0)):
+        _refuse_if_the_user_asks("about the memory of a tensor from outside")
+    return original(x)
+
+
+@stand_in(Tensor.data_ptr, Tensor.untyped_storage, when=traced)
+def _address(original: Function, x: Tensor) -> object:
+    _refuse_if_the_user_asks("where a tensor lies in memory")
+    return original(x)
 
 
 # So that the stand-ins apply in the backward pass of a custom `autograd.Function`, and in hooks.

@@ -191,6 +191,8 @@ def _trace_loop(
         scope.check_gradients_stay_inside([x for parts in outputs.values() for x in parts])
     firsts, stepped = list(map(_Bound, carries, init)), list(map(_Bound, rows, xs))
     shared = _shared_with(scope)
+    scope.check_own_gradients(firsts + stepped + shared)
+    scope.check_own_gradients([*zip(carries, nexts, strict=True), *[(own, own) for own, _ in stepped + shared]])
     loop = _loop_step(scope, schedule, firsts, stepped, views, counter, repeated or _Repeated())
     if repeated is not None:
         stepped, shared = repeated.stepped + stepped, repeated.shared + shared
@@ -366,6 +368,8 @@ def _trace_branch(tracer: Tracer, index: View, cases: Sequence[TracedCase], is_b
         if not is_backward:
             case.scope.check_gradients_stay_inside([x for parts in outputs[-1].values() for x in parts])
     bounds = [case.bounds + _shared_with(case.scope) for case in cases]
+    for case, own in zip(cases, bounds, strict=True):
+        case.scope.check_own_gradients(own)
     buffers = [view.new_buffer() for view in bodies[0].outputs]
     tracer.steps.append(branch := Branch(index, bodies, list(buffers), tracer.origin()))
     repeatable = [_keeping_draws(branch, body) for body in bodies]

@@ -125,7 +125,7 @@ class Flat:
             kind = type(value)
             if kind is Tensor or kind is torch.nn.Parameter:
                 tensors.append(value)
-                key.append(kind)
+                key.append(self._with_attributes(value) if value.__dict__ else kind)
             elif kind is tuple or kind is list:
                 key.append((kind, len(value)))
                 self._add(value)
@@ -135,6 +135,11 @@ class Flat:
                 self._add(parts.values())
             else:
                 self._add_other(value)
+
+    def _with_attributes(self, x: Tensor) -> object:
+        """The key of a tensor that carries Python values, as a parameter with a learning rate of its own does."""
+        self.objects += [value for value in vars(x).values() if type(value) not in ATOMS]
+        return type(x), static_key(vars(x))
 
     def _add_other(self, value: Any) -> None:
         if type(value) in ATOMS:

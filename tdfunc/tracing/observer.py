@@ -22,6 +22,8 @@ from tdfunc.tracing.refusals import CannotTrace
 _DRAWS = "it draws from a torch.Generator, or from one that it seeds or rewinds. Use a key from tdfunc.random instead"
 #: What runs below a function of these modules is no part of the traced function, whoever wrote it.
 _ASIDE = frozenset({"importlib", "importlib._bootstrap", "logging", "warnings", "_py_warnings"})
+#: The parts of torch in which users and their libraries replace functions.
+_PATCHED = ("torch.nn.modules.", "torch.nn.functional", "torch.distributions.")
 _STARTS_A_THREAD = {id(fn.__code__) for fn in (threading.Thread.start, concurrent.futures.ThreadPoolExecutor.submit)}
 
 #: For each running trace, whether the garbage collector was on before the first of them.
@@ -126,6 +128,8 @@ class Observer:
                     module = frame.f_globals.get("__name__")
                     if is_library(module) and module not in _ASIDE and id(frame.f_code) not in _STARTS_A_THREAD:
                         uneventful[id(frame.f_code)] = frame.f_code
+                        if str(module).startswith(_PATCHED) and module != torch.nn.Module.__module__:
+                            self._react(self.reaches[0].torch_code_starts, frame)
                     else:
                         self._react(self._code_starts, frame)
             elif event == "c_call":

@@ -1,6 +1,7 @@
 """Places in which Python keeps state. Each remembers what it held, notices a change, and can take that back."""
 
 import collections
+import contextvars
 import copy
 import gc
 import itertools
@@ -17,6 +18,8 @@ ABSENT: Any = object()
 #: What Python itself adds to a class when it is first asked for.
 _CLASS_CACHES = ("__slotnames__", "__annotations__", "__annotations_cache__", "__annotate_func__")
 BUILT_IN_CONTAINERS = (dict, collections.OrderedDict, list, set, collections.deque)
+#: What reading an empty slot, cell or context variable raises.
+_EMPTY = (AttributeError, ValueError, LookupError)
 _joined = itertools.chain.from_iterable
 
 
@@ -80,7 +83,7 @@ class Variable(Place):
     def now(self) -> Any:
         try:
             return operator.call(*self.call)
-        except (AttributeError, ValueError):  # an empty slot or cell
+        except _EMPTY:
             return ABSENT
 
     def call_raises(self) -> bool:
@@ -120,6 +123,11 @@ def attribute_of(holder: object, descriptor: Any, name: str) -> Variable:
             descriptor.__set__(holder, value)
 
     return Variable(name, write, descriptor.__get__, holder)
+
+
+def value_of(variable: contextvars.ContextVar[Any], name: str) -> Variable:
+    """What a context variable gives. Once it is set, it cannot be emptied again."""
+    return Variable(name, lambda value: value is ABSENT or variable.set(value), contextvars.ContextVar.get, variable)
 
 
 class Items(Place):
@@ -318,6 +326,6 @@ class QuickCheck:
                 and all(map(operator.is_, _joined(self._views), self._expected))
             ):
                 return False
-        except (AttributeError, ValueError, RuntimeError):  # a slot was emptied, or another thread is changing a dict
+        except (*_EMPTY, RuntimeError):  # a slot was emptied, or another thread is changing a dict
             return False
         return not any(self._empty) and not (self._others and any(place.has_changed() for place in self._others))

@@ -147,9 +147,6 @@ class Watch(Opaque):
         """During the trace, whether `value` is known to be older than that."""
         return self._observer.reaches[0].has_met(value)
 
-    def add_module(self, module: torch.nn.Module) -> None:
-        """Not needed any more."""
-
     @property
     def size(self) -> int:
         """How many values `is_current` compares."""

@@ -14,6 +14,7 @@ import functools
 import gc
 import io
 import math
+import mmap
 import operator
 import os
 import pickle
@@ -61,6 +62,7 @@ from tdfunc.tracing.places import (
     Variable,
     attribute_of,
     item_of,
+    value_of,
 )
 from tdfunc.tracing.refusals import CannotTrace
 
@@ -90,7 +92,7 @@ def is_library(module: str | None) -> bool:
     """Whether a module is part of torch, NumPy, tdfunc or Python itself. Their own globals are not followed."""
     package = str(module).partition(".")[0]
     if package not in sys.stdlib_module_names:
-        return package in _LIBRARIES
+        return package in _LIBRARIES or package.startswith("namedtuple_")  # Python's name for their constructors
     file = getattr(sys.modules.get(package), "__file__", None)  # a project may have a `code` or `trace` of its own
     return file is None or file.startswith((sys.base_prefix, sys.base_exec_prefix, os.path.dirname(os.__file__)))
 
@@ -105,8 +107,16 @@ def _is_read_only(values: object) -> bool:
     return not values.flags.writeable and _is_read_only(values.base)
 
 
+def _writable_memory(value: Any) -> memoryview | None:
+    """The bytes of a C value, such as one that processes share. A mapped file lies outside Python."""
+    with contextlib.suppress(TypeError, ValueError):
+        if not isinstance(value, (mmap.mmap, np.ndarray)) and not (memory := memoryview(value)).readonly:
+            return memory.cast("B")
+    return None
+
+
 def _copied_state(value: Any, name: str) -> Copied | None:
-    """The place for an array or a random generator, which keep their state in C."""
+    """The place for an array, a C value or a random generator, which keep their state in C."""
     kind = type(value)
     if issubclass(kind, np.ndarray) and not _is_read_only(value):
 
@@ -114,8 +124,12 @@ def _copied_state(value: Any, name: str) -> Copied | None:
             np.copyto(value, np.frombuffer(state[2], state[1]).reshape(state[0]))
 
         return Copied(name, write, _array_state, value)
-    if issubclass(kind, (bytearray, array.array)):
+    if issubclass(kind, (bytearray, array.array)):  # unlike other buffers, these can grow
         return Copied(name, functools.partial(value.__setitem__, slice(None)), operator.getitem, value, slice(None))
+    if (memory := _writable_memory(value)) is not None:
+        return Copied(name, functools.partial(memory.__setitem__, slice(None)), memory.tobytes)
+    if issubclass(kind, np.random.SeedSequence):  # it counts the generators that it has spawned
+        return Copied(name, lambda x: value.__init__(**pickle.loads(x)), lambda: pickle.dumps(value.state))
     if issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
         return Copied(f"the random generator of {name}", value.setstate, value.getstate)
     if issubclass(kind, np.random.RandomState):
@@ -187,6 +201,23 @@ class Reach:
             for name in code.co_varnames[: code.co_argcount]:
                 self._follow(frame.f_locals.get(name), name)
         self._work()
+
+    def torch_code_starts(self, frame: FrameType) -> None:
+        """Take in how one of torch's layers or distributions may have been patched: itself, and what it calls."""
+        code, scope = frame.f_code, frame.f_globals
+        class_name, _, name = code.co_qualname.partition(".")
+        if isinstance(kind := scope.get(class_name), type) and type(vars(kind).get(name)) is FunctionType:
+            write = functools.partial(setattr, kind, name)
+            self.note((id(kind), name), lambda: Variable(code.co_qualname, write, getattr, kind, name))
+        for name, route in uses_of(code).globals:
+            if route and type(module := scope.get(name)) is ModuleType:
+                table, key = vars(module), route[0][1]
+                self.note((id(table), "item", key), functools.partial(item_of, table, key, f"{name}.{key}"))
+        if (rules := scope.get(_torch.KL_DIVERGENCES)) is not None:
+            self.note(id(rules), lambda: Entries(rules, "the registered KL divergences"))
+        if isinstance(kind, type) and issubclass(kind, Distribution):
+            write = Distribution.set_default_validate_args
+            self.note(write, lambda: Variable("validate_args", write, getattr, Distribution, _torch.VALIDATES))
 
     def has_met(self, value: object) -> bool:
         """Whether `value` has been taken in."""
@@ -300,7 +331,8 @@ class Reach:
         package = str(scope.get("__package__") or "").split(".")
         for prefix in [package[:end] for end in range(len(package) + 1)]:
             for name in {".".join(filter(None, [*prefix, part])) for part in (module, module.partition(".")[0])}:
-                self._follow(sys.modules.get(name), name)
+                if name in sys.modules:
+                    self._add_item(sys.modules, name, name)
 
     def _add_function(self, function: FunctionType, name: str) -> None:
         code = function.__code__
@@ -384,8 +416,7 @@ class Reach:
             for part in self.note(id(value), lambda: Memo(value, name)).held():
                 self._follow(part, f"{name}()")
         elif kind is contextvars.ContextVar:
-            place = self.note(id(value), lambda: Variable(name, value.set, contextvars.ContextVar.get, value, ABSENT))
-            self._follow(place.seen, name)
+            self._follow(self.note(id(value), lambda: value_of(value, name)).seen, name)
             self._add_each(held_by(value), name)
         elif issubclass(kind, torch.nn.Module) or not _is_machinery(kind):
             self._add_object(value, name)
@@ -397,6 +428,8 @@ class Reach:
                 for key, member in place.pairs(place.seen):
                     if callable(member) or hasattr(type(member), "__get__") or not str(key).startswith("__"):
                         self._follow(member, place.name_of(key))
+        if not is_library(kind.__module__):
+            self._add_field(kind, vars(type)["__bases__"], f"the bases of {kind.__name__}")
         if not is_library(type(kind).__module__):
             self._follow(type(kind), type(kind).__name__)
 
@@ -444,6 +477,8 @@ class Reach:
         if (place := _copied_state(value, name)) is not None:
             place.size += getattr(value, "nbytes", 0) // BYTES_PER_VALUE
             self.note(id(value), lambda: place)
+        if kind is np.void:  # a record is a view of its array
+            self._follow(value.base, name)
         for part in held_by(value):  # what it holds in C, as a partial or a property does
             is_own = part is state or (issubclass(kind, threading.local) and type(part) is dict)
             self._follow(None if is_own else part, name)

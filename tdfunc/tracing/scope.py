@@ -1,7 +1,7 @@
 """Scopes: the traced function itself, and each loop body inside it."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -12,7 +12,7 @@ from tdfunc import _torch
 from tdfunc.graph.steps import Buffer, Step, contiguous_strides
 from tdfunc.tracing.layouts import input_placeholder
 from tdfunc.tracing.refusals import CannotLoop
-from tdfunc.tracing.wrappers import Kind, Transforms, at_level, kind_of, layers_of, leaves_behind
+from tdfunc.tracing.wrappers import Kind, Transforms, at_level, is_any_made_from, kind_of, layers_of, leaves_behind
 
 if TYPE_CHECKING:
     from tdfunc.tracing.tracer import Tracer
@@ -24,6 +24,17 @@ _clock = itertools.count()
 def now() -> int:
     """A moment, for `Scope.made_since`."""
     return next(_clock)
+
+
+HIDDEN_HISTORY = (
+    "it calls torch.autograd.grad for a tensor from outside, which has a hook, or from which another such tensor was "
+    "computed. Use tdfunc.grad"
+)
+
+
+def hides_history(inputs: Sequence[Tensor], differentiated: Sequence[Tensor]) -> bool:
+    """Whether a gradient with respect to some of these inputs would be another if they were all new leaves."""
+    return any(map(_torch.has_gradient_hooks, differentiated)) or is_any_made_from(inputs, differentiated)
 
 
 class Scope:
@@ -42,6 +53,8 @@ class Scope:
         self.steps: list[Step] = []
         #: By id, each tensor that was closed over, and its placeholder.
         self.captures: dict[int, tuple[Tensor, Tensor]] = {}
+        #: The tensors with respect to which its code has called `torch.autograd.grad`.
+        self.differentiated: list[Tensor] = []
         #: The storages that were made in this scope or in one inside it, each with the moment.
         self._storages = WeakIdKeyDictionary()
         self._inputs = WeakIdKeyDictionary()
@@ -116,3 +129,12 @@ class Scope:
                 "a tensor that it closes over, and that needs a gradient, goes straight into a custom "
                 "autograd.Function or a torch.func transform. Pass x.view_as(x) there instead"
             )
+
+    def check_own_gradients(self, bound: Sequence[tuple[Tensor, Tensor]]) -> None:
+        """Give up if the code took a gradient that placeholders make wrong. `bound` pairs them with their values."""
+        targets = {id(x) for x in self.differentiated}
+        outside = [value for placeholder, value in bound if id(placeholder) in targets]
+        if outside and hides_history([value for _, value in bound], outside):
+            raise CannotLoop(HIDDEN_HISTORY)
+        if self.parent is not None:
+            self.parent.differentiated += outside

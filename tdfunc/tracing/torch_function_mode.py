@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tdfunc import _torch
 from tdfunc.graph.steps import Buffer, map_arguments, tensors_among
+from tdfunc.leaves.plain import is_plain_tensor
 from tdfunc.tracing import refusals
 from tdfunc.tracing.context import captured
 from tdfunc.tracing.stand_in_table import StandInMode
@@ -87,17 +88,26 @@ class TracedFunctions(StandInMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if name in ("__get__", "__set__") and not (name == "__get__" and func.__self__.__name__ in _VIEW_ATTRIBUTES):
-            if not _torch.is_fake(at_level(args[0], 0)) and (name == "__set__" or func.__self__.__name__ == "grad"):
-                raise refusals.refusal(
-                    f"the .{func.__self__.__name__} of a closed-over tensor is used, which a graph cannot follow",
-                    "Take gradients with tdfunc.grad, and step with tdfunc.optim.",
-                )
+            self._before_attribute(args[0], func.__self__.__name__, is_write=name == "__set__")
             return super().__torch_function__(func, types, args, kwargs)
         given = args[0] if args else None
         args, kwargs = map_arguments(self.tracer.scope.capture, Tensor, (args, kwargs))
+        if func is torch.autograd.grad:
+            self.tracer.scope.differentiated += tensors_among(args[1])
         result = super().__torch_function__(func, types, args, kwargs)
         with _torch.without_function_modes():
             for x in tensors_among([args, kwargs]):
                 self.tracer.row_views.write_back(x)
-        is_in_place = name.endswith("_") and (name.startswith("__i") or not name.endswith("__"))
-        return given if is_in_place and args and result is args[0] else result
+        return given if args and result is args[0] else result
+
+    def _before_attribute(self, x: Tensor, name: str, *, is_write: bool) -> None:
+        plain = at_level(x, 0)
+        is_closed_over = not _torch.is_fake(plain)
+        if (is_closed_over and is_write) or (name == "grad" and (is_closed_over or self.tracer.is_placeholder(x))):
+            raise refusals.refusal(
+                f"the .{name} of an argument or a closed-over tensor is used, which a graph cannot follow",
+                "Take gradients with tdfunc.grad, and step with tdfunc.optim.",
+            )
+        with _torch.without_function_modes():
+            if is_closed_over and is_plain_tensor(plain):  # each call compares an input's shape and type
+                self.tracer.root.capture(plain)

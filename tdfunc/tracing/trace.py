@@ -23,6 +23,7 @@ from tdfunc.tracing.history import warn_if_history_grows
 from tdfunc.tracing.layouts import any_overlap, as_input, input_placeholder, strides_of
 from tdfunc.tracing.python_state import Watch, leads_to_traced
 from tdfunc.tracing.refusals import CannotTrace
+from tdfunc.tracing.scope import HIDDEN_HISTORY, hides_history
 from tdfunc.tracing.tracer import Tracer
 from tdfunc.tree.pytrees import map_structure
 
@@ -77,7 +78,7 @@ class Trace:
         with torch.inference_mode(False), torch.set_grad_enabled(is_grad_enabled):
             placeholders = _placeholders(tracer, given.tensors)
             args, kwargs, hidden = rebuilder(given.value, given.tables)(iter(placeholders), tables)
-            records = _Records((args, kwargs))
+            copies = _Copies((args, kwargs), placeholders)
             with watch.tracing(_roots(fn, call)):
                 with tracer.running(), around():
                     result = context.call_with_hidden(hidden, functools.partial(_call, fn, args, kwargs))
@@ -85,7 +86,7 @@ class Trace:
                     #: The fake tensors of the result.
                     self.outputs = [tracer.root.capture(x) for x in returned.tensors]
                 with watch.paused():
-                    records.require_unchanged()
+                    copies.require_unchanged()
                     _check_results(tracer, returned, self.outputs)
                     self.rebuild = rebuilder(returned.value, tables, _copier(returned.objects, watch))
                     self._static_result = returned.key
@@ -106,6 +107,9 @@ class Trace:
             raise CannotTrace("it changes the shape of a tensor that it is given or closes over. Take a view instead")
         #: What the function has set `requires_grad` to, for the inputs on which it changed that.
         self._flags = {i: x.requires_grad for i, (x, real) in enumerate(pairs) if x.requires_grad != real.requires_grad}
+        targets = {id(x) for x in tracer.root.differentiated}
+        #: The positions of the inputs with respect to which the function calls `torch.autograd.grad`.
+        self._differentiated = [i for i, x in enumerate(inputs.values()) if id(x) in targets]
         passed = {id(x): i for i, x in enumerate(inputs.values())}
         computed = {id(x): x for x in self.outputs if id(x) not in passed}
         places = passed | {key: len(inputs) + i for i, key in enumerate(computed)}
@@ -144,18 +148,20 @@ class Trace:
         """The result for arguments with these tensors and tables. With hidden states, a pair of it and their values.
 
         Raises:
-            CannotTrace: Before anything has run, if the graph is not right for how these tensors lie in memory.
+            CannotTrace: Before anything has run, if the graph is not right for the memory or history of these tensors.
         """
         inputs = self.inputs_for(tensors)
         function = self.function
         if function.written and any_overlap(inputs, function.written):
             raise CannotTrace("it writes into a tensor that shares its memory with another that it uses. Pass clones")
+        if self._differentiated and hides_history(inputs, [inputs[i] for i in self._differentiated]):
+            raise CannotTrace(HIDDEN_HISTORY)
         for i, flag in self._flags.items():
             inputs[i].requires_grad_(flag)
         outputs = function(inputs)
         if function.is_tracked:
             warn_if_history_grows(inputs, outputs)
-        elif not (self._distinct or function.written or self._flags or self.has_callbacks):
+        elif not (self._distinct or function.written or self._flags or self._differentiated or self.has_callbacks):
             if not function.is_direct or all(as_input(x, None) is x for x in inputs):
                 self._guard = _torch.tensor_guard(inputs)
         return self.rebuild(iter(self._placed(inputs, outputs)), tables)
@@ -207,18 +213,27 @@ def _placeholders(tracer: Tracer, tensors: list[Tensor]) -> list[Tensor]:
         if id(x) not in made:
             tracer.check_plain(x)
             made[id(x)] = input_placeholder(tracer.root, x)
+            vars(made[id(x)]).update(vars(x))
             tracer.note_input(made[id(x)])
     return [made[id(x)] for x in tensors]
 
 
-class _Records:
-    """The dataclasses among the traced arguments. They are copies, so a change to one would not reach the caller's."""
+def _attributes(x: Tensor) -> dict[str, int]:
+    """The identity of each attribute of a placeholder. Those with an underscore may be torch's bookkeeping."""
+    return {name: id(value) for name, value in vars(x).items() if not name.startswith("_")}
 
-    def __init__(self, arguments: Any) -> None:
+
+class _Copies:
+    """The dataclasses and tensors among the traced arguments. A change to one would not reach the caller's."""
+
+    def __init__(self, arguments: Any, placeholders: list[Tensor]) -> None:
+        self._placeholders, self._attributes = placeholders, list(map(_attributes, placeholders))
         self._before: list[Flat] = []
         map_structure(lambda leaf: self._before.append(Flat(leaf)) if is_open_dataclass(leaf) else None, arguments)
 
     def require_unchanged(self) -> None:
+        if list(map(_attributes, self._placeholders)) != self._attributes:
+            raise CannotTrace("it sets an attribute of a tensor that it is given. Return the value")
         for before in self._before:
             after = Flat(before.value)
             if (before.key, list(map(id, before.tensors))) != (after.key, list(map(id, after.tensors))):

@@ -60,6 +60,8 @@ class Tracer(Recorder):
         self.inputs: dict[Buffer, tuple[Tensor, Tensor | None]] = {}
         #: The inputs that the traced code made itself, from Python values or NumPy arrays, as they were then.
         self._constants: dict[Buffer, Tensor] = {}
+        #: The storages that stand for a NumPy array's memory.
+        self._shared_with_arrays = WeakIdKeyDictionary()
         #: What stands for torch's zero tensors, such as the tangents of constants.
         self._exact_zeros: set[Buffer | None] = set()
         #: The line that made the autograd nodes up to each number.
@@ -150,6 +152,10 @@ class Tracer(Recorder):
         """Make a placeholder of the outermost scope an input of the graph."""
         self.inputs[self.view(placeholder).buffer] = placeholder, real
 
+    def is_placeholder(self, x: Tensor) -> bool:
+        """Whether `x` itself stands for an input of the graph."""
+        return any(x is placeholder for placeholder, _ in self.inputs.values())
+
     def check_plain(self, real: Tensor) -> None:
         """Give up on a tensor that is more than its elements."""
         if _torch.is_fake(real):
@@ -179,6 +185,8 @@ class Tracer(Recorder):
                 "Write into a clone() and return that, or pass a TensorDict, which may be written into. For a module's "
                 "buffers, use nn.call_with_state.",
             )
+        if x.untyped_storage() in self._shared_with_arrays:
+            raise refusals.CannotTrace("it writes into a tensor that shares a NumPy array's memory. Clone it first")
         for twin in self._twins.get(x.untyped_storage(), ()):
             if not self.scope.may_write(twin) or self.root.is_input(twin) or self.root.is_input(x):
                 raise _write_into_twin()
@@ -197,7 +205,10 @@ class Tracer(Recorder):
         source = self.plain_view(value)
         with _torch.plain_kernels(), _torch.without_transforms():
             self._constants[source.buffer] = value.clone()
-        return self.tensor_for(self.add(operations.copy, (source,), buffer_like(value)))
+        constant = self.tensor_for(self.add(operations.copy, (source,), buffer_like(value)))
+        if not value.untyped_storage().resizable():
+            self._shared_with_arrays[constant.untyped_storage()] = True
+        return constant
 
     def known_values(self, x: Tensor) -> Tensor | None:
         """The values of a traced tensor, if they follow from constants alone, as those of `torch.arange` do."""

@@ -5,7 +5,7 @@ mode a tensor has two *parts*, its value and its tangent, each with wrappers of 
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -197,12 +197,22 @@ def _joined(level: int, value: Tensor, tangent: Tensor | None = None) -> Tensor:
     return dual
 
 
-def leaves_behind(outputs: Iterable[Tensor]) -> Iterator[Tensor]:
-    """The leaves of the autograd graph that made `outputs`."""
+def _nodes_behind(outputs: Iterable[Tensor]) -> Iterator[Any]:
     seen, nodes = set(), [x.grad_fn for x in outputs]
     while nodes:
         if (node := nodes.pop()) is not None and node not in seen:
             seen.add(node)
-            if hasattr(node, "variable"):
-                yield node.variable
+            yield node
             nodes += [parent for parent, _ in node.next_functions]
+
+
+def leaves_behind(outputs: Iterable[Tensor]) -> Iterator[Tensor]:
+    """The leaves of the autograd graph that made `outputs`."""
+    return (node.variable for node in _nodes_behind(outputs) if hasattr(node, "variable"))
+
+
+def is_any_made_from(tensors: Iterable[Tensor], sources: Iterable[Tensor]) -> bool:
+    """Whether one of `tensors` was computed from one of `sources`, as autograd sees it."""
+    wanted = {(id(x), 0) if x.is_leaf else (x.grad_fn, x.output_nr) for x in sources}
+    edges = (edge for node in _nodes_behind(tensors) for edge in node.next_functions)
+    return any((id(node.variable) if hasattr(node, "variable") else node, number) in wanted for node, number in edges)
