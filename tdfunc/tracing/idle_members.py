@@ -4,20 +4,26 @@
 
 - No gradient of theirs leaves the block, since it may be NaN.
 - An operation that can fail on its values gets harmless ones from them.
+- What it caches is forgotten at its end, since no gradient of theirs would pass through that.
 - Loops, checks and callbacks ask `context.present_members`.
 - The block may not write into a tensor from outside, which would change it for all members.
 """
 
 import contextlib
+import functools
+import inspect
 from collections.abc import Callable, Iterator
+from traceback import walk_stack
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributions.utils import lazy_property
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tdfunc import _torch
+from tdfunc.core.packed import own_views
 from tdfunc.graph.steps import map_arguments, tensors_among
 from tdfunc.tracing import context, scope
 from tdfunc.tracing.refusals import user_line
@@ -58,6 +64,15 @@ def _name_of(func: Any) -> str:
     return "" if name.startswith(_NEVER_FAIL) else name
 
 
+def _properties_being_cached() -> Iterator[tuple[object, str]]:
+    """The cached properties whose code is running, such as the `probs` of a distribution, with their objects."""
+    for frame, _ in walk_stack(inspect.currentframe()):
+        if frame.f_code is lazy_property.__get__.__code__:
+            yield frame.f_locals["instance"], frame.f_locals["self"].wrapped.__name__
+        elif frame.f_code is functools.cached_property.__get__.__code__:
+            yield frame.f_locals["instance"], frame.f_locals["self"].attrname
+
+
 class OnlySomeMembers(TorchFunctionMode):
     """The block. `is_present` is a boolean without dims."""
 
@@ -69,11 +84,17 @@ class OnlySomeMembers(TorchFunctionMode):
         self._is_own = WeakIdKeyDictionary()
         #: Tensors from outside, with the versions that they must keep.
         self._versions: list[tuple[Tensor, int]] = []
+        #: The objects that have cached a value which is right only for the members that are there, each with its name.
+        self._cached: list[tuple[object, str]] = []
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        with context.setting("only_some", self), self:
-            yield
+        try:
+            with context.setting("only_some", self), own_views(), self:
+                yield
+        finally:
+            for holder, name in self._cached:
+                vars(holder).pop(name, None)
         if any(_torch.version_of(x) != version for x, version in self._versions):
             raise WriteByIdleMembers(
                 "under vmap, a branch or a while_loop's body writes into a tensor that it was given or closes over, "
@@ -102,6 +123,7 @@ class OnlySomeMembers(TorchFunctionMode):
             if not kind.is_tracked or min(kind.tracked, default=0) > self._top:
                 return x
         guarded = torch.where(self.is_present, x, x.detach())
+        self._cached += _properties_being_cached()
         with _torch.without_function_modes():
             plain = at_level(guarded, 0)
             self._is_own[plain.untyped_storage()] = True

@@ -282,7 +282,7 @@ class QuickCheck:
         self._empty: list[Any] = []
         self._filled: list[Any] = []
         self._lengths: list[int] = []
-        self._names: list[Iterable[str]] = []
+        self._key_views: list[Iterable[str]] = []
         self._expected_names: list[str] = []
         self._views: list[Iterable[Any]] = []
         self._expected: list[Any] = []
@@ -309,7 +309,7 @@ class QuickCheck:
         self._filled.append(place.container)
         self._lengths.append(length)
         if isinstance(place, Entries) and {str}.issuperset(map(type, held[:length])):  # `==` is quicker than `is`
-            self._names.append(views.pop(0))
+            self._key_views.append(views.pop(0))
             self._expected_names += held[:length]
             held = held[length:]
         self._views += views
@@ -322,7 +322,7 @@ class QuickCheck:
                     return False
             if self._filled and not (
                 list(map(len, self._filled)) == self._lengths
-                and list(_joined(self._names)) == self._expected_names
+                and list(_joined(self._key_views)) == self._expected_names
                 and all(map(operator.is_, _joined(self._views), self._expected))
             ):
                 return False

@@ -138,3 +138,14 @@ def test_a_mutable_carry_is_left_alone_once_its_member_has_stopped(wrap):
         return tdfunc.while_loop(lambda t: t["n"] < 3, step, tdfunc.TensorDict(n=start, steps=start * 0))["steps"]
 
     assert wrap(tdfunc.vmap(count))(torch.tensor([0, 2, 5])).tolist() == [3, 1, 0]
+
+
+@eager_and_jit
+def test_what_a_branch_caches_does_not_cut_the_gradients_of_idle_members(wrap):
+    def f(a):
+        packed, coin = tdfunc.pack(tdfunc.freeze({"a": a, "b": a * 2})), D.Bernoulli(logits=a)
+        chosen = tdfunc.cond(a > 0, lambda: (packed.sqrt(), coin.probs), lambda: (packed, a))
+        return chosen[0]["b"] + chosen[1] + packed["a"] + coin.probs
+
+    a = torch.tensor([-1.0, 2.0])
+    assert_close(wrap(tdfunc.vmap(tdfunc.grad(f)))(a), by_rows(tdfunc.grad(f), a))

@@ -39,7 +39,7 @@ class Captured:
     """
 
     def __init__(self, launch: Callable[[], None], changed: Sequence[Tensor], device: torch.device, pool: Any) -> None:
-        self._launch, self._changed, self._device, self._pool = launch, changed, device, pool
+        self._launch, self._changed, self._gpu, self._pool = launch, changed, device, pool
         self._cuda = cuda_for(device)
         self._is_warm = False
         self._replay: Callable[[], None] | None = None
@@ -56,7 +56,7 @@ class Captured:
     @contextlib.contextmanager
     def _on_a_new_stream(self) -> Iterator[None]:
         """The default stream cannot be captured. Whatever happens in the block, the caller's is current afterwards."""
-        ours, theirs = self._cuda.Stream(self._device), self._cuda.current_stream(self._device)
+        ours, theirs = self._cuda.Stream(self._gpu), self._cuda.current_stream(self._gpu)
         ours.wait_stream(theirs)
         try:
             with self._cuda.stream(ours):
@@ -65,12 +65,12 @@ class Captured:
             theirs.wait_stream(ours)
 
     def _state(self) -> tuple[list[Tensor], Tensor]:
-        return [x.clone() for x in self._changed], self._cuda.get_rng_state(self._device)
+        return [x.clone() for x in self._changed], self._cuda.get_rng_state(self._gpu)
 
     def _restore(self, values: Sequence[Tensor], generator: Tensor) -> None:
         for x, value in zip(self._changed, values, strict=True):
             x.copy_(value)
-        self._cuda.set_rng_state(generator, self._device)
+        self._cuda.set_rng_state(generator, self._gpu)
 
     def _run_and_capture(self) -> Callable[[], None]:
         """Have the effect of one run. Returns what to call for the next."""
@@ -92,7 +92,7 @@ class Captured:
 
     def _capture(self) -> Any:
         graph = self._cuda.CUDAGraph()
-        self._cuda.current_stream(self._device).synchronize()
+        self._cuda.current_stream(self._gpu).synchronize()
         graph.capture_begin(self._pool, capture_error_mode="thread_local")
         try:
             self._launch()
