@@ -38,14 +38,18 @@ _VIEW_ATTRIBUTES = frozenset({"T", "mT", "H", "mH", "real", "imag"})
 
 # The operations that can fail on values, by the start of their names, less any leading underscores.
 #: The integers among their arguments are indices, apart from the first argument.
-_INDEXING = ("getitem", "setitem", "index", "gather", "scatter", "take", "put", "narrow", "nll_loss", "cross_entropy")
+_INDEXING = (
+    *("getitem", "setitem", "index", "select", "narrow", "gather", "scatter", "take", "put"),
+    *("nll_loss", "cross_entropy", "max_unpool"),
+)
 #: Here that is one too.
 _LOOKUPS = ("embedding", "one_hot", "bincount")
 _DIVISIONS = ("div", "floor_divide", "floordiv", "ifloordiv", "rfloordiv", "remainder", "fmod", "mod", "imod", "rmod")
 #: No fixed value is harmless for these, so idle members borrow the arguments of one that is there.
 _PARTIAL = (
-    *("linalg_", "cholesky", "inverse", "svd", "lu", "pinverse", "binary_cross_entropy", "gaussian_nll_loss"),
-    *("multinomial", "bernoulli", "normal", "poisson", "binomial", "multi_margin_loss", "multilabel_margin_loss"),
+    *("linalg_", "cholesky", "inverse", "svd", "lu", "pinverse", "matrix_power"),
+    *("binary_cross_entropy", "gaussian_nll_loss", "multi_margin_loss", "multilabel_margin_loss"),
+    *("multinomial", "bernoulli", "normal", "poisson", "binomial"),
 )
 _NEVER_FAIL = ("linalg_vector_norm", "linalg_norm", "linalg_cross", "normalize", "mode")
 

@@ -26,6 +26,8 @@ def written(i):
 #: Each is sound for 1 and 2, and raises or never ends for 0 or for 7.
 PARTIAL = {
     "index": lambda i: TABLE[i].sum(),
+    "select": lambda i: TABLE.select(0, i).sum(),
+    "matrix power": lambda i: (torch.eye(2) * i).matrix_power(-1).sum(),
     "write": written,
     "gather": lambda i: TABLE[:, 0].gather(0, i[None])[0],
     "keywords": lambda i: torch.gather(input=TABLE[:, 0], dim=0, index=i[None])[0],
