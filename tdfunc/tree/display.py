@@ -112,7 +112,7 @@ class _Summarizer:
             return _Summary()
         if isinstance(leaf, Column):
             some = leaf._with(_sample(x, runs=3, length=1))._flat()
-            return _Summary(_small_values(leaf) or f"such as {', '.join(map(_show_item, some))}")
+            return _Summary(_small_values(leaf) or f"such as {', '.join(dict.fromkeys(map(_show_item, some)))}")
         summary = self._ragged(leaf) if isinstance(leaf, Ragged) else self._dense(x.detach())
         return summary._replace(text=_small_values(leaf) or summary.text)
 
@@ -404,7 +404,7 @@ def _line(cells: _Cells, widths: list[int], tint: bool = True) -> str:
     """The markup for one line. All text from a tree is escaped here."""
     fits = [str.rjust if title == "size" else str.ljust for title in _Cells._fields[:-2]]
     key, batch, *rest = [html.escape(fit(text, n)) for fit, text, n in zip(fits, cells, widths, strict=False)]
-    if tint and cells.batch:
+    if tint and cells.batch not in ("", "[]"):
         batch = f'<span style="{_BATCH}">{batch}</span>'
     if cells.alarm:
         rest.append(f'<span style="{_ALARM}">{html.escape(cells.alarm)}</span>')
