@@ -106,6 +106,17 @@ def running_checkpoints() -> list[tuple[Any, str]]:
     return found
 
 
+def is_recomputing() -> bool:
+    """Whether this code runs for the second time, in the backward pass of a `torch.utils.checkpoint`."""
+    frame = sys._getframe()
+    while running_node() is not None and frame.f_back and frame.f_code.co_name != "_engine_run_backward":
+        frame = frame.f_back
+        is_torchs = frame.f_globals.get("__name__") == "torch.utils.checkpoint"
+        if is_torchs and frame.f_code.co_name in ("recompute_fn", "backward"):
+            return True
+    return False
+
+
 #: The `autograd.Function` in `torch.utils.checkpoint` with which older versions of torch save a checkpoint's inputs.
 CHECKPOINT_INPUT_SAVER = "_NoopSaveInputs"
 

@@ -7,36 +7,46 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tdfunc import _torch
+from tdfunc.core.node import Node
 from tdfunc.errors import CheckError
 from tdfunc.tracing import context
 from tdfunc.tracing.checks import Place, fail_if, for_each_member, require
+from tdfunc.tracing.flattening import unsealed
 from tdfunc.transforms.traced_loops import tensors_like, with_tensors
 from tdfunc.tree.pytrees import PyTree, describe, map_structure, protected
 
 
 class _Shown:
-    """A tensor in a format: a number if it has no dims, and otherwise a list. The format applies to each element."""
+    """A tensor or a tree in a format. A tensor without dims is a number, and a format applies to each element."""
 
-    def __init__(self, x: Tensor) -> None:
-        self._x = x
+    def __init__(self, value: Any) -> None:
+        self._value = value
 
     def __format__(self, spec: str) -> str:
-        if not self._x.ndim:
-            return format(self._x.item(), spec or (".6g" if self._x.is_floating_point() else ""))
-        return f"[{', '.join(format(_Shown(row), spec) for row in self._x)}]" if spec else str(self._x)
+        x: Any = self._value
+        if isinstance(x, Node):
+            return f"{{{', '.join(f'{key}: {_shown(x[key]):{spec}}' for key in x.keys())}}}" if spec else str(x)
+        if not x.ndim:
+            return format(x.item(), spec or (".6g" if x.is_floating_point() else ""))
+        return f"[{', '.join(format(_Shown(row), spec) for row in x)}]" if spec else str(x)
 
     def __repr__(self) -> str:
         return format(self)
 
-    def __getitem__(self, index: Any) -> "_Shown":
-        return _Shown(self._x[index])
+    def __getitem__(self, index: Any) -> object:
+        return _shown(self._value[index])
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._x, name)
+    def __getattr__(self, name: str) -> object:
+        return _shown(getattr(self._value, name))
+
+
+def _shown(value: object) -> object:
+    return _Shown(value) if isinstance(value, (Tensor, Node)) else value
 
 
 def _formatted(text: str, *args: PyTree, **kwargs: PyTree) -> str:
-    args, kwargs = map_structure(lambda leaf: _Shown(leaf) if isinstance(leaf, Tensor) else leaf, (args, kwargs))
+    args, kwargs = map_structure(_shown, (args, kwargs))
     return text.format(*args, **kwargs)
 
 
@@ -70,10 +80,10 @@ def callback(fn: Callable[..., object], *args: PyTree) -> None:
         raise TypeError(f"debug.callback takes a function and then its arguments, not {describe(fn)}.")
     if torch.compiler.is_compiling():
         return torch.compiler.disable(callback)(fn, *args)
-    if context.current.is_diagnosing:  # it has been called already
+    if context.current.is_diagnosing or _torch.is_recomputing():  # it has been called already
         return
     args = protected(args)  # the caller may go on to change its mutable trees and dicts
-    for_each_member("callback", lambda _, own: fn(*with_tensors(args, own)), tensors_like(args, args))
+    for_each_member("callback", lambda _, own: fn(*unsealed(with_tensors(args, own))), tensors_like(args, args))
 
 
 def print(format: str, *args: PyTree, **kwargs: PyTree) -> None:
@@ -125,6 +135,7 @@ def check(condition: Tensor | bool, message: str, /, **values: PyTree) -> None:
     values = protected(values)
 
     def error(place: Place, own: list[Tensor]) -> CheckError:
-        return CheckError(f"{_formatted(message, **with_tensors(values, own)) if values else message}, {place}")
+        text = _formatted(message, **unsealed(with_tensors(values, own))) if values else message
+        return CheckError(f"{text}, {place}")
 
     fail_if(~valid.all(), error, tensors_like(values, values))

@@ -45,7 +45,7 @@ def traces(jitted: Callable[..., Any]) -> list[str]:
     >>> f = tdfunc.jit(lambda x, gain: x * gain, compile=False)
     >>> _ = f(torch.ones(2), 1), f(torch.zeros(2), 1), f(torch.ones(2), 2)
     >>> tdfunc.debug.traces(f)
-    ['the first call', 'the argument gain changed']
+    ['the first call', 'the argument gain changed from 1 to 2']
 
     Args:
         jitted: What `tdfunc.jit` returned, or a method that it decorates.

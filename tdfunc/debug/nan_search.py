@@ -5,8 +5,11 @@ autograd nodes get hooks that check the gradients which leave them.
 """
 
 import contextlib
+import inspect
+import itertools
 import math
 from collections.abc import Iterator, Sequence
+from traceback import walk_stack
 from typing import Any
 
 import torch
@@ -17,6 +20,7 @@ from tdfunc import _torch
 from tdfunc.graph.steps import Origin, tensors_among
 from tdfunc.tracing import context
 from tdfunc.tracing.checks import Place, fail_if
+from tdfunc.tracing.reach import is_library
 from tdfunc.tracing.refusals import user_line
 from tdfunc.tracing.wrappers import Kind, Transforms, at_level, kind_of, layers_of
 
@@ -24,6 +28,7 @@ from tdfunc.tracing.wrappers import Kind, Transforms, at_level, kind_of, layers_
 _UNCHECKED = frozenset(
     "empty_like new_empty new_empty_strided resize_ grad backward requires_grad_ __get__ __set__".split()
 )
+_SAMPLERS = frozenset({"tdfunc.random.samplers", "tdfunc.random.rejection"})
 
 
 def _floats_among(value: object) -> list[Tensor]:
@@ -45,6 +50,12 @@ def _raise_if(is_bad: Tensor, what: str, origin: Origin) -> None:
     fail_if(is_bad, error, origin=origin)
 
 
+def _is_sampling() -> bool:
+    """Whether one of tdfunc's samplers makes this call. They check their parameters, and reject candidates with NaN."""
+    modules = (str(frame.f_globals.get("__name__")) for frame, _ in walk_stack(inspect.currentframe()))
+    return not _SAMPLERS.isdisjoint(itertools.takewhile(is_library, modules))
+
+
 class _NaNSearch(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
@@ -54,7 +65,8 @@ class _NaNSearch(TorchFunctionMode):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "a function").partition(".")[0]
         inputs = _floats_among([args, kwargs])
         is_given_nan = any([isinstance(x, float) and math.isnan(x) for x in (*args, *kwargs.values())])
-        if name in _UNCHECKED or is_given_nan or not any(True for _ in tensors_among([args, kwargs])):
+        has_tensors = any(True for _ in tensors_among([args, kwargs]))
+        if name in _UNCHECKED or is_given_nan or not has_tensors or _is_sampling():
             return func(*args, **kwargs)
         is_write = name == "__setitem__" or "out" in kwargs or kwargs.get("inplace") or _is_in_place(name)
         had_nan = _has_nan(inputs) if inputs and is_write else None

@@ -2,6 +2,7 @@
 
 import operator
 import sys
+import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
@@ -87,6 +88,8 @@ class SealedTable(Table):
     def __init__(self) -> None:
         super().__init__()
         self.users = None
+        #: Its `table` is the real one of the last call in this thread, if the graph has callbacks or checks.
+        self.last_call = threading.local()
 
     def _refuse(self, *args: object) -> NoReturn:
         raise refusals.refusal(
@@ -233,6 +236,17 @@ def with_leaves(value: PyTree, changes: Mapping[Path, Any], *, repack: bool, pat
     pairs = zip(level.keys, level.items, strict=True)
     new = level.rebuild([with_leaves(item, changes, repack=repack, path=(*path, key)) for key, item in pairs])
     return packed_as(value, new) if repack and isinstance(value, Node) else new
+
+
+def unsealed(value: PyTree) -> PyTree:
+    """While a graph runs, `value` with the real tables of the call in its columns."""
+    columns = {path: leaf for path, leaf in leaves_by_path(value).items() if isinstance(leaf, Column)}
+    changes = {
+        path: Column._of(column._codes, getattr(column._table.last_call, "table", column._table))
+        for path, column in columns.items()
+        if isinstance(column._table, SealedTable)
+    }
+    return with_leaves(value, changes, repack=True) if changes else value
 
 
 def unpacked(value: PyTree) -> PyTree:

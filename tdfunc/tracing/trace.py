@@ -75,6 +75,7 @@ class Trace:
     ) -> None:
         self.watch, tracer, given = watch, Tracer(decompositions, watch), Flat(tuple(call))
         tables, is_grad_enabled = [SealedTable() for _ in given.tables], torch.is_grad_enabled()
+        self._sealed = tables
         with torch.inference_mode(False), torch.set_grad_enabled(is_grad_enabled):
             placeholders = _placeholders(tracer, given.tensors)
             args, kwargs, hidden = rebuilder(given.value, given.tables)(iter(placeholders), tables)
@@ -122,6 +123,9 @@ class Trace:
         self._first_callback = next(
             (i for i, step in enumerate(steps) if any(map(_is_callback, all_steps([step])))), None
         )
+        has_effects = any(isinstance(getattr(step, "op", None), Effect) for step in all_steps(steps))
+        self._sealed = self._sealed if has_effects else []
+        self._needs_preparing = bool(self._distinct or self._flags or self._differentiated or self._sealed)
         self.has_callbacks, self.draws = self._first_callback is not None, any(step.is_random for step in steps)
 
     def is_current(self) -> bool:
@@ -158,10 +162,12 @@ class Trace:
             raise CannotTrace(HIDDEN_HISTORY)
         for i, flag in self._flags.items():
             inputs[i].requires_grad_(flag)
+        for sealed, table in zip(self._sealed, tables, strict=False):
+            sealed.last_call.table = table
         outputs = function(inputs)
         if function.is_tracked:
             warn_if_history_grows(inputs, outputs)
-        elif not (self._distinct or function.written or self._flags or self._differentiated or self.has_callbacks):
+        elif not (self._needs_preparing or function.written or self.has_callbacks):
             if not function.is_direct or all(as_input(x, None) is x for x in inputs):
                 self._guard = _torch.tensor_guard(inputs)
         return self.rebuild(iter(self._placed(inputs, outputs)), tables)

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import reprlib
 import sys
 import threading
 import traceback
@@ -12,17 +13,19 @@ from types import MethodType
 from typing import Any, NamedTuple, NoReturn, ParamSpec, SupportsIndex, TypeVar, overload
 
 import torch
+from torch import Tensor
 
 from tdfunc import _torch
 from tdfunc.backends import choice
-from tdfunc.core.contents import Opaque
-from tdfunc.errors import warn
+from tdfunc.core.contents import ATOMS, Opaque
+from tdfunc.errors import show, warn
 from tdfunc.graph.operations import Effect
 from tdfunc.graph.steps import Loop, all_steps
-from tdfunc.leaves.constant import same_value
+from tdfunc.keys import Path
+from tdfunc.leaves.constant import Constant, same_value
 from tdfunc.tracing import context
 from tdfunc.tracing.diagnosis import diagnosing
-from tdfunc.tracing.flattening import Flat, form_of
+from tdfunc.tracing.flattening import Flat, form_of, leaves_by_path
 from tdfunc.tracing.layouts import strides_of
 from tdfunc.tracing.python_state import ChangesState, Watch
 from tdfunc.tracing.refusals import CannotTrace, without_tracer_frames
@@ -72,6 +75,41 @@ class _Signature:
         self.traces = [trace, *self.traces][:MAX_TRACES_EACH]
 
 
+_OTHER_CAUSES = "grad mode, autocast, another setting, or which of its tensors are the same one"
+
+
+class _Argument(NamedTuple):
+    """What a trace takes for granted about an argument: as a key, and in words for each leaf."""
+
+    key: list[object]
+    leaves: dict[Path, str]
+
+    @staticmethod
+    def of(value: object) -> "_Argument":
+        flat = Flat(value)
+        key = [*flat.key, *map(form_of, flat.tensors), *map(strides_of, flat.tensors)]
+        return _Argument(key, {path: _in_words(leaf) for path, leaf in leaves_by_path(value).items()})
+
+    def change_to(self, other: "_Argument") -> str:
+        """Words for the first leaf that differs, if any does."""
+        for path in self.leaves | other.leaves:
+            old, new = self.leaves.get(path, "nothing"), other.leaves.get(path, "nothing")
+            if old != new:
+                return f"{f' at {show(path)}' if path else ''} from {old} to {new}"
+        return ""
+
+
+_ABSENT = _Argument([], {})
+
+
+def _in_words(leaf: object) -> str:
+    if isinstance(leaf, Tensor):
+        notes = [f"strides {strides_of(leaf)}"] * bool(strides_of(leaf)) + ["requires_grad"] * leaf.requires_grad
+        return " with ".join([f"{leaf.dtype}{list(leaf.shape)}".removeprefix("torch."), *notes])
+    leaf = leaf.data if isinstance(leaf, Constant) else leaf
+    return reprlib.repr(leaf) if type(leaf) in ATOMS else f"a {type(leaf).__name__}"
+
+
 class Traces(Opaque):
     """The traces of one function.
 
@@ -86,7 +124,7 @@ class Traces(Opaque):
         self._last: tuple[list[object], Trace | None] = [], None
         self._lock = threading.RLock()
         self._counts = collections.Counter[str]()
-        self._last_arguments: dict[str, list[object]] | None = None
+        self._last_arguments: dict[str, _Argument] | None = None
         self._reasons_given: set[str] = set()
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -212,31 +250,25 @@ class Traces(Opaque):
 
     def _note_cause(self, signature: _Signature, call: Call) -> None:
         """Find out what differs from the last trace, and warn if that keeps happening."""
-        arguments = {name: _key_of(value) for name, value in call.by_name(self.fn).items()}
+        arguments = {name: _Argument.of(value) for name, value in call.by_name(self.fn).items()}
         last, self._last_arguments = self._last_arguments, arguments
         if last is None or signature.changes:
             self.causes.append("the first call" if last is None else "the last trace changed Python state")
             return
         if signature.traces:
-            culprits = [signature.traces[0].watch.first_change() or "a tensor that it closes over"]
+            culprits = {signature.traces[0].watch.first_change() or "a tensor that it closes over": ""}
         else:
-            culprits = [f"the argument {name}" for name in arguments | last if arguments.get(name) != last.get(name)]
-        self.causes.append(f"{' and '.join(culprits) or _OTHER_CAUSES} changed")
-        self._counts.update(culprits)
+            pairs = {name: (last.get(name, _ABSENT), arguments.get(name, _ABSENT)) for name in arguments | last}
+            culprits = {f"the argument {name}": a.change_to(b) for name, (a, b) in pairs.items() if a.key != b.key}
+        causes = [f"{culprit} changed{how}" for culprit, how in (culprits or {_OTHER_CAUSES: ""}).items()]
+        self.causes.append(", and ".join(causes))
+        self._counts.update(list(culprits))
         for culprit in culprits:
             if self._counts[culprit] == MANY_TRACES:
                 warn(
                     f"tdfunc.jit: {self._name} has been traced {MANY_TRACES} times because {culprit} keeps changing. "
                     "Pass what changes as a tensor argument, and keep its shape and dtype the same."
                 )
-
-
-_OTHER_CAUSES = "grad mode, autocast, another setting, or which of its tensors are the same one"
-
-
-def _key_of(value: object) -> list[object]:
-    flat = Flat(value)
-    return [*flat.key, *map(form_of, flat.tensors), *map(strides_of, flat.tensors)]
 
 
 class _LeftBehind(list[Any]):

@@ -198,3 +198,48 @@ def test_progress_names_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "tqdm.auto", None)
     with pytest.raises(ModuleNotFoundError, match=r"\[progress\]"):
         tdfunc.scan(lambda c, _: (c, None), 0, length=1, progress=True)
+
+
+def test_a_callback_and_a_check_see_the_strings_of_each_call():
+    seen = []
+
+    def visit(row):
+        debug.callback(lambda own: seen.append(own["name"]), row)
+        debug.check(row["x"] > 0, "{row[name]} has {row[x]:.1f}", row=row)
+        return row["x"]
+
+    jitted = tdfunc.jit(tdfunc.vmap(visit))
+    for names, x in [("ab", [1.0, 2.0]), ("cd", [1.0, 2.0])]:
+        jitted(tdfunc.freeze({"x": x, "name": tdfunc.column(list(names))}, [2]))
+    assert seen == list("abcd")
+    with pytest.raises(tdfunc.CheckError, match="f has -2.0"):
+        jitted(tdfunc.freeze({"x": [1.0, -2.0], "name": tdfunc.column(["e", "f"])}, [2]))
+
+
+def test_a_format_applies_to_the_leaves_of_a_tree(capsys):
+    debug.print("{0:.1f} {0[a]:.2f}", tdfunc.freeze({"a": 1.0, "b": {"c": [2.0, 3.0]}}))
+    assert capsys.readouterr().out == "{a: 1.0, b: {c: [2.0, 3.0]}} 1.00\n"
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_torchs_checkpoint_repeats_no_callback(use_reentrant):
+    from torch.utils.checkpoint import checkpoint
+
+    seen, x = [], torch.ones(2, requires_grad=True)
+    block = lambda x: debug.callback(seen.append, x) or x.sin().sin()  # noqa: E731
+    checkpoint(block, x, use_reentrant=use_reentrant).sum().backward()
+    assert len(seen) == 1
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, lambda f: tdfunc.jit(f, compile=False)], ids=["eager", "jit"])
+def test_the_rejected_candidates_of_a_sampler_are_no_nans(wrap):
+    def draws(a, key):
+        counts = tdfunc.random.poisson(key, torch.tensor([0.0, 3.0, 50.0]))
+        return (
+            tdfunc.random.gamma(key, a, (50, 2)).sum() + tdfunc.random.dirichlet(key, a).square().sum() + counts.sum()
+        )
+
+    args = torch.tensor([0.05, 2.0]), tdfunc.random.key(0)
+    with debug.nans():
+        found = wrap(tdfunc.grad(draws))(*args)
+    torch.testing.assert_close(found, tdfunc.grad(draws)(*args))

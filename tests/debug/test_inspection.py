@@ -92,3 +92,13 @@ def test_eval_shape_inside_transforms(wrap):
 
     x = torch.ones(2, 3)
     assert wrap(lambda x: x * eval_shape(noisy, x).shape[-1])(x).tolist() == [[6] * 3] * 2 and not seen
+
+
+def test_a_cause_says_what_changed_in_an_argument():
+    f, tree = tdfunc.jit(lambda t: t["x"] * 2, compile=False), tdfunc.freeze({"x": torch.ones(2), "unit": "m"})
+    for each in (tree, tree.set("x", torch.ones(3)), tree.set("x", torch.ones(3)).set("unit", "cm")):
+        f(each)
+    assert debug.traces(f)[1:] == [
+        "the argument t changed at 'x' from float32[2] to float32[3]",
+        "the argument t changed at 'unit' from 'm' to 'cm'",
+    ]
