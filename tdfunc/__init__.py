@@ -9,6 +9,7 @@ import optree.pytree as _optree_pytree
 from tdfunc._legacy import install as _install_legacy_paths
 from tdfunc._public import publish as _publish
 from tdfunc.core.padding import pad, pad_sequence
+from tdfunc.debug.inspection import eval_shape
 from tdfunc.errors import BadKeyError as _BadKeyError  # noqa: F401
 from tdfunc.errors import CheckError, KeyMismatchError, MismatchError, StoreError
 from tdfunc.familiar import (
@@ -50,7 +51,6 @@ from tdfunc.transforms.batching import at, cat, lazy_stack, split, stack, unbind
 from tdfunc.transforms.checkpoint import checkpoint
 from tdfunc.transforms.control import cond, switch, while_loop
 from tdfunc.transforms.custom_vjp import custom_vjp
-from tdfunc.transforms.eval_shape import eval_shape
 from tdfunc.transforms.flat import pack, ravel, vdot
 from tdfunc.transforms.grad import grad, value_and_grad
 from tdfunc.transforms.jit import jit

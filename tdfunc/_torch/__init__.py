@@ -4,7 +4,6 @@ from tdfunc._torch.autograd import *  # noqa: F403
 from tdfunc._torch.compiler import *  # noqa: F403
 from tdfunc._torch.dispatch import *  # noqa: F403
 from tdfunc._torch.functorch import *  # noqa: F403
-from tdfunc._torch.inductor import *  # noqa: F403
 from tdfunc._torch.kernels import *  # noqa: F403
 from tdfunc._torch.modules import *  # noqa: F403
 from tdfunc._torch.pytrees import *  # noqa: F403

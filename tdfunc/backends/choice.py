@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from tdfunc.backends.cpu.decompositions import decompositions
 from tdfunc.backends.cpu.program import CompilerError, NativeProgram
-from tdfunc.backends.device.program import inductor_program
+from tdfunc.backends.device.machine import inductor_program
 from tdfunc.errors import warn
 from tdfunc.graph.replay import ReplayedProgram
 from tdfunc.graph.steps import Backend, Graph, Program, all_steps

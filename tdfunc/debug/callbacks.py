@@ -11,7 +11,7 @@ from tdfunc import _torch
 from tdfunc.core.node import Node
 from tdfunc.errors import CheckError
 from tdfunc.tracing import context
-from tdfunc.tracing.checks import Place, fail_if, for_each_member, require
+from tdfunc.tracing.effects import Place, fail_if, for_each_member, require
 from tdfunc.tracing.flattening import unsealed
 from tdfunc.transforms.traced_loops import tensors_like, with_tensors
 from tdfunc.tree.pytrees import PyTree, describe, map_structure, protected

@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from tdfunc import _torch
 from tdfunc.graph.steps import Origin, tensors_among
 from tdfunc.tracing import context
-from tdfunc.tracing.checks import Place, fail_if
+from tdfunc.tracing.effects import Place, fail_if
 from tdfunc.tracing.reach import is_library
 from tdfunc.tracing.refusals import user_line
 from tdfunc.tracing.wrappers import Kind, Transforms, at_level, kind_of, layers_of

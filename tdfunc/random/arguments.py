@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdfunc.tracing import checks
+from tdfunc.tracing import effects
 from tdfunc.tree.pytrees import describe
 from tdfunc.typing import Device, Shape
 
@@ -114,6 +114,6 @@ def result_shape(key: Tensor, shape: ShapeLike | None, verb: str, **parameters: 
 def require(holds: bool | Tensor, message: str) -> None:
     """Raise a `ValueError` unless a condition holds everywhere."""
     if isinstance(holds, Tensor):
-        checks.require(holds, ValueError, message)
+        effects.require(holds, ValueError, message)
     elif not holds:
         raise ValueError(message)

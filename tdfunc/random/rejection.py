@@ -27,7 +27,7 @@ from tdfunc.random.arguments import (
 from tdfunc.random.keying import split
 from tdfunc.random.threefry import random_bits
 from tdfunc.stand_ins.second_order import differentiated, is_recorded
-from tdfunc.tracing.checks import any_member
+from tdfunc.tracing.effects import any_member
 from tdfunc.tracing.wrappers import at_level
 from tdfunc.transforms.control import cond, while_loop
 from tdfunc.tree.pytrees import describe

@@ -17,8 +17,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from tdfunc import _torch
 from tdfunc.leaves.entry import with_ndim
-from tdfunc.tracing.checks import require
 from tdfunc.tracing.context import current, is_tracing
+from tdfunc.tracing.effects import require
 from tdfunc.tracing.stand_in_table import Function, stand_in, this_thread, unreadable
 from tdfunc.tracing.wrappers import at_level
 

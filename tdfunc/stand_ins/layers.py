@@ -14,8 +14,8 @@ from torch.nn import functional
 from tdfunc import _torch
 from tdfunc.stand_ins.autocast import is_autocasting
 from tdfunc.stand_ins.second_order import is_recorded
-from tdfunc.tracing.checks import require
 from tdfunc.tracing.context import captured, current
+from tdfunc.tracing.effects import require
 from tdfunc.tracing.stand_in_table import Function, look_inside, mapped, stand_in, traced, transformed
 
 

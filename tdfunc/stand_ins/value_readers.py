@@ -14,8 +14,8 @@ from tdfunc import _torch
 from tdfunc.graph.steps import tensors_among
 from tdfunc.stand_ins.second_order import differentiated
 from tdfunc.tracing import refusals
-from tdfunc.tracing.checks import require
 from tdfunc.tracing.context import current
+from tdfunc.tracing.effects import require
 from tdfunc.tracing.stand_in_table import Function, look_inside, mapped, stand_in, traced, unreadable
 from tdfunc.tracing.wrappers import at_level
 

@@ -13,11 +13,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from tdfunc import _torch
-from tdfunc.graph.bounds import invalid_values
-from tdfunc.graph.operations import FAILED_CHECK
+from tdfunc.graph.operations import FAILED_CHECK, invalid_values
 from tdfunc.graph.steps import map_arguments, tensors_among
 from tdfunc.tracing import context
-from tdfunc.tracing.checks import Place, for_each_member, require
+from tdfunc.tracing.effects import Place, for_each_member, require
 from tdfunc.tracing.idle_members import can_fail
 
 

@@ -28,7 +28,7 @@ from tdfunc.graph.steps import (
 )
 from tdfunc.leaves.plain import is_plain_tensor
 from tdfunc.tracing import context, refusals
-from tdfunc.tracing.checks import any_member, emit
+from tdfunc.tracing.effects import any_member, emit
 from tdfunc.tracing.python_state import Watch
 from tdfunc.tracing.recorder import Recorder, buffer_like, declaring_its_writes, draws
 from tdfunc.tracing.refusals import user_line

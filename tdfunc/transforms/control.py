@@ -13,7 +13,7 @@ from torch import Tensor
 from tdfunc import _torch
 from tdfunc.errors import MismatchError
 from tdfunc.tracing import context
-from tdfunc.tracing.checks import any_member, only_present, require
+from tdfunc.tracing.effects import any_member, only_present, require
 from tdfunc.tracing.flattening import first_difference, with_leaves
 from tdfunc.tracing.idle_members import OnlySomeMembers
 from tdfunc.tracing.refusals import CannotLoop, CannotTrace

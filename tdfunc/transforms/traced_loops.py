@@ -14,7 +14,7 @@ from tdfunc.leaves.column import Column
 from tdfunc.leaves.constant import same_value
 from tdfunc.tracing import context
 from tdfunc.tracing.bodies import Schedule, TracedCase, trace_branch, trace_loop
-from tdfunc.tracing.checks import any_member
+from tdfunc.tracing.effects import any_member
 from tdfunc.tracing.flattening import first_difference, leaves_by_path, with_leaves
 from tdfunc.tracing.refusals import CannotLoop
 from tdfunc.tracing.scope import Scope

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import tdfunc
 from tdfunc import debug, random
 from tdfunc.backends import choice
-from tdfunc.backends.device import pieces, program
+from tdfunc.backends.device import machine, pieces
 from tdfunc.graph import operations
 from tdfunc.graph.steps import Buffer, View
 from tdfunc.testing import assert_close
@@ -28,7 +28,7 @@ DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
 @pytest.fixture
 def cuda(monkeypatch):
     """Makes the back end capture, without Triton."""
-    monkeypatch.setattr(program, "_can_compile_for", lambda device_type: False)
+    monkeypatch.setattr(machine, "_can_compile_for", lambda device_type: False)
     return Cuda(monkeypatch)
 
 
@@ -79,8 +79,8 @@ def test_a_view_is_read_and_written_as_by_strides(data):
 
 
 def test_a_loop_of_any_length_is_a_few_captures_and_one_wait(cuda, monkeypatch):
-    waits, wait_for = [], program._Machine._wait_for
-    monkeypatch.setattr(program._Machine, "_wait_for", lambda *args: waits.append(None) or wait_for(*args))
+    waits, wait_for = [], machine._Machine._wait_for
+    monkeypatch.setattr(machine._Machine, "_wait_for", lambda *args: waits.append(None) or wait_for(*args))
     key, table, captures = random.key(0), torch.randn(3), []
     for length in (70, 198):
         before = cuda.captures
@@ -207,9 +207,9 @@ def test_a_progress_bar_does_not_wait_at_each_step(cuda, capfd):
 
 
 def test_without_triton_it_says_what_to_install(monkeypatch):
-    monkeypatch.setattr(program.importlib.util, "find_spec", lambda name: None)
+    monkeypatch.setattr(machine.importlib.util, "find_spec", lambda name: None)
     with pytest.warns(UserWarning, match="Install the package triton"):
-        assert not program._can_compile_for.__wrapped__("cuda")
+        assert not machine._can_compile_for.__wrapped__("cuda")
 
 
 @pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="a CPU build cannot index a fake CUDA tensor")

@@ -8,7 +8,7 @@ from jit_checks import replayed
 
 import tdfunc
 from tdfunc import debug, nn, random
-from tdfunc.transforms.eval_shape import eval_shape
+from tdfunc.debug.inspection import eval_shape
 
 
 def test_explain_lists_what_is_left_to_torch_and_runs_nothing():

@@ -22,7 +22,7 @@ from torch import Tensor
 from tdfunc import _torch
 from tdfunc.backends.device.pieces import Action, Piece, Values, call_own_operation, read
 from tdfunc.graph import operations
-from tdfunc.graph.bounds import invalid_values
+from tdfunc.graph.operations import invalid_values
 from tdfunc.graph.printer import operation_name
 from tdfunc.graph.steps import Branch, Buffer, Call, Graph, Loop, Step, View, all_steps, map_arguments, returned_values
 
