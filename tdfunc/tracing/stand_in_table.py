@@ -174,6 +174,8 @@ class StandInMode(TorchFunctionMode):
                 key = INITIALIZERS[func.__name__]
             elif func.__name__ == "unflatten" and torch.compiler.is_compiling():  # it cannot follow the method here
                 func = torch.unflatten
+            elif torch.compiler.is_compiling() and any([isinstance(arg, Tree) for arg in args]):  # nor `tree / x`
+                return Tree.__torch_function__(func, types, args, kwargs)
         if key not in TABLE:
             return func(*args, **kwargs) if kwargs else func(*args)
         for kind in types:

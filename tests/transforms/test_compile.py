@@ -187,3 +187,12 @@ def test_replacing_a_field():
     record = sample("record")
     out = torch.compile(lambda r: r.replace(left=-r.left), fullgraph=True, backend="eager")(record)
     assert_close(out, Pair(-record.left, record.right, batch_size=[4]))
+
+
+def test_operators_between_a_tree_and_a_tensor_compile_under_vmap():
+    def f(t, s):
+        return [t / s, s / t, t // s, t**s, s**t, t % s, t - s, s - t, torch.split(t, 2)[1]]
+
+    tree, s = tdfunc.freeze({"a": torch.arange(1.0, 9).view(2, 4)}, [2, 4]), torch.tensor([2.0, 3.0])
+    compiled = torch.compile(tdfunc.vmap(f), fullgraph=True, backend="eager")
+    assert_close(compiled(tree, s), tdfunc.stack([f(*row) for row in zip(tree, s, strict=True)]))
