@@ -51,7 +51,7 @@ class KeepDouble(TorchFunctionMode):
             return _CASTS.get(func, func)(*_widened(args), **{key: _widened(x) for key, x in kwargs.items()})
         if torch.is_grad_enabled() and any([x.requires_grad for x in doubles]):
             raise TypeError(
-                f"{name} writes into a tensor of {target.dtype}, which is too coarse for finite differences. "
+                f"{name} writes into a tensor of {_dtype(target)}, which is too coarse for finite differences. "
                 "Make that tensor from an argument, as x.new_zeros(shape) does."
             )
         return func(*args, **kwargs)
