@@ -11,7 +11,7 @@ from tdfunc.core.node import Node
 from tdfunc.core.packed import is_packed, unpack_for_writing
 from tdfunc.keys import Path
 from tdfunc.leaves.entry import LeafFn
-from tdfunc.leaves.plain import is_plain_tensor, is_untracked
+from tdfunc.leaves.plain import is_only_memory
 
 
 class Mapped(Protocol):
@@ -31,7 +31,7 @@ def mapping_of(x: Tensor) -> Mapped | None:
 
 
 def _copy_of(x: Any) -> Any:
-    mapping = mapping_of(x) if _is_only_memory(x) else None
+    mapping = mapping_of(x) if is_only_memory(x) else None
     return x.clone() if mapping is None else mapping.copy_of(x)
 
 
@@ -54,14 +54,9 @@ class Copier:
         return self._copies[key][1]
 
 
-def _is_only_memory(x: Any) -> bool:
-    """Whether there is nothing more to a tensor than the elements that it views."""
-    return is_untracked(x) and is_plain_tensor(x) and not (x.is_meta or x.is_conj() or x.is_neg())
-
-
 def _identity(x: Any) -> object:
     """A value that is equal for tied tensors. In a `state_dict`, those are separate views of the same elements."""
-    return (x.device, x.data_ptr(), x.dtype, x.shape, x.stride()) if _is_only_memory(x) and x.numel() else id(x)
+    return (x.device, x.data_ptr(), x.dtype, x.shape, x.stride()) if is_only_memory(x) and x.numel() else id(x)
 
 
 def as_plain(tree: Node, plain: type[Node], copy: bool = False) -> Any:

@@ -11,7 +11,7 @@ import torch
 
 from tdfunc._extras import require
 from tdfunc.core.tables import from_arrow, from_frame, from_series, from_table
-from tdfunc.errors import blame
+from tdfunc.core.traverse import by_key
 from tdfunc.keys import check_depth
 from tdfunc.leaves.column import column, with_gaps
 from tdfunc.leaves.constant import Constant
@@ -100,15 +100,9 @@ def from_hdf5(item: Any, depth: int = 1) -> Any:
         if item.shape is None:
             return Constant(None)
         return _hdf5_values(np.asarray(item[()]), item.dtype.base, h5py)
-    entries = {}
-    for name in item:
-        try:
-            if not isinstance(member := item[name], h5py.Datatype):
-                entries[name] = from_hdf5(member, depth + 1)
-        except Exception as error:
-            blame(error, name)
-            raise
-    return entries
+    members = by_key({name: name for name in item}, item.__getitem__)  # a link may lead nowhere
+    arrays = {name: member for name, member in members.items() if not isinstance(member, h5py.Datatype)}
+    return by_key(arrays, lambda member: from_hdf5(member, depth + 1))
 
 
 def read_foreign(value: Any) -> tuple[Any, Shape]:

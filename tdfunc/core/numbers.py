@@ -155,6 +155,11 @@ def with_common_dtype(entries: Sequence[Any]) -> list[Any]:
     ]
 
 
+def widest_float(device: torch.device) -> torch.dtype:
+    """float64, except on Apple's GPUs, which lack it."""
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
 def wide_enough(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Tensors in one dtype that holds the values of each, on one device, ready for `torch.cat`."""
     dtypes = [x.dtype for x in tensors]
@@ -162,7 +167,7 @@ def wide_enough(tensors: Sequence[Tensor]) -> list[Tensor]:
     if all([dtype == dtypes[0] for dtype in dtypes]):
         return list(tensors) if device.type == "cpu" else [x.to(device) for x in tensors]
     inexact = any([category(dtype) > 1 for dtype in dtypes])
-    widest = torch.float32 if device.type == "mps" else torch.float64
+    widest = widest_float(device)
     common = torch.bool
     for dtype in dtypes:
         if category(dtype) == 1 and dtype.itemsize > 1:

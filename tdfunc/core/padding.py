@@ -14,10 +14,10 @@ from tdfunc.core.rows import filler
 from tdfunc.core.traverse import batch_of, replace_leaves, walk
 from tdfunc.errors import MismatchError, blame, show
 from tdfunc.keys import NestedKey, Path, as_path
-from tdfunc.leaves.coded import movable
 from tdfunc.leaves.constant import Constant
 from tdfunc.leaves.entry import Entry, with_ndim
 from tdfunc.leaves.flat_rows import listed_rows
+from tdfunc.leaves.plain import signed
 from tdfunc.leaves.ragged import FlatTable, Ragged, is_dense, jagged_to_ragged, shared_dtype
 from tdfunc.typing import Shape
 
@@ -172,7 +172,7 @@ def _padded_segments(flat: FlatTable, padding: float, left: bool) -> tuple[Tenso
     real = (places.flip(0) if left else places) < lengths[:, None]
     dense = values.new_full((*real.shape, *values.shape[1:]), padding)
     mask = with_ndim(real.to(values.device), dense.ndim).expand(dense.shape)
-    movable(dense).masked_scatter_(mask, movable(values))
+    signed(dense).masked_scatter_(mask, signed(values))
     return dense.movedim(1, flat.dim + 1), mask.movedim(1, flat.dim + 1)
 
 

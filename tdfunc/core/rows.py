@@ -237,10 +237,8 @@ class Plan:
             return expand_to(source, (), lead) if lead_shape(source) == () else self._led(source, lead)
         if isinstance(target, Ragged) or is_jagged(target):
             return self._led(source, lead)
-        if (
-            is_python_value(target) and is_dense(source) and not source.ndim
-        ):  # a record without batch dims holds its numbers as tensors
-            return Constant(source.item())
+        if is_python_value(target) and is_dense(source) and not source.ndim:
+            return Constant(source.item())  # a record without batch dims holds its numbers as tensors
         kinds = ["a Python value" if is_python_value(e) else f"a {type(e).__name__}" for e in (source, target)]
         raise TypeError(f"cannot write {kinds[0]} into the rows of {kinds[1]}. Replace the whole entry with set.")
 

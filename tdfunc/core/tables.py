@@ -4,7 +4,7 @@ import contextlib
 import datetime
 import math
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tdfunc._extras import require
 from tdfunc.core.node import Node
-from tdfunc.core.traverse import batch_of, entries_of
+from tdfunc.core.traverse import batch_of, by_key, entries_of
 from tdfunc.errors import KeyMismatchError, blame
 from tdfunc.keys import unravel_key
 from tdfunc.leaves.coded import GAP_TEXT, Table, offsets_of
@@ -34,7 +34,7 @@ _MAX_32_BITS = (1 << 31) - 1
 # From Arrow to a tree.
 
 
-def check_distinct(names: Iterable[object]) -> None:
+def _check_distinct(names: Iterable[object]) -> None:
     """Refuse columns that share a name, of which a tree would keep only one."""
     seen = set()
     for name in names:
@@ -44,15 +44,9 @@ def check_distinct(names: Iterable[object]) -> None:
 
 
 def _fields(names: list[str], arrays: Iterable[Any], nullable: Collection[str] = ()) -> dict[str, Any]:
-    check_distinct(names)
-    entries = {}
-    for name, array in zip(names, arrays, strict=True):
-        try:
-            entries[name] = from_arrow(array, name in nullable)
-        except Exception as error:
-            blame(error, name)
-            raise
-    return entries
+    _check_distinct(names)
+    columns = {name: (array, name in nullable) for name, array in zip(names, arrays, strict=True)}
+    return by_key(columns, lambda column: from_arrow(*column))
 
 
 def _gaps(array: Any) -> Tensor:
@@ -191,7 +185,7 @@ def from_arrow(array: Any, nullable: bool = False) -> Any:
     return Column._from_flat(array.to_pylist(), (len(array),))
 
 
-def as_index(entry: Any) -> Any:
+def _as_index(entry: Any) -> Any:
     """An index without a name, as a column. It tells which row is which, so arithmetic and `ravel` pass over it."""
     if is_whole_numbers(entry):
         entry = TypedColumn._from_numbers(entry)
@@ -220,7 +214,7 @@ def from_table(table: Any) -> dict[str, Any]:
     dtypes = {each.get("field_name"): str(each["numpy_type"]) for each in by_pandas.get("columns", ())}
     nullable = [name for name, dtype in dtypes.items() if _NULLABLE.fullmatch(dtype)]
     entries = _fields(table.schema.names, table.columns, nullable)
-    return {key: as_index(e) if by_pandas and UNNAMED_INDEX.fullmatch(key) else e for key, e in entries.items()}
+    return {key: _as_index(e) if by_pandas and UNNAMED_INDEX.fullmatch(key) else e for key, e in entries.items()}
 
 
 # From a tree to Arrow.
@@ -319,9 +313,9 @@ def _column(column: Column, pa: Any) -> Any:
     return strings if len(text) > _MAX_32_BITS else strings.cast(pa.string())
 
 
-def arrow_array(entry: Any, rows: int, pa: Any) -> Any:
+def _arrow_array(entry: Any, rows: int, pa: Any) -> Any:
     if isinstance(entry, Node):
-        arrays = by_key(entry, lambda part: arrow_array(part, rows, pa))
+        arrays = by_key(entries_of(entry), lambda part: _arrow_array(part, rows, pa))
         return pa.StructArray.from_arrays(list(arrays.values()), list(arrays)) if arrays else pa.repeat({}, rows)
     if isinstance(entry, Constant):
         return pa.repeat(python_values([entry.data], pa)[0], rows)
@@ -337,18 +331,7 @@ def arrow_array(entry: Any, rows: int, pa: Any) -> Any:
     return _nested(pa.ListArray.from_arrays(offsets.astype(np.int32), values, mask=mask), shape, pa)
 
 
-def by_key(node: Node, convert: Callable[[Any], Any]) -> dict[str, Any]:
-    converted = {}
-    for key, entry in entries_of(node).items():
-        try:
-            converted[key] = convert(entry)
-        except Exception as error:
-            blame(error, key)
-            raise
-    return converted
-
-
-def rows_of(tree: Node) -> int:
+def _rows_of(tree: Node) -> int:
     if not batch_of(tree):
         raise ValueError("a table has rows, and this tree has no batch dim. Give it a batch size, or use tree[None].")
     return batch_of(tree)[0]
@@ -356,8 +339,8 @@ def rows_of(tree: Node) -> int:
 
 def to_arrow(tree: Node) -> Any:
     """`Tree.to_arrow`."""
-    pa, rows = require("pyarrow", "arrow"), rows_of(tree)
-    return pa.table(by_key(tree, lambda entry: arrow_array(entry, rows, pa)))
+    pa, rows = require("pyarrow", "arrow"), _rows_of(tree)
+    return pa.table(by_key(entries_of(tree), lambda entry: _arrow_array(entry, rows, pa)))
 
 
 # From pandas to a tree.
@@ -440,10 +423,10 @@ def _counts_rows(index: Any) -> bool:
 
 def from_frame(frame: Any) -> dict[tuple[str, ...], Any]:
     """The columns of a frame, after the levels of its index."""
-    check_distinct([name for name in frame.index.names if name is not None])
+    _check_distinct([name for name in frame.index.names if name is not None])
     index = _index_columns(frame)
     columns = [*index.items(), *frame.items()]
-    check_distinct([unravel_key(_key(label)) for label, _ in columns])
+    _check_distinct([unravel_key(_key(label)) for label, _ in columns])
     entries = {}
     for label, series in columns:
         try:
@@ -452,7 +435,7 @@ def from_frame(frame: Any) -> dict[tuple[str, ...], Any]:
             blame(error, *_key(label))
             raise
         if label in index and series.name is None:
-            entry = as_index(torch.from_numpy(entry) if isinstance(entry, np.ndarray) else entry)
+            entry = _as_index(torch.from_numpy(entry) if isinstance(entry, np.ndarray) else entry)
         entries[_key(label)] = entry
     return entries
 
@@ -469,7 +452,7 @@ def _series(entry: Any, rows: int, pa: Any, pandas: Any) -> Any:
             return series if any([value is None for value in values]) else series.infer_objects()
     if is_dense(entry) and entry.ndim == 1:
         return pandas.Series(portable(entry), copy=True)
-    array = arrow_array(entry, rows, pa)
+    array = _arrow_array(entry, rows, pa)
     inner = array.type.value_type if pa.types.is_list(array.type) or pa.types.is_large_list(array.type) else array.type
     if pa.types.is_nested(inner) or (isinstance(entry, TypedColumn) and entry._type.arrow):
         return pandas.Series(array, dtype=pandas.ArrowDtype(array.type))
@@ -486,8 +469,8 @@ def to_pandas(tree: Node, separator: str | None = None) -> Any:
     """`Tree.to_pandas`."""
     pandas, pa = require("pandas", "pandas"), require("pyarrow", "pandas")
     flat = tree if separator is None else tree.flatten_keys(separator)  # type: ignore[attr-defined]
-    rows = rows_of(tree)
-    columns = by_key(flat, lambda entry: _series(entry, rows, pa, pandas))
+    rows = _rows_of(tree)
+    columns = by_key(entries_of(flat), lambda entry: _series(entry, rows, pa, pandas))
     frame = pandas.DataFrame(columns, pandas.RangeIndex(rows), copy=False)
     levels = sorted(filter(UNNAMED_INDEX.fullmatch, columns))
     return frame.set_index(levels).rename_axis([None] * len(levels)) if levels else frame

@@ -4,7 +4,7 @@ The builders check nothing, so they are for leaves that are known to fit.
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 
@@ -15,6 +15,8 @@ from tdfunc.leaves.column import Column, to_nested_lists
 from tdfunc.leaves.entry import Entry, is_passed_over, unwrap
 from tdfunc.leaves.ragged import Ragged
 from tdfunc.typing import Shape
+
+T = TypeVar("T")
 
 
 def batch_of(node: Node) -> Shape:
@@ -35,6 +37,18 @@ def sorted_keys(node: Node) -> list[str]:
 def with_entries(node: N, entries: dict[str, Any]) -> N:
     """A node with the type, batch size, names and device of this one, and other entries."""
     return node._like(entries, node._batch, node._names)
+
+
+def by_key(entries: Mapping[str, Any], convert: Callable[[Any], T]) -> dict[str, T]:
+    """`convert` of each entry. An error gains the entry's key."""
+    converted = {}
+    for key, entry in entries.items():
+        try:
+            converted[key] = convert(entry)
+        except Exception as error:
+            blame(error, key)
+            raise
+    return converted
 
 
 def walk(node: Node, prefix: Path = (), branches: bool = False) -> list[tuple[Path, Any]]:

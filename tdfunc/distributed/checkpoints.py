@@ -227,8 +227,8 @@ def _calling_torch() -> Iterator[None]:
         raise next(iter(error.failures.values()))[0] from error
 
 
-# The trees. The tensor at `("a", "b")` of the tree `"name"` is
-# stored as `"name.a.b"`. A tree's other leaves are stored together, with the rows of all ranks, as `"name:values"`.
+# The trees. The tensor at `("a", "b")` of the tree `"name"` is stored as `"name.a.b"`. A tree's other leaves
+# are stored together, with the rows of all ranks, as `"name:values"`.
 
 T = TypeVar("T")
 

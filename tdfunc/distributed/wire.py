@@ -13,7 +13,7 @@ from tdfunc.core.batch import as_device
 from tdfunc.core.construct import require_tree
 from tdfunc.core.node import N, Node, names_or_none
 from tdfunc.core.packed import is_packable, is_packed, pack_node, packed_as
-from tdfunc.core.traverse import batch_of, entries_of, replace_leaves, walk, with_entries
+from tdfunc.core.traverse import batch_of, by_key, entries_of, replace_leaves, walk, with_entries
 from tdfunc.errors import blame
 from tdfunc.keys import Path
 from tdfunc.leaves.column import Column, TypedColumn
@@ -103,13 +103,7 @@ class _Encoder:
         return self.tensor(entry)
 
     def node(self, node: Tree) -> Any:
-        entries = {}
-        for key, value in entries_of(node).items():
-            try:
-                entries[key] = self.entry(value)
-            except Exception as error:
-                blame(error, key)
-                raise
+        entries = by_key(entries_of(node), self.entry)
         cls = type(with_entries(node, {}))  # a view of some rows travels as a plain tree
         names, device = names_or_none(node.names), node.device and node.device.type
         return ["tree", _class_name(cls), node._frozen, is_packed(node), batch_of(node), names, device, entries]
@@ -188,13 +182,7 @@ class _Decoder:
         return [from_json(value) for value in json.loads(as_bytes(self.entry(encoded)))]
 
     def node(self, name: Any, frozen: bool, packed: bool, batch: Any, names: Any, device: Any, entries: Any) -> Node:
-        decoded = {}
-        for key, value in entries.items():
-            try:
-                decoded[key] = self.entry(value)
-            except Exception as error:
-                blame(error, key)
-                raise
+        decoded = by_key(entries, self.entry)
         node = self.find(name)._make(decoded, tuple(batch), names and tuple(names), as_device(device))
         if node._frozen != frozen:
             node._frozen = frozen

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tdfunc._torch import is_vmapped, shares_memory
 from tdfunc.leaves.entry import Leaf, LeafFn, Rename, SplitFn, to_list
-from tdfunc.leaves.plain import is_untracked
+from tdfunc.leaves.plain import is_only_memory, signed
 from tdfunc.typing import Shape
 
 # Runs of a flat buffer, such as a table's strings or ragged rows, gathered with no Python call for each run.
@@ -23,18 +23,11 @@ from tdfunc.typing import Shape
 _LONG_BYTES = 96
 #: With many more alive, the garbage collector would start to run.
 _SLICES_AT_ONCE = 512
-_SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def offsets_of(lengths: Tensor) -> Tensor:
     """Where each segment starts when they lie end to end, and then where the last one ends."""
     return torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
-
-
-def movable(x: Tensor) -> Tensor:
-    """`x`, or its bits as signed integers if torch cannot gather and scatter its dtype: unsigned, or 8-bit floats."""
-    is_unsigned = x.dtype in (torch.uint16, torch.uint32, torch.uint64)
-    return x.view(_SIGNED[x.dtype.itemsize]) if is_unsigned or (x.is_floating_point() and x.dtype.itemsize == 1) else x
 
 
 def _positions(starts: Tensor, lengths: Tensor, total: int) -> Tensor:
@@ -58,13 +51,13 @@ def join_bytes(memory: memoryview, starts: Tensor, ends: Tensor) -> bytearray:
 def gather_segments(values: Tensor, starts: Tensor, lengths: Tensor, dim: int = 0) -> Tensor:
     """A copy of the segments `values.narrow(dim, start, length)`, end to end. `starts` and `lengths` are on the CPU."""
     total = int(lengths.sum())
-    if dim == 0 and is_untracked(values) and values.is_cpu and values.is_contiguous() and values.numel():
+    if dim == 0 and is_only_memory(values) and values.is_cpu and values.is_contiguous() and values.numel():
         width = values.nbytes // len(values)
         if total * width > _LONG_BYTES * len(starts):
-            memory = values.resolve_conj().resolve_neg().view(-1).view(torch.uint8).numpy().data
+            memory = values.view(-1).view(torch.uint8).numpy().data
             joined = join_bytes(memory, starts * width, (starts + lengths) * width)
             return torch.frombuffer(joined, dtype=values.dtype).view(total, *values.shape[1:]).data
-    bits = movable(values)
+    bits = signed(values)
     gathered = bits[(slice(None),) * dim + (_positions(starts, lengths, total),)]
     return gathered if bits is values else gathered.view(values.dtype)
 

@@ -1,12 +1,19 @@
 """Plain tensors: which ones may be read or copied behind torch's back, and how to move the bits of any dtype."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from tdfunc._torch import is_intercepted, transform_level
+
+_FLOAT8 = [x for x in vars(torch).values() if isinstance(x, torch.dtype) and x.is_floating_point and x.itemsize == 1]
+#: The dtypes for which torch lacks indexing kernels, each with the signed integers of its width.
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64} | dict.fromkeys(
+    _FLOAT8, torch.int8
+)
 
 
 def is_plain_tensor(value: object) -> bool:
@@ -21,6 +28,11 @@ def is_untracked(x: object) -> bool:
     if type(x) is not Tensor or torch.compiler.is_compiling() or transform_level() is not None:
         return False
     return not x.requires_grad and unpack_dual(x).tangent is None
+
+
+def is_only_memory(x: Any) -> bool:
+    """Whether there is nothing more to a tensor than the elements that it views."""
+    return is_untracked(x) and is_plain_tensor(x) and not (x.is_meta or x.is_conj() or x.is_neg())
 
 
 def is_readable(x: Tensor, anywhere: bool = False) -> bool:
@@ -38,15 +50,6 @@ def may_be_differentiated(tensor: torch.Tensor) -> bool:
             return False
         tensor = inner
     return True
-
-
-_SIGNED = {
-    torch.uint16: torch.int16,
-    torch.uint32: torch.int32,
-    torch.uint64: torch.int64,
-    torch.float8_e4m3fn: torch.int8,
-    torch.float8_e5m2: torch.int8,
-}
 
 
 def signed(x: Tensor) -> Tensor:

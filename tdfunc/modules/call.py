@@ -5,7 +5,7 @@ import functools
 import weakref
 from collections.abc import Callable
 from types import MethodType
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -30,12 +30,12 @@ from tdfunc.tree.frozen import FrozenTensorDict
 from tdfunc.tree.pytrees import tensors_of
 
 M = TypeVar("M", bound=Module)
+#: Makes a context manager.
+Block: TypeAlias = Callable[[], contextlib.AbstractContextManager[object]]
 
 _ATTENTION = (torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer, torch.nn.TransformerEncoder)
-_PLAIN = {
-    getattr(torch.nn, name).__module__ for name in ("Linear", "ReLU", "Sequential", "Dropout", "Conv1d", "Flatten")
-}
-_NEED_NO_MODE = {torch.nn.Sequential, torch.nn.Linear, torch.nn.ReLU, torch.nn.Tanh, torch.nn.GELU, torch.nn.Flatten}
+#: Layers whose calls of torch need no stand-in, unless autocast is on.
+_PLAIN = {torch.nn.Sequential, torch.nn.Linear, torch.nn.ReLU, torch.nn.Tanh, torch.nn.GELU, torch.nn.Flatten}
 
 
 def same_tensor(a: Tensor, b: Tensor) -> bool:
@@ -76,8 +76,19 @@ def _checked_replacements(places: list[Place]) -> dict[int, Tensor]:
 
 
 def is_plain(layer: Module) -> bool:
-    """Whether this is one of torch's simplest layers, which run no code of the user's."""
-    return type(layer).__module__ in _PLAIN and not isinstance(layer, torch.nn.MultiheadAttention)
+    """Whether this is one of torch's simplest layers."""
+    return type(layer) in _PLAIN
+
+
+def _runs_other_code(layer: Module) -> bool:
+    """Whether calling a layer may run code that is not torch's."""
+    state = layer.__dict__
+    is_changed = "forward" in state or state[_torch.FORWARD_PRE_HOOKS] or state[_torch.FORWARD_HOOKS]
+    return bool(is_changed) or not type(layer).__module__.startswith("torch.nn.modules")
+
+
+def _may_use_weight_norm(layer: Module) -> bool:
+    return type(layer) is ParametrizationList or bool(layer.__dict__[_torch.FORWARD_PRE_HOOKS])
 
 
 class _GivenTensors(TorchFunctionMode):
@@ -108,60 +119,52 @@ def _replace_forward(layer: Module, forward: Function) -> None:
         layer.__dict__["forward"] = functools.partial(_call_with_layer, forward, weakref.ref(layer))
 
 
-def _run_inside(blocks: list[Any], entry: Function, /, *args: Any, **kwargs: Any) -> Any:
+def _run_inside(blocks: list[Block], entry: Function, /, *args: Any, **kwargs: Any) -> Any:
     if not blocks:
         return entry(*args, **kwargs)
     with blocks[0]():
         return _run_inside(blocks[1:], entry, *args, **kwargs)
 
 
-def _given_tensors(binding: Binding, inputs: list[Tensor]) -> _GivenTensors:
-    """A tensor of the module's that is also given, or is an input, stands for itself."""
+def _following_globals(binding: Binding, inputs: list[Tensor]) -> list[Block]:
+    """The block for code that may reach the module's own tensors. One that is also given, or an input, is meant."""
     new = {key: x for key, x in binding.replaced.items() if isinstance(x, Tensor)}
     meant = {id(x) for x in (*new.values(), *inputs)}
-    return _GivenTensors({key: x for key, x in new.items() if key not in meant})
+    mode = _GivenTensors({key: x for key, x in new.items() if key not in meant})
+    if not mode.replaced:
+        return []
+    for layer in binding.layers:  # these take their fused kernels only where no mode is open
+        if type(layer) in _ATTENTION and "forward" not in layer.__dict__:
+            _replace_forward(layer, functools.partial(_torch.call_without, mode, type(layer).forward))
+    return [lambda: mode]
+
+
+def _under_a_transform(layers: list[Module], inputs: list[Tensor]) -> list[Block]:
+    """The blocks that the stand-ins for torch's checkpoints and for second derivatives rely on."""
+    own = [x for layer in layers for x in layer.__dict__[_torch.PARAMETERS].values() if x is not None]
+    with _torch.without_function_modes():
+        has_history = any(map(is_recorded, own + inputs))
+    return [_torch.ignoring_new_saved_tensors_hooks, *([recorded_by_autograd] if has_history else [])]
 
 
 def _adapted(binding: Binding, inputs: Any, entry: Function) -> Function:
     """Give the copies of the layers their stand-ins, and return what to call in place of `entry`."""
-    compiling, transformed = torch.compiler.is_compiling(), _torch.is_transformed()
-    plain, has_weight_norm = entry is binding.module, False
-    runs_other_code = not plain
-    for layer in binding.layers:
-        kind, state = type(layer), layer.__dict__
-        if "forward" in state or state[_torch.FORWARD_PRE_HOOKS] or state[_torch.FORWARD_HOOKS]:
-            plain, runs_other_code = False, True
-        elif not is_plain(layer):
-            plain, runs_other_code = False, runs_other_code or not kind.__module__.startswith("torch.nn.modules")
-        has_weight_norm = has_weight_norm or kind is ParametrizationList or bool(state[_torch.FORWARD_PRE_HOOKS])
+    layers, compiling, transformed = binding.layers, torch.compiler.is_compiling(), _torch.is_transformed()
+    runs_other_code = entry is not binding.module or any([_runs_other_code(layer) for layer in layers])
+    for layer in layers:
         keep_unflattened(layer)
-        if transformed and "forward" not in state and kind.forward in TABLE:
-            _replace_forward(layer, resolved(kind.forward))
-    if plain and {type(layer) for layer in binding.layers} <= _NEED_NO_MODE and not is_autocasting():
+        if transformed and type(layer).forward in TABLE and "forward" not in layer.__dict__:
+            _replace_forward(layer, resolved(type(layer).forward))
+    if not runs_other_code and all([is_plain(layer) for layer in layers]) and not is_autocasting():
         return functools.partial(call_directly, entry) if transformed else entry
-    blocks: list[Callable[[], contextlib.AbstractContextManager[object]]] = []
-    if transformed or (has_weight_norm and torch.is_grad_enabled() and not compiling):
+    blocks: list[Block] = []
+    if transformed or (not compiling and torch.is_grad_enabled() and any(map(_may_use_weight_norm, layers))):
         blocks.append(standing_in)
-    if not plain and not compiling:
-        blocks += _for_any_code(binding, tensors_of(inputs), transformed, runs_other_code)
-    return functools.partial(_run_inside, blocks, entry) if blocks else entry
-
-
-def _for_any_code(binding: Binding, inputs: list[Tensor], transformed: bool, runs_other_code: bool) -> list[Any]:
-    """The blocks that a module needs if it has more than torch's simplest layers."""
-    blocks: list[Any] = []
-    if transformed:
-        blocks.append(_torch.ignoring_new_saved_tensors_hooks)  # see the stand-ins for torch's checkpoints
-        own = [x for layer in binding.layers for x in layer.__dict__[_torch.PARAMETERS].values() if x is not None]
-        with _torch.without_function_modes():
-            if any(map(is_recorded, own + inputs)):
-                blocks.append(recorded_by_autograd)
-    if runs_other_code and (mode := _given_tensors(binding, inputs)).replaced:
-        blocks.append(lambda: mode)
-        for layer in binding.layers:  # these take their fused kernels only where no mode is open
-            if type(layer) in _ATTENTION and "forward" not in layer.__dict__:
-                _replace_forward(layer, functools.partial(_torch.call_without, mode, type(layer).forward))
-    return blocks
+    if not compiling and (transformed or runs_other_code):
+        tensors = tensors_of(inputs)
+        blocks += _under_a_transform(layers, tensors) if transformed else []
+        blocks += _following_globals(binding, tensors) if runs_other_code else []
+    return functools.partial(_run_inside, blocks, entry)
 
 
 def bind(

@@ -1,1 +1,1 @@
-"""Trees that change in place: `TensorDict`, tensorclasses and `TensorDictParams`."""
+"""Trees that change in place: `TensorDict`, and the mixins that it shares with tensorclasses."""

@@ -12,8 +12,8 @@ from tdfunc.core.construct import admit
 from tdfunc.core.crossing import Copier, crossed
 from tdfunc.core.edit import find
 from tdfunc.core.node import Node, SequenceNode, as_sequence, sequence_kind
-from tdfunc.core.traverse import replace_leaves, walk
-from tdfunc.errors import blame, show
+from tdfunc.core.traverse import by_key, replace_leaves, walk
+from tdfunc.errors import show
 from tdfunc.mutable.assignment import Source
 from tdfunc.mutable.tensordict import TensorDict
 from tdfunc.typing import Names, Shape
@@ -101,12 +101,7 @@ class TensorDictParams(TensorDict, Module):  # type: ignore[misc]
 
     def _fill(self, source: Node, made: dict[int, Tensor]) -> None:
         self._batch, self._names, self._device = source._batch, source._names, source._device
-        for key, value in source._data.items():
-            try:
-                self._data[key] = self._registered(value, made)
-            except TypeError as error:
-                blame(error, key)
-                raise
+        self._data.update(by_key(source._data, lambda entry: self._registered(entry, made)))
 
     def _registered(self, entry: Any, made: dict[int, Tensor]) -> Any:
         """An entry in the form in which a module holds it. `made` keeps ties."""

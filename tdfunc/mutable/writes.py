@@ -18,7 +18,7 @@ from tdfunc.leaves.coded import Coded
 from tdfunc.leaves.column import Column, as_column
 from tdfunc.leaves.constant import Constant, UnbatchedTensor, same_value
 from tdfunc.leaves.entry import Entry
-from tdfunc.leaves.plain import is_plain_tensor, is_untracked, signed
+from tdfunc.leaves.plain import is_only_memory, signed
 from tdfunc.leaves.ragged import as_ragged, check_lent_rows, check_reaches_source, is_dense, is_jagged, note_replaced
 from tdfunc.storage.arrays import as_numpy
 from tdfunc.storage.regions import check_current, region_of
@@ -85,7 +85,7 @@ def _may_overlap(tensor: Any, written: set[int]) -> bool:
 
 def _is_plain_memory(x: Tensor) -> bool:
     """Whether NumPy may write here behind torch's back: no gradient, tracer, transform or subclass is watching."""
-    if not (is_untracked(x) and is_plain_tensor(x) and x.is_cpu) or x.is_conj() or x.is_neg():
+    if not (is_only_memory(x) and x.is_cpu):
         return False
     return not torch.overrides.has_torch_function((x,)) and not torch.jit.is_tracing()
 

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from tdfunc.core.numbers import category
 from tdfunc.core.packed import packed_alike, packed_as, parts_of, with_parts
 from tdfunc.core.pairwise import map_nodes, pointwise
 from tdfunc.core.traverse import batch_of, walk
@@ -46,14 +47,9 @@ def _state_tree(state: object, made_by: str) -> FrozenTensorDict:
     return freeze({} if state is None else state)
 
 
-def _kind_of_number(x: Tensor) -> int:
-    """0 for booleans, 1 for integers, 2 for floats and 3 for complex numbers. Casting to a lower kind loses values."""
-    return 3 if x.is_complex() else 2 if x.is_floating_point() else int(x.dtype != torch.bool)
-
-
 def _in_place_of(old: Tensor, new: Tensor) -> Tensor:
     """A result of the rule, with the dtype and device of what it replaces."""
-    if new.shape != old.shape or _kind_of_number(new) > _kind_of_number(old):
+    if new.shape != old.shape or category(new.dtype) > category(old.dtype):
         raise MismatchError(
             f"{old.dtype}{list(old.shape)} became {new.dtype}{list(new.shape)}. Keep each shape, and start a value "
             "as a float if it is to become one."

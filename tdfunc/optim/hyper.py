@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tdfunc._torch import is_transformed, is_vmapped
+from tdfunc.core.numbers import widest_float
 from tdfunc.core.rows import broadcasts
 from tdfunc.errors import MismatchError
 from tdfunc.tracing.context import is_recording
@@ -65,7 +66,7 @@ def is_zero(value: object) -> bool:
 
 def precise(x: Tensor) -> Tensor:
     """`x` in the widest float of its device. It has only one number for each member, so this costs little."""
-    return x.to(torch.float32 if x.device.type == "mps" else torch.float64)
+    return x.to(widest_float(x.device))
 
 
 def on_device(value: Tensor, device: torch.device) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 from tdfunc._torch import fused_adam_, is_transformed
 from tdfunc.core.node import Node
 from tdfunc.core.packed import is_packed, packed_alike, packed_as, parts_of, with_parts
-from tdfunc.core.traverse import batch_of, entries_of, walk, with_entries
+from tdfunc.core.traverse import batch_of, by_key, entries_of, walk, with_entries
 from tdfunc.errors import KeyMismatchError, MismatchError, blame
 from tdfunc.leaves.entry import with_ndim
 from tdfunc.optim.hyper import Hyper, Value, at_step, checked, is_zero, precise
@@ -91,14 +91,7 @@ class Rule(Optimizer):
             return map_rows(lambda rows, _: [self._zeros(rows[0], 1)], [entry], 1)[0]
         if not isinstance(entry, Node):
             return entry.new_zeros(self._slot_shape(entry, batch_dims), dtype=widened(entry.dtype))
-        zeros = {}
-        for key, child in entries_of(entry).items():
-            try:
-                zeros[key] = self._zeros(child, batch_dims)
-            except Exception as error:
-                blame(error, key)
-                raise
-        return with_entries(entry, zeros)
+        return with_entries(entry, by_key(entries_of(entry), lambda child: self._zeros(child, batch_dims)))
 
     def _init(self, params: Tree, restore: Restore) -> State:
         trained, batch_dims = trained_part(params), len(batch_of(params))

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tdfunc.core.numbers import widest_float
 from tdfunc.tracing import effects
 from tdfunc.tree.pytrees import describe
 from tdfunc.typing import Device, Shape
@@ -65,11 +66,6 @@ def as_float_dtype(dtype: object) -> torch.dtype:
     if not isinstance(dtype, torch.dtype) or dtype not in _FLOAT_DTYPES:
         raise TypeError(f"dtype is one of {list(_FLOAT_DTYPES)}, not {dtype!r}. Draw in one of those, and convert.")
     return dtype
-
-
-def widest_float(device: torch.device) -> torch.dtype:
-    """float64, except on Apple's GPUs, which lack it."""
-    return torch.float32 if device.type == "mps" else torch.float64
 
 
 def as_real(value: object, name: str, dtype: torch.dtype, key: Tensor) -> Tensor:

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from tdfunc import _torch
-from tdfunc.random.arguments import require, widest_float
+from tdfunc.core.numbers import widest_float
+from tdfunc.random.arguments import require
 from tdfunc.random.redirect import KeyStream, draw_with, keyed, stream_in_use
 from tdfunc.random.rejection import binomial_counts, dirichlet, gamma, poisson_counts
 from tdfunc.random.samplers import permutation, randint, remainder, standard_normal, unit_interval, weighted_indices

@@ -13,17 +13,9 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
+from tdfunc.core.numbers import widest_float
 from tdfunc.leaves.entry import with_ndim
-from tdfunc.random.arguments import (
-    ShapeLike,
-    as_float_dtype,
-    as_key,
-    as_real,
-    as_single_key,
-    require,
-    result_shape,
-    widest_float,
-)
+from tdfunc.random.arguments import ShapeLike, as_float_dtype, as_key, as_real, as_single_key, require, result_shape
 from tdfunc.random.keying import split
 from tdfunc.random.threefry import random_bits
 from tdfunc.stand_ins.second_order import differentiated, is_recorded

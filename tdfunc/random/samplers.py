@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tdfunc import _torch
 from tdfunc.core.node import Node
+from tdfunc.core.numbers import widest_float
 from tdfunc.core.packed import packed_as
 from tdfunc.keys import Path
 from tdfunc.random.arguments import (
@@ -24,7 +25,6 @@ from tdfunc.random.arguments import (
     as_single_key,
     require,
     result_shape,
-    widest_float,
 )
 from tdfunc.random.keying import split
 from tdfunc.random.threefry import WORD, few_bits, random_bits, unsigned

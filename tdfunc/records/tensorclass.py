@@ -1,8 +1,12 @@
 """Typed records over the same node: `TensorClass`, and the `@tensorclass` decorator."""
 
+import copy
 import dataclasses
+import functools
+import inspect
+import sys
 import types
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, dataclass_transform, overload
 
 from torch import Tensor
@@ -16,31 +20,156 @@ from tdfunc.core.traverse import with_entries
 from tdfunc.errors import KeyMismatchError
 from tdfunc.keys import as_path
 from tdfunc.leaves.constant import Constant
-from tdfunc.leaves.entry import Entry
+from tdfunc.leaves.entry import Entry, unwrap
 from tdfunc.mutable.facade import Mutable, Sizing
 from tdfunc.mutable.locks import WITH_VIEWS
 from tdfunc.mutable.tensordict import TensorDict
 from tdfunc.records.fields import (
-    CASTINGS,
-    HIDDEN,
     Casting,
     FieldRule,
     annotations_of,
-    base_with,
-    casting_of,
-    check_name,
-    constructor_for,
     differing_static_field,
     field,
-    field_property,
-    plain_dataclass,
-    rules_of,
 )
 from tdfunc.tree.base import Tree
 from tdfunc.tree.frozen import FrozenTensorDict
 from tdfunc.typing import Device, Index, Names, Shape
 
 T = TypeVar("T")
+
+
+# Reading the declaration of a tensorclass, when the class is made.
+
+_CASTINGS = ("autocast", "nocast", "tensor_only")
+_TREE_ARGUMENTS = ("batch_size", "device", "names")
+_HOOKS = ("__init_subclass__", "__new__")
+#: A field hides the method of its name. But a record cannot be built or assigned to without these,
+_NEEDED_NAMES = frozenset([*_TREE_ARGUMENTS, "set"])
+#: and other operations are written with these, so only a class with `shadow` can hide them.
+_BASIC_NAMES = frozenset("clone copy detach exclude lock_ select shape to unlock_ update update_".split())
+_INSTANCE_NAMES = frozenset(["_data", "_batch", "_names", "_device", "_init_vars", "_arguments", "_fields"])
+
+# `dataclasses.replace` passes these back to the constructor, while `dataclasses.fields` does not list them.
+_HIDDEN: Any = dataclasses.make_dataclass(
+    "Hidden",
+    [(name, dataclasses.InitVar, None) for name in (*_TREE_ARGUMENTS, "_original")],
+    kw_only=True,
+)
+
+
+def _note_init_vars(self: Any, *values: Any) -> None:
+    self._init_vars = values
+
+
+def _plain_dataclass(cls: type, kw_only: bool) -> Any:
+    """An ordinary dataclass with the fields of `cls`. It binds the constructor's arguments and supplies defaults."""
+    annotations, defaults = {}, {}
+    for base in reversed(cls.__mro__[1:]):
+        for name, inherited in vars(base).get("__dataclass_fields__", {}).items():
+            if name not in _HIDDEN.__dataclass_fields__:
+                annotations[name], defaults[name] = inherited.type, copy.copy(inherited)
+    for name, annotation in annotations_of(cls).items():
+        annotations[name] = annotation
+        defaults.pop(name, None)
+        if name in vars(cls):
+            defaults[name] = vars(cls)[name]
+    namespace = {"__annotations__": annotations, "__module__": cls.__module__, "__post_init__": _note_init_vars}
+    return dataclasses.dataclass(type(cls.__name__, (), namespace | defaults), eq=False, repr=False, kw_only=kw_only)
+
+
+def _constructor_for(cls: Any, init: Callable[..., None]) -> Callable[..., None]:
+    """`init` under a signature with the fields of `cls`, which editors show and `jaxtyped` checks."""
+
+    def __init__(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        init(self, *args, **kwargs)
+
+    # Type checkers look up annotations that are strings among a function's globals.
+    names = getattr(sys.modules.get(cls.__module__), "__dict__", {})
+    made: Any = types.FunctionType(__init__.__code__, names, "__init__", None, __init__.__closure__)
+    parameters = list(inspect.signature(cls._arguments.__init__).parameters.values())
+    parameters += [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in _TREE_ARGUMENTS]
+    parameters.append(inspect.Parameter("_options", inspect.Parameter.VAR_KEYWORD))
+    made.__signature__, made.__qualname__ = inspect.Signature(parameters), f"{cls.__qualname__}.__init__"
+    made.__annotations__ = {p.name: p.annotation for p in parameters if p.annotation is not p.empty}
+    made.calls = init
+    return made
+
+
+def _names_around(cls: type) -> dict[str, object]:
+    """The names that the annotations of a class being defined can see, apart from its module's."""
+    frame = inspect.currentframe()
+    while frame is not None and (frame.f_globals.get("__name__") != cls.__module__ or frame.f_code.co_name in _HOOKS):
+        frame = frame.f_back
+    around = {} if frame is None or frame.f_locals is frame.f_globals else dict(frame.f_locals)
+    inside = {name: value for name, value in vars(cls).items() if isinstance(value, type)}
+    return around | inside | {cls.__name__: cls}
+
+
+def _check_name(cls: type, name: str, shadow: bool) -> None:
+    """Refuse a field that would hide something that trees need."""
+    bases = [base for base in cls.__mro__ if base.__module__.partition(".")[0] == "tdfunc"]
+    private = name.startswith("_") and (name in _INSTANCE_NAMES or any([name in vars(base) for base in bases]))
+    if private or name in _NEEDED_NAMES or (name in _BASIC_NAMES and not shadow):
+        raise AttributeError(
+            f"{cls.__name__} cannot have a field named {name!r}, since a tree needs that attribute. Rename the field."
+        )
+
+
+def _casting_of(cls: Any, options: Mapping[str, bool]) -> Any:
+    """The one of `_CASTINGS` that is on in `options`, or else the inherited one."""
+    chosen = [name for name in _CASTINGS if options.get(name)]
+    if len(chosen) > 1:
+        raise ValueError(f"{cls.__name__} can have only one of the options {chosen}.")
+    return chosen[0] if chosen else cls._casting
+
+
+def _rules_of(cls: Any, fields: Sequence["dataclasses.Field[Any]"]) -> dict[str, FieldRule]:
+    """An inherited field's annotation is read where it was written."""
+    inherited = {
+        name: rule for base in reversed(cls.__mro__[1:]) for name, rule in vars(base).get("_fields", {}).items()
+    }
+    own, around, rules = annotations_of(cls), _names_around(cls), {}
+    for declared in fields:
+        name = declared.name
+        if name in inherited and name not in own:
+            rules[name] = inherited[name].with_casting(cls._casting)
+        else:
+            home = next((base for base in cls.__mro__ if name in annotations_of(base)), cls)
+            rules[name] = FieldRule(declared, cls._casting, home.__module__, around)
+        if cls._casting == "tensor_only" and not (rules[name].expects_tensors or hasattr(rules[name].kind, "_fields")):
+            raise TypeError(f"{cls.__name__} is tensor_only, but {name} is annotated as {declared.type}.")
+    return rules
+
+
+@functools.cache
+def _base_with(base: type, options: frozenset[str]) -> type:
+    """The class `base["frozen", ...]`."""
+    if unknown := options - {"frozen", "kw_only", "shadow", *_CASTINGS}:
+        raise ValueError(
+            f'the options of a tensorclass are "frozen", "kw_only", "shadow" and {_CASTINGS}, not {set(unknown)}.'
+        )
+    name, namespace = "_".join([base.__name__, *sorted(options)]), {"__module__": base.__module__}
+    made = types.new_class(name, (base,), dict.fromkeys(options, True), lambda body: body.update(namespace))
+    made._kw_only = "kw_only" in options  # type: ignore[attr-defined]
+    return made
+
+
+def _field_property(name: str) -> property:
+    def get(self: Any) -> Any:
+        entry = self._data.get(name)
+        if self._on_read is not None:
+            self._on_read(entry)
+        return unwrap(entry)
+
+    def set(self: Any, value: Any) -> None:
+        if self._frozen:
+            raise dataclasses.FrozenInstanceError(*self._frozen_error().args)
+        self.set(name, value)
+
+    return property(get, set, doc=f"The field `{name}`.")
+
+
+# The base class.
 
 
 def _as_class_of(target: object, value: Any) -> Any:
@@ -110,28 +239,28 @@ class TensorClass(Mutable, metaclass=_Meta):
         shadow: bool = False,
         **kwargs: Any,
     ) -> None:
-        cls._casting = casting_of(cls, {"autocast": autocast, "nocast": nocast, "tensor_only": tensor_only})
+        cls._casting = _casting_of(cls, {"autocast": autocast, "nocast": nocast, "tensor_only": tensor_only})
         cls._shadow = shadow or cls._shadow
-        arguments = plain_dataclass(cls, kw_only or cls._kw_only)
+        arguments = _plain_dataclass(cls, kw_only or cls._kw_only)
         fields = dataclasses.fields(arguments)
-        cls._arguments, cls._fields = arguments, rules_of(cls, fields)
+        cls._arguments, cls._fields = arguments, _rules_of(cls, fields)
         for name in cls._fields:
-            check_name(cls, name, cls._shadow)
-            setattr(cls, name, field_property(name))
+            _check_name(cls, name, cls._shadow)
+            setattr(cls, name, _field_property(name))
         cls._static = frozenset([name for name, rule in cls._fields.items() if rule.static])
-        cls.__dataclass_fields__ = arguments.__dataclass_fields__ | HIDDEN.__dataclass_fields__
+        cls.__dataclass_fields__ = arguments.__dataclass_fields__ | _HIDDEN.__dataclass_fields__
         cls.__dataclass_params__, cls.__match_args__ = arguments.__dataclass_params__, arguments.__match_args__  # type: ignore[attr-defined,misc]
         if frozen is not None:
             cls._frozen = frozen
         if getattr(cls.__init__, "calls", cls.__init__) is TensorClass.__init__:  # the user has written none
-            cls.__init__ = constructor_for(cls, TensorClass.__init__)  # type: ignore[method-assign]
+            cls.__init__ = _constructor_for(cls, TensorClass.__init__)  # type: ignore[method-assign]
         super().__init_subclass__(**kwargs)
 
     def __class_getitem__(cls, item: Any) -> Any:
         options = item if isinstance(item, tuple) else (item,)
         if getattr(cls, "__parameters__", ()):
             return super().__class_getitem__(item)  # type: ignore[misc]
-        return base_with(cls, frozenset(options))
+        return _base_with(cls, frozenset(options))
 
     def __init__(
         self,
@@ -309,9 +438,9 @@ def is_tensorclass(value: object) -> bool:
 def _decorate(cls: Any, frozen: bool | None, options: Mapping[str, bool]) -> Any:
     if issubclass(cls, TensorClass):  # it is a tensorclass by inheritance already
         cls._frozen = cls._frozen if frozen is None else frozen
-        chosen = {name: on for name, on in options.items() if on and name in CASTINGS}
+        chosen = {name: on for name, on in options.items() if on and name in _CASTINGS}
         if chosen:
-            cls._casting = casting_of(cls, chosen)
+            cls._casting = _casting_of(cls, chosen)
             cls._fields = {name: rule.with_casting(cls._casting) for name, rule in cls._fields.items()}
         return cls
     # A subclass, rather than a rebuilt class, so that `super()` in the user's methods keeps working.

@@ -15,8 +15,7 @@ from torch import Tensor
 
 from tdfunc.core.batch import lead_shape
 from tdfunc.core.node import Node
-from tdfunc.core.traverse import entries_of
-from tdfunc.errors import blame
+from tdfunc.core.traverse import by_key, entries_of
 from tdfunc.keys import check_depth
 from tdfunc.leaves.coded import Coded, encoded_strings, join_bytes
 from tdfunc.leaves.column import Column, TypedColumn
@@ -217,13 +216,7 @@ class Encoder:
         check_depth(depth)
         found = describe_node(node)
         found["batch_size"] = list(selected(found["batch_size"], rows))
-        for key, entry in entries_of(node).items():
-            try:
-                found["entries"][key] = self.entry(entry, rows, depth + 1)
-            except Exception as error:
-                blame(error, key)
-                raise
-        return found
+        return found | {"entries": by_key(entries_of(node), lambda entry: self.entry(entry, rows, depth + 1))}
 
     def _column(self, texts: TextSegments, old: Description | None = None) -> Description:
         return {

@@ -23,7 +23,7 @@ from tdfunc.storage.files import absolute
 from tdfunc.storage.formats.tensordict_stores import NotWritableError
 from tdfunc.storage.mapped_tensor import MemoryMappedTensor, Mode, is_writing
 from tdfunc.storage.regions import Region, region_of
-from tdfunc.storage.saving import add_tensor, create_store
+from tdfunc.storage.saving import Exists, add_tensor, create_store
 from tdfunc.tree.base import Tree
 from tdfunc.typing import FilePath, Names, Shape
 
@@ -143,13 +143,10 @@ def create_mapped(
     """A store with the values of `tree`, or if `blank` with zeros, mapped for writing. Its nodes are `plain`."""
     root = None if blank and tree._frozen else type(tree._like({}, (), None))
     build = Builder(plain, root, classes_in(tree), _CPU, writable=blank)
+    exists: Exists = ("open" if blank else "replace") if existsok else "error"
     try:
-        folder = (
-            None
-            if prefix is None
-            else formats.folder_for(prefix, ("open" if blank else "replace") if existsok else "error")
-        )
-        mapped = create_store(tree, folder, build, ("keep" if blank else "replace") if existsok else "error", blank)
+        folder = None if prefix is None else formats.folder_for(prefix, exists)
+        mapped = create_store(tree, folder, build, "keep" if exists == "open" else exists, blank)
     except FileExistsError as error:
         if existsok:
             raise

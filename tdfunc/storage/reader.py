@@ -220,10 +220,8 @@ def _verify(manifest: Manifest, follow: bool) -> list[NestedKey]:
         if stored.file not in manifest.checksums:
             unchecked[path] = None
         elif checksum != manifest.checksums[stored.file]:
-            is_column = (entry_at(manifest.tree, path) or {}).get("kind") in (
-                "column",
-                "typed",
-            )  # never written in place
+            kind = (entry_at(manifest.tree, path) or {}).get("kind")
+            is_column = kind in ("column", "typed")  # which is never written in place
             if not is_column and marks_in(os.path.dirname(file)) & {WHOLE_GENERATION, os.path.basename(file)}:
                 unchecked[path] = None
             else:

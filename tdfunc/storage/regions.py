@@ -22,7 +22,7 @@ from tdfunc._torch import was_written
 from tdfunc.leaves.coded import Coded
 from tdfunc.leaves.column import Column
 from tdfunc.leaves.entry import Entry, LeafFn, kept_for_spawn
-from tdfunc.leaves.plain import is_untracked
+from tdfunc.leaves.plain import is_only_memory
 from tdfunc.leaves.ragged import Ragged, check_row_is_current, restore_ragged
 from tdfunc.storage import files
 from tdfunc.storage.arrays import Array, array_of, write_array
@@ -244,48 +244,6 @@ def check_current(leaf: object) -> None:
         region.check_current(leaf.untyped_storage().data_ptr())
 
 
-def _receive_region(cls: type[Region], *fields: Any) -> Tensor:
-    try:
-        return cls(*fields).map()
-    except FileNotFoundError as error:
-        raise FileNotFoundError(
-            f"a tensor was sent as a reference to {fields[0]}, which has been moved, deleted or saved over. Load the "
-            "store again, or send a clone()."
-        ) from error
-
-
-def _receive_view(data: Tensor, dtype: torch.dtype, layout: Any, labelled: bool, like: tuple[type, bool]) -> Tensor:
-    view = _dressed(data[: len(data) - len(data) % dtype.itemsize].view(dtype).as_strided(*layout).detach(), *like)
-    return label(view) if labelled else view
-
-
-def _dressed(tensor: Tensor, cls: type, requires_grad: bool) -> Tensor:
-    return tensor.requires_grad_(requires_grad) if cls is Tensor else cls(tensor, requires_grad)
-
-
-def _has_changed(tensor: Tensor) -> bool:
-    """Whether a tensor in a private mapping may differ from its file."""
-    return was_written(tensor) or bool(tensor.numel() and files.changed_spans(tensor.data_ptr(), _extent(tensor)))
-
-
-def _send(tensor: Tensor) -> Any:
-    """How `multiprocessing` pickles a tensor. torch's own way would copy a whole mapping, and part it from its file."""
-    region, like = region_of(tensor), (type(tensor), tensor.requires_grad)
-    if region is None or not tensor.is_leaf:  # torch refuses the latter
-        return reduce_tensor(tensor)
-    if (not region.shared and _has_changed(tensor)) or tensor.is_conj() or tensor.is_neg():  # the file has other values
-        return reduce_tensor(_dressed(tensor.detach().clone(), *like))
-    layout = tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
-    return _receive_view, (region, tensor.dtype, layout, is_labelled(tensor), like)
-
-
-@functools.cache
-def _send_by_reference() -> None:
-    """From the first mapping on, every tensor is looked at on its way. Those in memory go on to torch's reducer."""
-    for cls in (Tensor, torch.nn.Parameter):
-        reduction.register(cls, _send)
-
-
 # Mapped leaves whose store has been saved over. They can be read as before, but refuse torch's writes. A
 # mapped leaf is a plain tensor, whose operations we do not see. So it changes its class once its file is gone.
 
@@ -346,7 +304,49 @@ def refresh(leaf: object) -> None:
             leaf.__class__ = OrphanedTensor
 
 
-# How `multiprocessing` pickles columns and ragged rows.
+# How `multiprocessing` pickles mapped tensors, columns and ragged rows.
+
+
+def _receive_region(cls: type[Region], *fields: Any) -> Tensor:
+    try:
+        return cls(*fields).map()
+    except FileNotFoundError as error:
+        raise FileNotFoundError(
+            f"a tensor was sent as a reference to {fields[0]}, which has been moved, deleted or saved over. Load the "
+            "store again, or send a clone()."
+        ) from error
+
+
+def _receive_view(data: Tensor, dtype: torch.dtype, layout: Any, labelled: bool, like: tuple[type, bool]) -> Tensor:
+    view = _dressed(data[: len(data) - len(data) % dtype.itemsize].view(dtype).as_strided(*layout).detach(), *like)
+    return label(view) if labelled else view
+
+
+def _dressed(tensor: Tensor, cls: type, requires_grad: bool) -> Tensor:
+    return tensor.requires_grad_(requires_grad) if cls is Tensor else cls(tensor, requires_grad)
+
+
+def _has_changed(tensor: Tensor) -> bool:
+    """Whether a tensor in a private mapping may differ from its file."""
+    return was_written(tensor) or bool(tensor.numel() and files.changed_spans(tensor.data_ptr(), _extent(tensor)))
+
+
+def _send(tensor: Tensor) -> Any:
+    """How `multiprocessing` pickles a tensor. torch's own way would copy a whole mapping, and part it from its file."""
+    region, like = region_of(tensor), (type(tensor), tensor.requires_grad)
+    if region is None or not tensor.is_leaf:  # torch refuses the latter
+        return reduce_tensor(tensor)
+    if (not region.shared and _has_changed(tensor)) or tensor.is_conj() or tensor.is_neg():  # the file has other values
+        return reduce_tensor(_dressed(tensor.detach().clone(), *like))
+    layout = tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
+    return _receive_view, (region, tensor.dtype, layout, is_labelled(tensor), like)
+
+
+@functools.cache
+def _send_by_reference() -> None:
+    """From the first mapping on, every tensor is looked at on its way. Those in memory go on to torch's reducer."""
+    for cls in (Tensor, torch.nn.Parameter):
+        reduction.register(cls, _send)
 
 
 def _receive(cls: type[Coded], codes: Tensor, table: Any, arguments: Any, state: dict[str, Any]) -> Coded:
@@ -357,7 +357,7 @@ def _receive(cls: type[Coded], codes: Tensor, table: Any, arguments: Any, state:
 
 def _is_private(x: Tensor) -> bool:
     """Whether a tensor is one whose memory no other process shares, so that a copy serves as well."""
-    return is_untracked(x) and x.layout == torch.strided and x.is_cpu and not x.is_shared() and not region_of(x)
+    return is_only_memory(x) and x.is_cpu and not x.is_shared() and not region_of(x)
 
 
 def _send_blocks(leaf: Ragged) -> Any:

@@ -15,8 +15,8 @@ from tdfunc.core.padding import to_padded
 from tdfunc.core.pairwise import map_rebatched
 from tdfunc.core.rows import filler
 from tdfunc.core.tables import to_arrow, to_pandas
-from tdfunc.core.traverse import divide, replace_leaves, walk
-from tdfunc.errors import MismatchError, blame
+from tdfunc.core.traverse import by_key, divide, with_entries
+from tdfunc.errors import MismatchError
 from tdfunc.keys import NestedKey
 from tdfunc.leaves.coded import Coded
 from tdfunc.leaves.column import Column
@@ -54,7 +54,11 @@ def _objects(values: list[Any], shape: tuple[int, ...]) -> np.ndarray:
     return np.fromiter(values, dtype=object, count=len(values)).reshape(shape)
 
 
-def _densified(leaf: Ragged, layout: torch.layout) -> Tensor:
+def _densified(leaf: Any, layout: torch.layout) -> Any:
+    if isinstance(leaf, Node):
+        return with_entries(leaf, by_key(leaf._data, lambda entry: _densified(entry, layout)))
+    if not isinstance(leaf, Ragged):
+        return leaf
     rows = leaf._rows()
     differ = all([isinstance(row, Tensor) for row in rows]) and len({row.shape for row in rows}) > 1
     if not differ or len(leaf.batch_size) != 1:
@@ -208,14 +212,7 @@ class Converting(Node):
         Returns:
             A tree with no `Ragged` leaf. Rows that agree in shape are a dense tensor.
         """
-        leaves = {}
-        for path, leaf in walk(self):
-            try:
-                leaves[path] = _densified(leaf, layout) if isinstance(leaf, Ragged) else leaf
-            except Exception as error:
-                blame(error, *path)
-                raise
-        return replace_leaves(self, leaves)
+        return _densified(self, layout)
 
     def to_arrow(self) -> Any:
         """This tree as an Arrow table, which shares contiguous CPU tensors. It needs the extra `arrow`.

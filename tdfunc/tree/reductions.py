@@ -13,7 +13,7 @@ from tdfunc.core.join import stack_nodes
 from tdfunc.core.node import N, Node, names_or_none
 from tdfunc.core.numbers import category, wide_enough
 from tdfunc.core.pairwise import by_block
-from tdfunc.core.traverse import numeric_leaves
+from tdfunc.core.traverse import by_key, numeric_leaves, with_entries
 from tdfunc.errors import MismatchError, blame
 from tdfunc.leaves.constant import Constant
 from tdfunc.leaves.entry import Entry, is_passed_over
@@ -25,12 +25,12 @@ Dims = int | str | Sequence[int | str] | None
 Op = Callable[..., Tensor]
 
 
-def elements_of(entry: Any) -> list[Tensor]:
+def _elements_of(entry: Any) -> list[Tensor]:
     """All numbers in an entry, as flat tensors."""
     if isinstance(entry, Node):
-        return [flat for leaf in numeric_leaves(entry).values() for flat in elements_of(leaf)]
+        return [flat for leaf in numeric_leaves(entry).values() for flat in _elements_of(leaf)]
     if isinstance(entry, Ragged):
-        return [flat for group in entry._groups() for flat in elements_of(entry._group(group))]
+        return [flat for group in entry._groups() for flat in _elements_of(entry._group(group))]
     if is_jagged(entry):
         return [row.flatten() for row in entry.unbind()]
     return [] if entry is None or isinstance(entry, Entry) else [entry.flatten()]
@@ -70,7 +70,7 @@ def _per_leaf(op: Op, node: Node, dims: list[int] | str | None, keepdim: bool) -
 
 def _ragged(op: Op, node: Node, key: str, dims: list[int] | str | None) -> Tensor:
     if dims is None:
-        return op(torch.cat(wide_enough(elements_of(node._data[key]))), dim=[0], keepdim=False)
+        return op(torch.cat(wide_enough(_elements_of(node._data[key]))), dim=[0], keepdim=False)
     if dims != "feature":
         raise MismatchError('ragged rows reduce over everything or over dim="feature". Call to_padded_tensor() first.')
     leaf = copy.copy(jagged_to_ragged(node._data[key], node._batch))
@@ -85,7 +85,7 @@ def _across_leaves(op: Op, node: Node, dims: list[int] | str | None, keepdim: bo
     if not leaves:
         raise ValueError("reduce=True needs a tree with at least one tensor.")
     if dims is None:
-        return op(torch.cat(wide_enough(elements_of(node))), dim=[0], keepdim=False)
+        return op(torch.cat(wide_enough(_elements_of(node))), dim=[0], keepdim=False)
     n = len(node._batch)
     if any([isinstance(jagged_to_ragged(leaf, node._batch), Ragged) for leaf in leaves]):
         raise MismatchError("with a dim, reduce=True needs dense leaves. Call to_padded_tensor() first.")
@@ -96,7 +96,7 @@ def _across_leaves(op: Op, node: Node, dims: list[int] | str | None, keepdim: bo
     return op(torch.cat(wide_enough(leaves), dims[0]), dim=dims, keepdim=keepdim)
 
 
-def reduce_node(op: Op, node: Node, dim: Dims, keepdim: bool, reduce: bool) -> Any:
+def _reduce_node(op: Op, node: Node, dim: Dims, keepdim: bool, reduce: bool) -> Any:
     """Apply a reduction over everything, over batch dims, or over `"feature"`; with `reduce`, to the pooled leaves."""
     dims: Any = dim
     if dim is not None and dim != "feature":
@@ -141,7 +141,7 @@ def quantile(x: Tensor, dim: int, q: float | Tensor, interpolation: str) -> Tens
     return result.masked_fill(x.isnan().any(dim), math.nan)
 
 
-def over_many_dims(op: Op) -> Op:
+def _over_many_dims(op: Op) -> Op:
     """Let a reduction that takes one dim, such as `torch.prod`, take a list of them."""
 
     def reduction(x: Tensor, dim: list[int], keepdim: bool) -> Tensor:
@@ -152,24 +152,20 @@ def over_many_dims(op: Op) -> Op:
     return reduction
 
 
-def along_dim(op: Callable[[Tensor, int], Tensor], node: N, dim: int | str) -> N:
+def _along_dim(op: Callable[[Tensor, int], Tensor], node: N, dim: int | str) -> N:
     """Apply an operation that keeps shapes, such as a softmax, along one batch dim of every tensor."""
     at = node._dim(dim)
-    data: dict[str, Any] = {}
-    for key, value in node._data.items():
-        try:
-            if isinstance(value, Node):
-                data[key] = along_dim(op, value, at)
-            elif is_passed_over(value):
-                data[key] = value.clone()
-            elif is_dense(value):
-                data[key] = op(value, at)
-            else:
-                raise MismatchError("ragged rows cannot be combined along a batch dim. Call to_padded_tensor() first.")
-        except Exception as error:
-            blame(error, key)
-            raise
-    return node._like(data, node._batch, node._names)
+
+    def apply(entry: Any) -> Any:
+        if isinstance(entry, Node):
+            return _along_dim(op, entry, at)
+        if is_passed_over(entry):
+            return entry.clone()
+        if not is_dense(entry):
+            raise MismatchError("ragged rows cannot be combined along a batch dim. Call to_padded_tensor() first.")
+        return op(entry, at)
+
+    return with_entries(node, by_key(node._data, apply))
 
 
 # The methods.
@@ -207,7 +203,7 @@ def _reduction(name: str, takes_one_dim: bool = False) -> _Reduction:
 
     def method(self: Node, dim: Dims = None, keepdim: bool = False, *, reduce: bool = False, **options: Any) -> Any:
         bound: Op = functools.partial(op, **options)
-        return reduce_node(over_many_dims(bound) if takes_one_dim else bound, self, dim, keepdim, reduce)
+        return _reduce_node(_over_many_dims(bound) if takes_one_dim else bound, self, dim, keepdim, reduce)
 
     method.__name__, method.__qualname__ = name, f"Reductions.{name}"
     method.__doc__ = f"`torch.{name}` of each leaf." + _ARGUMENTS.format("    options: Further keywords for torch.\n")
@@ -232,15 +228,15 @@ class _Extreme(Protocol):
 
 
 def _extreme(name: str) -> _Extreme:
-    values, positions = getattr(torch, f"a{name}"), over_many_dims(getattr(torch, f"arg{name}"))
-    with_gradient_to_one = over_many_dims(lambda x, dim: getattr(torch, name)(x, dim).values)
+    values, positions = getattr(torch, f"a{name}"), _over_many_dims(getattr(torch, f"arg{name}"))
+    with_gradient_to_one = _over_many_dims(lambda x, dim: getattr(torch, name)(x, dim).values)
 
     def method(
         self: Node, dim: Dims = None, keepdim: bool = False, *, reduce: bool = False, return_indices: bool = True
     ) -> Any:
         if dim is None or not return_indices:
-            return reduce_node(values, self, dim, keepdim, reduce)
-        pair = [reduce_node(op, self, dim, keepdim, reduce) for op in (with_gradient_to_one, positions)]
+            return _reduce_node(values, self, dim, keepdim, reduce)
+        pair = [_reduce_node(op, self, dim, keepdim, reduce) for op in (with_gradient_to_one, positions)]
         return getattr(torch.return_types, name)(pair)
 
     method.__name__, method.__qualname__ = name, f"Reductions.{name}"
@@ -252,10 +248,10 @@ def _extreme(name: str) -> _Extreme:
 
 def _running(name: str, tree: Node, dim: Dim, return_indices: bool) -> Any:
     op = getattr(torch, name)
-    values = along_dim(lambda x, at: op(x, at).values, tree, dim)
+    values = _along_dim(lambda x, at: op(x, at).values, tree, dim)
     if not return_indices:
         return values
-    return getattr(torch.return_types, name)([values, along_dim(lambda x, at: op(x, at).indices, tree, dim)])
+    return getattr(torch.return_types, name)([values, _along_dim(lambda x, at: op(x, at).indices, tree, dim)])
 
 
 class Reductions(Node):
@@ -317,7 +313,7 @@ class Reductions(Node):
         Returns:
             A tree of norms, or with `reduce=True` one tensor.
         """
-        return reduce_node(functools.partial(vector_norm, ord=p, dtype=dtype), self, dim, keepdim, reduce)
+        return _reduce_node(functools.partial(vector_norm, ord=p, dtype=dtype), self, dim, keepdim, reduce)
 
     def quantile(
         self,
@@ -344,7 +340,7 @@ class Reductions(Node):
             results = [self.quantile(one, dim, keepdim, interpolation=interpolation, reduce=reduce) for one in q]
             return torch.stack(results) if reduce else stack_nodes(results)
         op = functools.partial(quantile, q=q, interpolation=interpolation)
-        return reduce_node(over_many_dims(op), self, dim, keepdim, reduce)
+        return _reduce_node(_over_many_dims(op), self, dim, keepdim, reduce)
 
     def logsumexp(self, dim: Dims = None, keepdim: bool = False) -> Self:
         """`torch.logsumexp` of each leaf.
@@ -357,11 +353,11 @@ class Reductions(Node):
             A tree with each leaf reduced.
         """
         dims = list(range(len(self._batch))) or None if dim is None else dim
-        return reduce_node(torch.logsumexp, self, dims, keepdim, False)
+        return _reduce_node(torch.logsumexp, self, dims, keepdim, False)
 
     def softmax(self, dim: Dim, dtype: torch.dtype | None = None) -> Self:
         """`torch.softmax` of each leaf, along a batch dim."""
-        return along_dim(lambda x, at: x.softmax(at, dtype), self, dim)
+        return _along_dim(lambda x, at: x.softmax(at, dtype), self, dim)
 
     def cummax(self, dim: Dim, *, return_indices: bool = True) -> Any:
         """`torch.cummax` of each leaf.
@@ -405,8 +401,8 @@ class Reductions(Node):
             Without arguments, a Python bool. Otherwise a tree, or with `reduce=True` one tensor, as `sum` gives.
         """
         if dim is None and not keepdim and not reduce:
-            return all(bool(flat.all()) for flat in elements_of(self))
-        return reduce_node(torch.all, self, dim, keepdim, reduce)
+            return all(bool(flat.all()) for flat in _elements_of(self))
+        return _reduce_node(torch.all, self, dim, keepdim, reduce)
 
     @overload
     def any(self) -> bool: ...
@@ -426,5 +422,5 @@ class Reductions(Node):
             Without arguments, a Python bool. Otherwise a tree, or with `reduce=True` one tensor, as `sum` gives.
         """
         if dim is None and not keepdim and not reduce:
-            return any(bool(flat.any()) for flat in elements_of(self))
-        return reduce_node(torch.any, self, dim, keepdim, reduce)
+            return any(bool(flat.any()) for flat in _elements_of(self))
+        return _reduce_node(torch.any, self, dim, keepdim, reduce)

@@ -54,7 +54,7 @@ def call_higher_order(func: Callable[..., Any], args: Sequence[Any], kwargs: dic
     return func(_call_unboxed, _Box(args[0]), *rest, **kwargs)  # the compiler refuses a closure here
 
 
-# How torch's functions and its `DataLoader` reach trees.
+# Passing trees into torch's other functions.
 
 _METHODS = frozenset(
     "all amax amin any chunk clone detach flatten flip gather masked_fill masked_select mean movedim narrow numel "

@@ -12,7 +12,8 @@ from tdfunc._extras import require
 from tdfunc.core.foreign import from_hdf5
 from tdfunc.core.node import Node
 from tdfunc.core.tables import portable
-from tdfunc.errors import StoreError, blame
+from tdfunc.core.traverse import by_key
+from tdfunc.errors import StoreError
 from tdfunc.leaves.column import Column, TypedColumn
 from tdfunc.leaves.constant import Constant
 from tdfunc.leaves.flat_rows import flat_rows
@@ -31,28 +32,21 @@ def _has_plain_strings(column: Column) -> bool:
     return set(map(type, values)) <= {str} and not re.search(r"[\x00\ud800-\udfff]", "".join(values))
 
 
-def _as_arrays(leaves: Mapping[str, Any], strings: Callable[[Column], np.ndarray]) -> dict[str, Any]:
+def _as_arrays(leaf: Any, strings: Callable[[Column], np.ndarray]) -> Any:
     """The leaves from `Outliner.split` as nested dicts of NumPy arrays.
 
     Ragged rows are `values` and `offsets`, and a column with a type is `values`. Both may have a mask, `gaps`.
     """
-    arrays: dict[str, Any] = {}
-    for key, leaf in leaves.items():
-        try:
-            if isinstance(leaf, dict):
-                arrays[key] = _as_arrays(leaf, strings)
-            elif isinstance(leaf, Ragged):
-                flat, _, gaps = flat_rows(leaf)
-                arrays[key] = {"values": portable(flat.values), "offsets": flat.bounds.numpy()}
-                arrays[key] |= {} if gaps is None else {"gaps": gaps.numpy()}
-            elif isinstance(leaf, TypedColumn):
-                arrays[key] = {"values": leaf.to_tensor(gap=0).numpy(), "gaps": leaf.isna().numpy()}
-            elif not isinstance(leaf, Constant):
-                arrays[key] = strings(leaf) if isinstance(leaf, Column) else portable(leaf)
-        except Exception as error:
-            blame(error, key)
-            raise
-    return arrays
+    if isinstance(leaf, dict):
+        parts = {key: part for key, part in leaf.items() if not isinstance(part, Constant)}
+        return by_key(parts, lambda part: _as_arrays(part, strings))
+    if isinstance(leaf, Ragged):
+        flat, _, gaps = flat_rows(leaf)
+        arrays = {"values": portable(flat.values), "offsets": flat.bounds.numpy()}
+        return arrays if gaps is None else arrays | {"gaps": gaps.numpy()}
+    if isinstance(leaf, TypedColumn):
+        return {"values": leaf.to_tensor(gap=0).numpy(), "gaps": leaf.isna().numpy()}
+    return strings(leaf) if isinstance(leaf, Column) else portable(leaf)
 
 
 def _write_group(group: Any, arrays: Mapping[str, Any], options: Mapping[str, Any]) -> None:
