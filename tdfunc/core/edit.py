@@ -39,9 +39,10 @@ def lookup(node: Node, path: Path) -> Any:
 
 def refuse_misspelled(node: Node, path: Path) -> None:
     """Raise if `path`, which is missing and about to be passed over, is meant for entries that exist."""
+    for start in range(len(path) - 1):
+        if find(node, flat := (*path[:start], ".".join(path[start:]))) is not None:
+            raise KeyError(f"key {show(path)} not found, but {show(flat)} is. Use that, or call unflatten_keys().")
     dotted = ".".join(path)
-    if len(path) > 1 and dotted in node._data:
-        raise KeyError(f"key {show(path)} not found, but {dotted!r} is. Use that, or call unflatten_keys() first.")
     if any(["." in key or "*" in key for key in path]):
         for other, _ in walk(node, branches=True):
             if Matching([dotted])(other):

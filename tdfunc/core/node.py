@@ -1,6 +1,6 @@
 """The node: its four fields, the unchecked builders, and the walks that every operation is written with."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar, Self, TypeAlias, TypeVar
 
 import torch
@@ -277,3 +277,8 @@ def as_sequence(node: Node, kind: SequenceKind) -> Node:
 def by_position(items: tuple[Any, ...] | list[Any]) -> dict[str, Any]:
     """The items of a tuple or list, under the keys that they have in a sequence."""
     return {str(position): item for position, item in enumerate(items)}
+
+
+def are_positions(keys: Collection[object]) -> bool:
+    """Whether a dict with these keys can be a sequence, as the `"state"` of one of torch's optimizers can."""
+    return len(keys) > 0 and all([type(key) is int and 0 <= key < 10**8 for key in keys])

@@ -20,7 +20,7 @@ from tdfunc.core.traverse import walk, with_entries
 from tdfunc.errors import MismatchError, blame
 from tdfunc.keys import Path
 from tdfunc.leaves.constant import UnbatchedTensor
-from tdfunc.leaves.entry import Entry, Placed, inserted, is_passed_over, move, take, with_ndim
+from tdfunc.leaves.entry import Entry, Leaf, Placed, inserted, is_passed_over, move, take, with_ndim
 from tdfunc.leaves.ragged import Ragged, is_jagged, jagged_to_ragged
 from tdfunc.typing import Shape
 
@@ -201,6 +201,9 @@ def kept_apart(out: Any, holder: Node, nodes: Sequence[Any], entries: Sequence[A
     """A user's result for `holder`. It is copied if it is the memory of an entry from a tree of the other kind."""
     for node, entry in zip(nodes, entries, strict=True):
         if isinstance(node, Node) and node._frozen != holder._frozen:
+            if isinstance(out, Leaf):
+                return out._map(Copier())
+            entry = entry.data if isinstance(entry, UnbatchedTensor) else entry
             if isinstance(out, Tensor) and isinstance(entry, Tensor):
                 if torch.compiler.is_compiling() or is_alias(out, entry):
                     return Copier()(out)
@@ -238,7 +241,8 @@ def map_nodes(fn: Callable[..., Any], nodes: Sequence[N], path: Path | None = No
                     elif all([isinstance(entry, Node) for entry in entries]):
                         data[key] = map_nodes(fn, entries, below, prune)
                     else:
-                        data[key] = _passed(entries, fn if below is None else functools.partial(fn, below))
+                        passed = _passed(entries, fn if below is None else functools.partial(fn, below))
+                        data[key] = kept_apart(passed, first, nodes, entries)
                     continue
                 out = fn(*entries) if below is None else fn(below, *entries)
                 out = kept_apart(out, first, nodes, entries)

@@ -194,17 +194,28 @@ def _as_index(entry: Any) -> Any:
     return entry._with(entry._codes, entry._type.but(index=True)) if getattr(entry, "_has_numbers", False) else entry
 
 
+def kept_ranges(schema: Any) -> dict[str, range]:
+    """The pandas indexes of which Arrow keeps only the bounds, unless they have no name and only count the rows."""
+    ranges = {}
+    for index in (schema.pandas_metadata or {}).get("index_columns", ()):
+        if isinstance(index, dict):
+            span = range(index["start"], index["stop"], index["step"])
+            if index["name"] is not None or (span.step != 1 and len(span) > 1):
+                ranges["__index_level_0__" if index["name"] is None else str(index["name"])] = span
+    return ranges
+
+
 def with_range_index(table: Any) -> Any:
-    """A table with a column for a pandas index that is a named range, of which Arrow keeps only the bounds."""
-    for index in (table.schema.pandas_metadata or {}).get("index_columns", ()):
-        if isinstance(index, dict) and index["name"] is not None and str(index["name"]) not in table.column_names:
-            if len(range(index["start"], index["stop"], index["step"])) != table.num_rows:
+    """A table with a column for each of its `kept_ranges`."""
+    for name, span in kept_ranges(table.schema).items():
+        if name not in table.column_names:
+            if len(span) != table.num_rows:
                 raise ValueError(
-                    f"the index {index['name']!r} is known only as a range, and the table no longer has those rows. "
+                    f"the index {name!r} is known only as a range, and the table no longer has those rows. "
                     "Make it a column with reset_index() in pandas, or drop it with table.replace_schema_metadata()."
                 )
-            numbers = require("pyarrow", "arrow").array(np.arange(index["start"], index["stop"], index["step"]))
-            table = table.add_column(0, str(index["name"]), numbers)
+            numbers = require("pyarrow", "arrow").array(np.arange(span.start, span.stop, span.step))
+            table = table.add_column(0, name, numbers)
     return table
 
 
@@ -406,8 +417,8 @@ def _key(label: object) -> tuple[str, ...]:
 
 def _index_columns(frame: Any) -> dict[str, Any]:
     """The levels of a frame's index, unless they only count the rows or repeat a column."""
-    index, pandas = frame.index, require("pandas", "pandas")
-    if index.names == [None] and (isinstance(index, pandas.RangeIndex) or _counts_rows(index)):
+    index = frame.index
+    if index.names == [None] and _counts_rows(index):
         return {}
     levels = [index.get_level_values(i) for i in range(index.nlevels)]
     return {
@@ -418,6 +429,9 @@ def _index_columns(frame: Any) -> dict[str, Any]:
 
 
 def _counts_rows(index: Any) -> bool:
+    """A range may start anywhere, as that of one part of a long file does."""
+    if isinstance(index, require("pandas", "pandas").RangeIndex):
+        return index.step == 1 or len(index) < 2
     return bool(index.dtype == np.int64 and np.array_equal(index, np.arange(len(index))))
 
 

@@ -185,6 +185,16 @@ def listed_rows(entry: object, dtype: torch.dtype | None = None, fill_gaps: bool
     return rows._with(rows._codes.view(shape))
 
 
+def absent_rows(entry: object) -> Ragged | None:
+    """A column of nothing but gaps as ragged rows that are all absent, or `None` for any other entry.
+
+    That is what a column of lists becomes in a part of a table that has no list in it.
+    """
+    if type(entry) is not Column or not entry._codes.numel() or not entry.isna().all():
+        return None
+    return Ragged._from_blocks([Block(None, ())], torch.zeros_like(entry._codes))
+
+
 def _with_gaps_as_numbers(entries: Sequence[Any]) -> Sequence[Any]:
     """Arrow's integers are a tensor in a part of a table that has no gap, and a column in a part that has one."""
     tensor = next((entry for entry in entries if is_dense(entry)), None)
@@ -223,7 +233,8 @@ def with_lists_as_rows(entries: Sequence[Any], leads: Sequence[Shape]) -> Sequen
     converted = []
     for entry, lead in zip(entries, leads, strict=True):
         if isinstance(entry, Column):
-            entry = listed_rows(entry, numbers[0].dtype)
+            absent = absent_rows(entry) if flat else None
+            entry = listed_rows(entry, numbers[0].dtype) if absent is None else absent
         elif is_dense(entry) and entry.ndim > len(lead) > 0:
             entry = even_rows(entry, lead)
         elif is_dense(entry):

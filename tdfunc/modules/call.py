@@ -265,7 +265,12 @@ def with_parameters(module: M, params: ModuleTensors, buffers: ModuleTensors | N
         raise RuntimeError("nn.with_parameters makes a module that outlives the call. Under a transform, use nn.call.")
     given = _replacements(locate(module, {} if buffers is None else buffers, locate(module, params, [])))
     copies = {}
-    for old in distinct(module_tensors(module)).values():
+    for path, old in distinct(module_tensors(module)).items():
         new = given.get(id(old), old).detach().clone()
+        if new.ndim > old.ndim and old.numel():  # a buffer may have grown, as a cache does, but not gained dims
+            raise MismatchError(
+                f"{show(path)} has the shape {list(new.shape)}, and the module's is {list(old.shape)}. For stacked "
+                "buffers, index one member."
+            )
         copies[id(old)] = Parameter(new, old.requires_grad) if isinstance(old, Parameter) else new
     return independent_copy(module, copies, {})

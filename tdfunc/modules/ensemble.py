@@ -275,9 +275,13 @@ class Ensemble(Module):
         return independent_copy(self, {id(x): copy.deepcopy(x, memo) for x in module_tensors(self).values()}, memo)
 
     @property
-    def params(self) -> FrozenTensorDict:
-        """The stacked parameters themselves, under a member's keys, in a frozen tree with a row for each member."""
-        return from_paths(FrozenTensorDict, distinct(module_tensors(self.stacked, (_torch.PARAMETERS,))), (self.size,))
+    def params(self) -> Tree:
+        """The stacked parameters themselves, under a member's keys, with a row for each member.
+
+        It is a locked `TensorDict`, which follows training. For a snapshot, call its `freeze()`.
+        """
+        tensors = distinct(module_tensors(self.stacked, (_torch.PARAMETERS,)))
+        return from_paths(FrozenTensorDict, tensors, (self.size,)).thaw(copy=False).lock_()
 
     def member(self, index: int) -> Module:
         """One member as a module of its own.

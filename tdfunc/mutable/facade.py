@@ -41,7 +41,7 @@ from tdfunc.tree.applying import WithPath, applied, without_empty_children
 from tdfunc.tree.base import Tree
 from tdfunc.tree.frozen import FrozenTensorDict, freeze
 from tdfunc.tree.reading import MISSING, IsLeaf
-from tdfunc.tree.state_dict import entries_for, rebuilt, state_of
+from tdfunc.tree.state_dict import entries_for, for_keeping, rebuilt, state_of
 from tdfunc.typing import BatchSize, BatchSizeOrAuto, Device, DimNames, FilePath
 
 if TYPE_CHECKING:
@@ -245,7 +245,7 @@ class Mutable(Assignment, Blocks, InPlace):
         Returns:
             This tree.
         """
-        state_dict = crossed(state_dict, self) if assign else state_dict
+        state_dict = for_keeping(state_dict, self) if assign else state_dict
         if not strict and not self._data:
             restored = rebuilt(self, state_dict)
             return self._become(restored if assign else restored._map(torch.clone))

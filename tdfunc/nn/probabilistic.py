@@ -325,7 +325,8 @@ class ProbabilisticTensorDictSequential(TensorDictSequential):
             A new tree with the input's entries and those outputs, or the updated `tensordict_out`.
         """
         in_place = self._follows_tensordict and tensordict_out is None and not getattr(tensordict, "is_locked", True)
-        result = self._through(self._steps()[:-1], tensordict if in_place else self._working_copy(tensordict))
+        working = tensordict if in_place else self._working_copy(tensordict, tensordict_out)
+        result = self._through(self._steps()[:-1], working)
         if tensordict_out is not None:
             return cast(T, tensordict_out.update(result))
         return result.freeze(copy=False) if tensordict._frozen else result

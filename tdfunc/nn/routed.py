@@ -9,6 +9,7 @@ import torch
 from torch.nn import Module, Parameter
 
 from tdfunc._torch import MODULES, RESET_PARAMETERS
+from tdfunc.core.crossing import crossed
 from tdfunc.core.edit import find
 from tdfunc.core.traverse import batch_of
 from tdfunc.errors import MismatchError
@@ -202,9 +203,10 @@ class TensorDictModuleBase(Module):
         """Whether a step on `tree` may give a user's code a part of it as a mutable tree, and not only tensors."""
         return any([isinstance(find(tree, as_path(key)), Tree) for key in self.in_keys])
 
-    def _working_copy(self, tree: Tree) -> Any:
-        """A mutable tree for a step to write into. No write into it changes a frozen `tree`."""
-        return tree.thaw(copy=tree._frozen and self._hands_out_trees(tree))
+    def _working_copy(self, tree: Tree, target: Tree | None = None) -> Any:
+        """A mutable tree for a step to write into. No write into it, or later into `target`, changes a frozen tree."""
+        crosses = target is not None and target._frozen != tree._frozen
+        return tree.thaw(copy=crosses or (tree._frozen and self._hands_out_trees(tree)))
 
     def _gather(self, args: Sequence[object], kwargs: Mapping[str, object]) -> TensorDict:
         """Plain arguments as a tree with no batch dims."""
@@ -244,7 +246,7 @@ class TensorDictModuleBase(Module):
         in_place = self.inplace is True or self.inplace is None
         if target is None and not tree._frozen and self._selected is None and in_place:
             return self._run(tree)
-        result = self._run(self._working_copy(tree))
+        result = self._run(self._working_copy(tree, target))
         if target is None:
             target = tree
             if batch_of(result) != batch_of(tree):  # an ensemble or several samples: keep the expanded inputs
@@ -363,6 +365,8 @@ class TensorDictModule(_Forwarding):
                 raise self._missing(tree, absent[0]) from error
             raise
         if isinstance(output, (dict, Tree)) and all([key in output for key in keys if key != IGNORED]):
+            if isinstance(output, Tree):
+                output = crossed(output.select(*[key for key in keys if key != IGNORED]), tree)
             values = [None if key == IGNORED else output[key] for key in keys]
         else:
             values = list(output) if isinstance(output, tuple) else [] if output is None and not keys else [output]
@@ -532,12 +536,16 @@ def _fresh(module: Module) -> Module:
 
 
 def _refuse_alike_members(stacked: Module) -> None:
-    """Parameters that a layer sets to one or two constants, as a norm does, may well start alike."""
+    """Parameters that are one or two constants, as a norm's are, may start alike if they are reset or others differ."""
     trained = {name: x for name, x in stacked.named_parameters() if x.requires_grad and x.numel() and not x.is_meta}
     alike = [name for name, x in trained.items() if torch.equal(x[0], x[1])]
-    if len(alike) < len(trained):
-        alike = [name for name in alike if len(trained[name][0].unique()) > 2]
-    if alike:
+    others_differ = len(alike) < len(trained)
+
+    def is_meant(name: str) -> bool:
+        is_reset = _initializer(stacked.get_submodule(name.rpartition(".")[0])) is not None
+        return (is_reset or others_differ) and len(trained[name][0].unique()) <= 2
+
+    if alike := [name for name in alike if not is_meant(name)]:
         raise ValueError(
             f"all members would start with the same {alike}, which no reset_parameters draws anew. Define that method, "
             "or build the members yourself for nn.Ensemble."
@@ -552,7 +560,7 @@ class EnsembleModule(TensorDictModuleBase):
     torch.Size([3, 5])
 
     It returns a new tree, whose first batch dim goes over the copies. Frozen parameters keep their values. It raises
-    if all trainable ones would start alike, or any that were random once and that no layer draws again.
+    if no layer resets any of the trainable ones, or for any that were random once and that no layer draws again.
 
     Args:
         module: The key-routed module, which is left as it is.

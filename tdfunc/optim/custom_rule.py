@@ -47,14 +47,14 @@ def _state_tree(state: object, made_by: str) -> FrozenTensorDict:
     return freeze({} if state is None else state)
 
 
-def _in_place_of(old: Tensor, new: Tensor) -> Tensor:
+def _in_place_of(old: Tensor, new: Tensor, copy: bool = False) -> Tensor:
     """A result of the rule, with the dtype and device of what it replaces."""
     if new.shape != old.shape or category(new.dtype) > category(old.dtype):
         raise MismatchError(
             f"{old.dtype}{list(old.shape)} became {new.dtype}{list(new.shape)}. Keep each shape, and start a value "
             "as a float if it is to become one."
         )
-    return new.to(old.device, old.dtype)
+    return new.to(old.device, old.dtype, copy=copy)
 
 
 def _replaced(old: Tree, new: Tree, what: str) -> Tree:
@@ -62,7 +62,8 @@ def _replaced(old: Tree, new: Tree, what: str) -> Tree:
     try:
         if not packed_alike([old, new]):
             new = map_nodes(_in_place_of, [old, new])  # unlike `pointwise`, it does not broadcast
-        return packed_as(old, pointwise(_in_place_of, (old, new)))
+        # A rule may return its arguments, and a write into mutable ones must not reach the state.
+        return packed_as(old, pointwise(functools.partial(_in_place_of, copy=True), (old, new)))
     except MismatchError as error:
         error.add_note(f"custom: step must return {what} like those that it was given.")
         raise

@@ -280,7 +280,8 @@ class SGD(Rule):
     def _rule(self, param: Tensor, grad: Tensor, slots: list[Tensor], terms: Terms, batch_dims: int) -> list[Tensor]:
         grad = self._direction(param, grad, terms["weight_decay"])
         if slots:
-            slots = [add_scaled(add_scaled(grad, terms["dampening"], grad), terms["momentum"], slots[0])]
+            buffer = add_scaled(add_scaled(grad, terms["dampening"], grad), terms["momentum"], slots[0])
+            slots = [buffer.clone() if buffer is grad else buffer]  # a schedule may give no momentum
             grad = add_scaled(grad, terms["momentum"], slots[0]) if self._nesterov else slots[0]
         return [add_scaled(param, terms["rate"], grad), *slots]
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from tdfunc._extras import require
-from tdfunc.core.contents import data_in
+from tdfunc.core.contents import hides_tensors, holds_tensors
 from tdfunc.core.index import normalize
-from tdfunc.core.node import Node, as_sequence, by_position, sequence_kind
+from tdfunc.core.node import Node, are_positions, as_sequence, by_position, sequence_kind
 from tdfunc.core.numbers import exact_numbers
 from tdfunc.core.packed import parts_of
 from tdfunc.core.traverse import batch_of, entries_of, walk
@@ -30,6 +30,7 @@ from tdfunc.storage.mapped_tensor import map_tensor
 from tdfunc.storage.reader import Mapper, open_store
 from tdfunc.storage.regions import scratch_regions
 from tdfunc.tree.frozen import freeze
+from tdfunc.tree.pytrees import open_container
 from tdfunc.typing import FilePath, Index
 
 #: What to do if there is a store already.
@@ -49,13 +50,34 @@ def taken(folder: str) -> FileExistsError:
     return FileExistsError(f'{folder} already holds a store. Pass exists="open" to keep it, or exists="replace".')
 
 
+def _opened(value: Any, keeps_lists: bool) -> Any:
+    """`value`, with trees in place of the containers of tensors that `freeze` would refuse or, as lists, stack."""
+    if (container := open_container(value)) is None or not (holds_tensors(value) or hides_tensors(value)):
+        return value
+    keys = list(container.keys)
+    if type(value) not in (dict, list, tuple):
+        if container.metadata is not None:
+            raise TypeError(
+                f"a {type(value).__name__} has parts besides its tensors, which a store would lose. Save what it is "
+                "made from, in a dict or a tuple."
+            )
+        items = tuple(container.items)
+        named = dict(zip(map(str, keys), items, strict=True))
+        return _opened(exact_numbers(items if keys == list(range(len(items))) else named), keeps_lists)
+    opened = container.rebuild([_opened(item, keeps_lists) for item in container.items])
+    if type(value) is not dict:
+        return as_sequence(freeze(by_position(opened), copy=False), type(value)) if keeps_lists else opened
+    if are_positions(keys):
+        return as_sequence(freeze({str(key): item for key, item in opened.items()}, copy=False), dict)
+    return opened
+
+
 def as_stored(value: object) -> Node:
     """Any pytree as the tree that a store holds for it. `as_given` is the inverse."""
+    value = exact_numbers(value)
+    value = _opened(value, keeps_lists=type(value) is not dict)  # in a mapping, a list holds the rows of an entry
     if isinstance(value, Node):
         return value
-    value = exact_numbers(value)
-    if isinstance(value, (tuple, list)) and data_in(value):  # as a child, a list of like tensors would be stacked
-        return as_sequence(freeze(by_position(value), copy=False), type(value))
     is_array = isinstance(value, np.ndarray) and value.dtype.names is None  # one with fields is a table
     return freeze({_BARE: value} if is_array or isinstance(value, (tuple, list, Tensor, Entry)) else value, copy=False)
 

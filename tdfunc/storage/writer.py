@@ -23,7 +23,7 @@ from tdfunc.errors import KeyMismatchError, MismatchError, blame
 from tdfunc.keys import as_path
 from tdfunc.leaves.column import Categories, Column, TypedColumn, as_type, column, in_one_type, listed_numbers
 from tdfunc.leaves.constant import Constant, UnbatchedTensor, same_value
-from tdfunc.leaves.flat_rows import cast_exactly, even_rows, flat_kind, is_whole_numbers, listed_rows
+from tdfunc.leaves.flat_rows import absent_rows, cast_exactly, even_rows, flat_kind, is_whole_numbers, listed_rows
 from tdfunc.leaves.ragged import Ragged, as_ragged, is_dense, is_jagged, jagged_to_ragged
 from tdfunc.storage.arrays import Stored, array_of, dtype_name, dtype_named, roomy_start
 from tdfunc.storage.change import Change, check_limits
@@ -135,6 +135,8 @@ class Appender(Encoder):
         if old["kind"] == "tensor" and isinstance(entry, Column):
             numbers = listed_numbers(entry, dtype_named(old["dtype"]))
             entry = entry if numbers is None else numbers
+        if old["kind"] in ("rows", "ragged") and (absent := absent_rows(entry)) is not None:
+            entry = absent
         if old["kind"] == "typed":
             return self._typed_onto(entry, self.decode(old), lead, None if self._is_fixed(old) else old)
         if (before := self._with_room_for_gaps(entry, old)) is not None:
@@ -165,13 +167,15 @@ class Appender(Encoder):
         """Whether the values of a jagged tensor go on after its last row, as version 1 allows."""
         return old["kind"] == "jagged" and int(self.decode(old).offsets()[-1]) != old["values"]["shape"][old["dim"] - 1]
 
-    def _with_room_for_gaps(self, entry: Any, old: Description) -> Tensor | Column | None:
+    def _with_room_for_gaps(self, entry: Any, old: Description) -> Tensor | Column | Ragged | None:
         """The stored rows in another kind, if only gaps set them apart from the batch."""
         if old["kind"] == "tensor" and isinstance(entry, TypedColumn) and entry._has_numbers:
             before = self.decode(old)
             return TypedColumn._from_numbers(before) if is_whole_numbers(before) else None
         if old["kind"] == "column" and is_dense(entry):
             return listed_numbers(self.decode(old), entry.dtype)
+        if old["kind"] == "column" and isinstance(entry, Ragged):
+            return absent_rows(self.decode(old))
         if old["kind"] == "column" and isinstance(entry, TypedColumn):
             shape = tuple(old["codes"]["shape"])
             may_be_gaps = old["text"]["shape"][0] == math.prod(shape)  # each takes one byte
@@ -248,11 +252,14 @@ class Appender(Encoder):
     def _blocks_onto(self, entry: Any, old: Description, lead: Shape, depth: int) -> Description:
         """Rows that differ in many ways take any more, except that those with one dtype and rank keep them."""
         stored = tuple(old["codes"]["shape"][1:])
+        has_only_tensors = len(old["packs"]) == 1 and all([block["entry"] is None for block in old["blocks"]])
+        if has_only_tensors and (rows := listed_rows(entry)) is not None:
+            entry = rows._map(lambda x: cast_exactly(x, dtype_named(old["packs"][0]["values"]["dtype"])))
         leaf = as_ragged(entry, (lead[0], *stored))
         if leaf.batch_size[1:] != stored or not (is_jagged(entry) or isinstance(entry, (Ragged, Constant))):
             if (shape := lead_shape(entry) or ())[1 : len(stored) + 1] != stored or isinstance(entry, Ragged):
                 raise _unfit(f"the shape {list(shape)}", f"rows of the shape {list(stored)}", "Reshape it")
-        if len(old["packs"]) == 1 and all([block["entry"] is None for block in old["blocks"]]):
+        if has_only_tensors:
             dtype, ndim = old["packs"][0]["values"]["dtype"], old["packs"][0]["shapes"]["shape"][1] - 1
             for sample, n in [found for found in leaf._samples() if found[0] is not None]:
                 if not is_dense(sample):

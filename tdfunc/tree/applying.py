@@ -66,6 +66,7 @@ class _ByEntry:
             return find(map_nodes(on_rows, [node.select(path[-1]), *present], prune=True), path[-1:])
         if isinstance(entry, UnbatchedTensor):
             value = self.fn(path, entry.data, *[self.default if found is None else unwrap(found) for found in paired])
+            value = kept_apart(value, node, others, paired)
             return UnbatchedTensor(value) if isinstance(value, Tensor) else value
         if self._takes(entry):
             given = [self.default if found is None else node._expose(found) for found in paired]

@@ -1,11 +1,13 @@
 """A tree's leaves in the form in which a module gives its state, and back."""
 
+import copy
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
 
+from tdfunc.core.crossing import crossed
 from tdfunc.core.edit import Edit
 from tdfunc.core.node import SEQUENCE_KINDS, Node, as_sequence, by_position, sequence_kind
 from tdfunc.core.traverse import walk
@@ -28,6 +30,15 @@ def _flat_state(state: Mapping[str, Any], is_leaf: Callable[[str], bool], prefix
         else:
             flat[prefix + key] = value
     return flat
+
+
+def for_keeping(state: Any, holder: Node) -> Any:
+    """A nested state whose tensors `holder` may keep: the trees in it have `crossed` over."""
+    if isinstance(state, Node) or type(state) not in (dict, OrderedDict):
+        return crossed(state, holder)
+    kept = copy.copy(state)  # with its `_metadata`
+    kept.update({key: for_keeping(value, holder) for key, value in state.items()})
+    return kept
 
 
 def _description(node: Node) -> dict[str, object]:

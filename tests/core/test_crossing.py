@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tdfunc
-from tdfunc import TensorClass, TensorDict, UnbatchedTensor, freeze, nn
+from tdfunc import TensorClass, TensorDict, UnbatchedTensor, freeze, nn, optim
 from tdfunc.testing import assert_close
 
 
@@ -40,6 +40,15 @@ def written(td, value):
     return td
 
 
+def state_after(optimizer, grads):
+    params = freeze(grads)
+    return optimizer.step(params, grads, optimizer.init(params))[1]
+
+
+PASS_ON = nn.TensorDictModule(torch.nn.Identity(), ["x"], ["z"])
+SAMPLE = nn.ProbabilisticTensorDictModule({"param": "z"}, ["a"])
+SWAP = optim.custom(lambda params: {"kept": params}, lambda params, grads, state: (state["kept"], {"kept": grads}))
+
 TO_MUTABLE = {
     "thaw": lambda f: f.thaw(),
     "packed": lambda f: tdfunc.pack(f).thaw(),
@@ -70,6 +79,15 @@ TO_MUTABLE = {
     "map": lambda f: tdfunc.map(lambda a, b: b[:], TensorDict(x=torch.zeros(2), batch_size=[2]), f.select("x")),
     "apply": lambda f: TensorDict(x=torch.zeros(2)).apply(lambda a, b: b, f, default=None),
     "params": lambda f: nn.TensorDictParams(f.select("x")).data,
+    "map of all leaves": lambda f: tdfunc.map(lambda a, b: b, f.thaw(), f),
+    "apply to all leaves": lambda f: f.thaw().apply(lambda a, b: b, f, default=None),
+    "nested state": lambda f: TensorDict(c={"x": torch.ones(2)}).load_state_dict({"c": f.select("x")}, assign=True),
+    "tensordict_out": lambda f: PASS_ON(f, tensordict_out=TensorDict()),
+    "get_dist_params": lambda f: nn.ProbabilisticTensorDictSequential(PASS_ON, SAMPLE).get_dist_params(f, TensorDict()),
+    "a module's result": lambda f: nn.TensorDictModule(lambda: f, [], ["x"])(TensorDict()),
+    "a rule's state": lambda f: SWAP.step(
+        *[f.select("x").thaw()] * 2, freeze({"step": [0, 0], "kept": f.select("x")}, [2])
+    )[0],
 }
 
 
@@ -96,6 +114,10 @@ TO_FROZEN = {
     "combine": lambda m: tdfunc.combine(freeze({}, [2]), m),
     "lazy_stack": lambda m: tdfunc.lazy_stack([freeze({}, [2]), m]),
     "pack": tdfunc.pack,
+    "map": lambda m: tdfunc.map(lambda a, b: b, freeze(m), m),
+    "tensordict_out": lambda m: PASS_ON(m, tensordict_out=freeze({})),
+    "a rule's state": lambda m: state_after(SWAP, m.select("x"))["kept"],
+    "no momentum": lambda m: state_after(optim.sgd(momentum=lambda _: 0.0), m.select("x"))["momentum_buffer"],
 }
 
 
@@ -180,3 +202,11 @@ def test_a_modules_parameters_and_buffers_are_snapshots():
     torch.optim.SGD(net.parameters(), lr=1).step()
     assert not copies[0]["bias"].any() and not copies[1]["running_mean"].any()
     assert shared[0]["bias"].all() and shared[1]["running_mean"].all()
+
+
+def test_an_ensembles_own_parameters_are_a_mutable_tree():
+    ensemble = nn.Ensemble([torch.nn.Linear(2, 1) for _ in range(2)])
+    live, before = ensemble.params, freeze(ensemble.params)
+    with torch.no_grad():
+        ensemble.stacked.weight.zero_()
+    assert type(live) is TensorDict and live.is_locked and not live["weight"].any() and before["weight"].all()

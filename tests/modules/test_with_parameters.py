@@ -53,3 +53,9 @@ def test_what_does_not_fit_is_refused():
         with_parameters(model, {"wieght": model.weight})
     with pytest.raises(RuntimeError, match="nn.call"):
         tdfunc.vmap(lambda params: with_parameters(model, params).bias)(population)
+
+
+def test_stacked_buffers_are_refused():
+    norm = nn.BatchNorm1d(2)
+    with pytest.raises(tdfunc.MismatchError, match="index one member"):
+        with_parameters(norm, parameters(norm), tdfunc.stack([buffers(norm)] * 3))

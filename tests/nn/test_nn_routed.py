@@ -344,10 +344,15 @@ class Scaled(nn.Module):
         self.scale = nn.Parameter(torch.randn(size))
 
 
-@pytest.mark.parametrize("layers", [[Scaled()], [nn.LayerNorm(3)], [nn.Linear(3, 3), Scaled(3)]])
+@pytest.mark.parametrize("layers", [[Scaled()], [nn.LayerNorm(3), Scaled()], [nn.Linear(3, 3), Scaled(3)]])
 def test_an_ensemble_whose_members_would_start_alike_is_refused(layers):
     with pytest.raises(ValueError, match="start with the same"):
         tdfunc.nn.EnsembleModule(TensorDictModule(nn.Sequential(*layers), ["x"], ["y"]), 2)
+
+
+def test_members_may_start_at_the_constants_that_their_layers_reset_to():
+    ensemble = tdfunc.nn.EnsembleModule(TensorDictModule(nn.LayerNorm(3), ["x"], ["y"]), 2).ensemble
+    assert ensemble.params["module", "weight"].tolist() == [[1, 1, 1]] * 2
 
 
 @pytest.mark.parametrize("wrap", [tdfunc.nn.WrapModule, TensorDictSequential])

@@ -142,8 +142,9 @@ def test_writes_reach_a_directory_and_are_refused_where_they_cannot(tmp_path):
     for path in (as_folder(stack, tmp_path / "lazy"), as_archive(stack, tmp_path)):
         with pytest.raises(ValueError, match="Convert it|convert it"):
             tdfunc.load(path, "r+")
-    with pytest.warns(UserWarning, match="writes cannot reach"):
-        assert_close(TensorDict.load_memmap(tmp_path / "lazy" / "td"), CASES["lazy stack"][1])
+    with pytest.raises(tdfunc.StoreError, match='writes cannot reach.*mode="r"'):
+        TensorDict.load_memmap(tmp_path / "lazy" / "td")
+    assert_close(TensorDict.load_memmap(tmp_path / "lazy" / "td", mode="r"), CASES["lazy stack"][1])
 
 
 def test_a_directory_is_converted_in_place_and_keeps_its_files(tmp_path):

@@ -5,6 +5,7 @@ import datetime
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 
@@ -122,3 +123,30 @@ def test_padding_leaves_a_list_that_all_rows_share():
 def test_an_array_of_times_does_not_become_integers(tmp_path):
     assert written(tmp_path, {"t": np.array([NOON, "NaT"], "M8[ns]")})["t"].tolist() == [NOON, None]
     assert tdfunc.column(np.array([1], "M8[ns]"))[0] == pd.Timestamp(1)
+
+
+@pytest.mark.parametrize("rows", [slice(None, None, 2), slice(None, None, -1)])
+def test_a_range_that_skips_or_reverses_rows_is_kept(tmp_path, rows):
+    frame = pd.DataFrame({"a": [5, 6, 7, 8]}).iloc[rows]
+    frame.to_parquet(tmp_path / "t.parquet")
+    for tree in (freeze(frame), tdfunc.load(tmp_path / "t.parquet")):
+        assert tree.to_pandas()["a"].to_dict() == frame["a"].to_dict()
+
+
+@pytest.mark.parametrize("cells", [[None, [1, 2], []], [[1, 2], None, [], None, [3]]])
+def test_parts_that_have_no_list_join_those_that_have(tmp_path, cells):
+    parts = [pa.table({"ids": [cell]}) for cell in cells]
+    for tree in (
+        tdfunc.cat([freeze(part) for part in parts if part["ids"][0].as_py() != []]),
+        written(tmp_path, *parts),
+    ):
+        assert [cell for cell in tree.to_arrow()["ids"].to_pylist() if cell != []] == [c for c in cells if c != []]
+    assert tree["ids"].lengths().tolist() == [len(cell or []) for cell in cells]
+
+
+def test_an_exported_column_of_floats_keeps_none_apart_from_nan(tmp_path):
+    cells = {"flat": [1.5, None, np.nan], "lists": [[None, 2.5], [], None]}
+    child = {key: tdfunc.column(values) for key, values in cells.items()}
+    tdfunc.export(freeze({**child, "child": child}, [3]), path := tmp_path / "t.parquet")
+    assert pq.read_schema(path).field("flat").type == pa.float64()
+    assert repr(tdfunc.load(path).to_dict()) == repr({**cells, "child": cells})

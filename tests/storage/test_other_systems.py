@@ -123,7 +123,7 @@ def windows(monkeypatch):
 def test_windows_writes_and_replaces_a_safetensors_file_that_is_in_use(windows, tmp_path):
     use_every_writer(tmp_path)
     old = tdfunc.load(path := tmp_path / "b.safetensors")
-    tdfunc.save(old + 1, path)
+    tdfunc.export(old + 1, path)
     assert (old["x"].sum(), tdfunc.load(path)["x"].sum()) == (8, 14)
 
 

@@ -1,5 +1,6 @@
 """What is saved comes back, and what cannot come back is refused."""
 
+import collections
 import enum
 import json
 import os
@@ -290,3 +291,33 @@ def test_any_pytree_comes_back_with_its_structure(tmp_path, mode):
         assert_close(loaded, value)
     loaded += 1
     assert_close(tdfunc.load(tmp_path / "s"), x + (mode == "r+"))
+
+
+def test_lists_inside_a_saved_tuple_are_not_stacked(tmp_path):
+    x = torch.arange(2.0)
+    tdfunc.save(([[x, x + 1], collections.deque([x])], {"layers": [x, x]}), tmp_path)
+    nested, named = tdfunc.load(tmp_path)
+    assert [type(part) for part in (nested[0], nested[1], named["layers"])] == [list, tuple, list]
+    assert_close(nested, [[x, x + 1], (x,)])
+    with pytest.raises(TypeError, match="besides its tensors"):
+        tdfunc.save((torch.distributions.Normal(x, 1.0),), tmp_path)
+
+
+def test_one_of_torchs_optimizers_resumes_from_a_store(tmp_path):
+    weights = [torch.ones(2, requires_grad=True) for _ in range(2)]
+    first, second = torch.optim.Adam(weights[:1], lr=0.1), torch.optim.Adam(weights[1:])
+    weights[0].grad = weights[1].grad = torch.tensor([1.0, -2.0])
+    first.step()
+    weights[1].data.copy_(weights[0])
+    tdfunc.save({"optimizer": first.state_dict()}, tmp_path)
+    second.load_state_dict(tdfunc.load(tmp_path).to_dict()["optimizer"])
+    weights[0].grad = weights[1].grad = torch.tensor([-3.0, 1.0])
+    first.step(), second.step()
+    assert torch.equal(*weights)
+
+
+@pytest.mark.parametrize("name", ["t.csv", "t.JSONL", "t.npy", "t.pkl"])
+def test_a_store_does_not_take_the_name_of_a_file(tmp_path, name):
+    with pytest.raises(ValueError, match="export"):
+        tdfunc.save({"x": torch.ones(1)}, tmp_path / name)
+    assert not list(tmp_path.iterdir())

@@ -77,3 +77,8 @@ def test_quantiles_of_more_elements_than_torch_sorts(interpolation, monkeypatch)
         found = freeze({"x": x}, [2]).quantile(q, "feature", interpolation=interpolation)["x"]
         np.testing.assert_allclose(found, np.quantile(x.numpy(), q, 1, method=interpolation), rtol=1e-5)
     assert freeze({"x": torch.arange(3).bfloat16()}).quantile(0.5, reduce=True) == 1
+
+
+def test_a_dotted_key_inside_a_child_is_not_passed_over():
+    with pytest.raises(KeyError, match="'model', '0.weight'"):
+        tdfunc.freeze({"model": {"0.weight": 1.0}}).exclude(("model", "0", "weight"))

@@ -103,7 +103,8 @@ def store_folder(path: FilePath, must_be_new: bool = False) -> str:
     """The absolute path at which to write a store."""
     folder = absolute(path)
     is_there = STORE.matches(folder) or TENSORDICT.matches(folder)
-    if not is_there and any([not each.test and each.matches(folder) for each in FORMATS]):
+    suffixes = (*[suffix for each in FORMATS for suffix in each.suffixes], *_RECIPES, ".npy", ".pkl")
+    if not is_there and folder.lower().endswith(suffixes):
         raise ValueError(
             f"{path} names a single file, and a store is a folder. Drop the suffix, or write one of "
             f"{_suffixes(True)} with tdfunc.export."
@@ -143,8 +144,9 @@ def save(tree: object, path: FilePath, progress: bool = False, *, rows: Index = 
     pickled: a value that would need it is refused before anything is written.
 
     Args:
-        tree: Any tree or pytree, such as `(params, state)`, or what `tdfunc.freeze` takes. Python floats that float32
-            would round are stored as float64.
+        tree: Any tree or pytree, such as `(params, state)`. A mapping or a table is read as `tdfunc.freeze` reads it.
+            Inside a tuple or a list, lists stay lists, and other containers become trees or tuples. Python floats that
+            float32 would round are stored as float64.
         path: A folder, which is made if need be. For a file of another format, use `tdfunc.export`.
         progress: Show a progress bar while a store is written. It needs the extra `progress`.
         rows: Save `tree[rows]`, gathered a piece at a time: positions along the first batch dim, a mask or a slice.

@@ -1,6 +1,7 @@
 """Parquet and Arrow files, which are read into memory."""
 
 import contextlib
+import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -10,27 +11,33 @@ import numpy as np
 from tdfunc._extras import require
 from tdfunc.core.join import cat_nodes
 from tdfunc.core.node import Node
-from tdfunc.core.tables import from_arrow, from_table, python_values, to_arrow, with_range_index
+from tdfunc.core.tables import from_arrow, from_table, kept_ranges, python_values, to_arrow, with_range_index
 from tdfunc.core.traverse import batch_of, entries_of
 from tdfunc.errors import MismatchError, StoreError
-from tdfunc.leaves.column import Column
+from tdfunc.leaves.column import Column, column
 from tdfunc.leaves.constant import Constant
 from tdfunc.storage.decode import Request
-from tdfunc.storage.descriptions import UnsupportedError, build_frozen, converting, to_json, unreadable
+from tdfunc.storage.descriptions import Description, UnsupportedError, build_frozen, converting, to_json, unreadable
 from tdfunc.storage.formats.outline import Outliner, as_column, assemble
 
 SUFFIXES = (".parquet", ".pq")
 _OUTLINE = b"tdfunc"
 
 
-def _comes_back(column: Column) -> bool:
+def _has_floats(array: Any) -> bool:
+    """Whether an array holds Python's floats, alone or in lists."""
+    return "double" in str(array.type) and "struct" not in str(array.type)
+
+
+def _comes_back(leaf: Column) -> bool:
     """Whether Arrow has a type for these values that gives them back as they are."""
-    if column._table.is_text:
+    if leaf._table.is_text:
         return True
-    values, pa = column._flat(), require("pyarrow", "arrow")
+    values, pa = leaf._flat(), require("pyarrow", "arrow")
     try:
         array = python_values(values, pa)
-        return "struct<>" not in str(array.type) and repr(as_column(from_arrow(array), ())._flat()) == repr(values)
+        back = array.to_pylist() if _has_floats(array) else as_column(from_arrow(array), ())._flat()
+        return "struct<>" not in str(array.type) and repr(back) == repr(values)
     except (TypeError, ValueError):
         return False
 
@@ -74,11 +81,26 @@ def _blaming(path: str, pa: Any) -> Iterator[None]:
         raise unreadable(path, str(error)) from error
 
 
+def _restore_gaps(entries: dict[str, Any], arrays: Mapping[str, Any], found: Description) -> None:
+    """Read the floats that were exported from a column as Python values. In a tensor, `None` would become NaN."""
+    for key, outline in found["entries"].items():
+        if (array := arrays.get(key)) is None:
+            continue
+        if outline["kind"] == "tree" and isinstance(entries[key], dict):
+            _restore_gaps(entries[key], dict(zip(entries[key], array.flatten(), strict=True)), outline)
+        elif outline["kind"] == "column" and _has_floats(array):
+            entries[key] = column(array.to_pylist(), (len(array), *outline["shape"][1:]))
+
+
 def _tree(path: str, table: Any, request: Request) -> Node:
     outline = (table.schema.metadata or {}).get(_OUTLINE)
     rows = table.num_rows if table.num_columns or outline is None else None
     with converting(path):
         entries = from_table(table)
+    if outline is not None:
+        with contextlib.suppress(ValueError, TypeError, LookupError, AttributeError):  # `assemble` reports a misfit
+            arrays = dict(zip(table.column_names, table.columns, strict=True))
+            _restore_gaps(entries, arrays, json.loads(outline)["tree"])
     return assemble(path, entries, outline, request.build, rows)
 
 
@@ -115,7 +137,7 @@ def _read_file(path: str, pa: Any, **options: Any) -> Any:
     parquet = require("pyarrow.parquet", "arrow")
     with _blaming(path, pa), converting(path), pa.OSFile(path) as source:
         table = parquet.read_table(source, coerce_int96_timestamp_unit="us", **options)
-        if "INT96" in [column.physical_type for column in parquet.ParquetFile(source).schema]:
+        if "INT96" in [field.physical_type for field in parquet.ParquetFile(source).schema]:
             return _with_exact_int96(table, parquet.read_table(source, **options), pa)
         return table
 
@@ -171,8 +193,8 @@ def open_parquet(path: str, request: Request, columns: Sequence[str] | None = No
 
     if not os.path.isdir(path):
         with _blaming(path, pa):
-            indexes = (parquet.read_schema(path).pandas_metadata or {}).get("index_columns", ())
-        if any([isinstance(index, dict) and index["name"] is not None for index in indexes]):
+            has_range = bool(kept_ranges(parquet.read_schema(path)))
+        if has_range:
             return tree(with_range_index(_read_file(path, pa)))  # a range is known only for all the rows
         return _tree(path, _read_file(path, pa, columns=columns, filters=filters), request)
     tables = _read_parts(path, pa)

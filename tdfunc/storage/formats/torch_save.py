@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from tdfunc.core.contents import holds_tensors
-from tdfunc.core.node import Node, as_sequence, by_position
+from tdfunc.core.node import Node, are_positions, as_sequence, by_position
 from tdfunc.core.numbers import exact_numbers
 from tdfunc.errors import KeyMismatchError, StoreError
 from tdfunc.keys import check_depth
@@ -37,8 +37,7 @@ def _entry(value: Any, depth: int = 1) -> Any:
     entries = {key if isinstance(key, str) else str(key): convert(item, depth + 1) for key, item in value.items()}
     if len(entries) != len(value):
         raise KeyMismatchError(f"the keys {list(value)[:10]} are not distinct as strings. Use torch.load.")
-    is_numbered = depth > 1 and value and all([type(key) is int and 0 <= key < 10**8 for key in value])
-    return as_sequence(freeze(entries), dict) if is_numbered else freeze(entries)
+    return as_sequence(freeze(entries), dict) if depth > 1 and are_positions(value) else freeze(entries)
 
 
 def _item(value: Any, depth: int) -> Any:
