@@ -1,6 +1,6 @@
-"""Plain tensors: which ones may be read or copied behind torch's back, and how to move the bits of any dtype."""
+"""Plain tensors: which may be read or copied behind torch's back, their bits, and the calls that write them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -65,3 +65,20 @@ def as_bits(fn: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
         return fn(x) if bits is x else fn(bits).view(x.dtype)
 
     return moved
+
+
+# Seeing a write coming, from `__torch_function__`.
+
+_KEEP_VALUES = frozenset({"requires_grad_", "share_memory_", "detach_", "squeeze_", "unsqueeze_", "transpose_", "t_"})
+_OPERATORS = frozenset({"__setitem__", "__iand__", "__ior__", "__ixor__", "__ilshift__", "__irshift__"})
+
+
+def written_by(func: object, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+    """The tensors whose values a call of one of torch's functions is about to change."""
+    name = getattr(func, "__name__", "")
+    is_in_place = name in _OPERATORS or (name.endswith("_") and not name.endswith("__") and name not in _KEEP_VALUES)
+    if is_in_place or kwargs.get("inplace"):
+        target = args[0] if args else kwargs.get("tensor")
+    else:
+        target = kwargs.get("out")
+    return [x for x in (target if isinstance(target, (list, tuple)) else [target]) if isinstance(x, Tensor)]

@@ -19,6 +19,8 @@ from tdfunc.core.node import Node
 from tdfunc.core.packed import packed_as
 from tdfunc.core.traverse import from_paths
 from tdfunc.errors import MismatchError, show
+from tdfunc.keys import Path
+from tdfunc.leaves.plain import written_by
 from tdfunc.modules.copies import Binding, independent_copy
 from tdfunc.modules.parameters import ModuleTensors, Place, distinct, locate, module_tensors, require_module
 from tdfunc.modules.recurrent import keep_unflattened
@@ -34,6 +36,7 @@ M = TypeVar("M", bound=Module)
 Block: TypeAlias = Callable[[], contextlib.AbstractContextManager[object]]
 
 _ATTENTION = (torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer, torch.nn.TransformerEncoder)
+_SET_DATA = vars(Tensor.__base__)["data"].__set__
 #: Layers whose calls of torch need no stand-in, unless autocast is on.
 _PLAIN = {torch.nn.Sequential, torch.nn.Linear, torch.nn.ReLU, torch.nn.Tanh, torch.nn.GELU, torch.nn.Flatten}
 
@@ -83,29 +86,52 @@ def is_plain(layer: Module) -> bool:
 def _runs_other_code(layer: Module) -> bool:
     """Whether calling a layer may run code that is not torch's."""
     state = layer.__dict__
-    is_changed = "forward" in state or state[_torch.FORWARD_PRE_HOOKS] or state[_torch.FORWARD_HOOKS]
-    return bool(is_changed) or not type(layer).__module__.startswith("torch.nn.modules")
+    is_changed = "forward" in state or any([state[hooks] for hooks in _torch.HOOKS])
+    return is_changed or not type(layer).__module__.startswith("torch.nn.modules")
 
 
 def _may_use_weight_norm(layer: Module) -> bool:
     return type(layer) is ParametrizationList or bool(layer.__dict__[_torch.FORWARD_PRE_HOOKS])
 
 
-class _GivenTensors(TorchFunctionMode):
-    """Hands torch the given tensors where code has reached the module's own, as through a global variable."""
+def _memory(x: Tensor) -> int:
+    """A number that is equal for a tensor, its views and its `.data`, through any transforms."""
+    inner = torch.func.debug_unwrap(x)
+    return id(inner.untyped_storage() if inner.layout == torch.strided else inner)
 
-    def __init__(self, replaced: dict[int, Any]) -> None:
+
+class _GivenTensors(TorchFunctionMode):
+    """Hands torch the given tensors where code has reached the module's own, as through a global variable.
+
+    It also refuses a write into one of `read_only`, which are parameters by their paths.
+    """
+
+    def __init__(self, replaced: dict[int, Any], read_only: Callable[[], dict[Path, Tensor]]) -> None:
         super().__init__()
-        self.replaced = replaced
+        self.replaced, self.read_only = replaced, read_only
+
+    @functools.cached_property
+    def _paths_by_memory(self) -> dict[int, Path]:
+        return {_memory(x): path for path, x in self.read_only().items()}
+
+    def _refuse_write(self, target: Tensor) -> None:
+        if (path := self._paths_by_memory.get(_memory(target))) is not None:
+            raise RuntimeError(
+                f"the module writes into a parameter such as {show(path)} as it runs, which would change the tree "
+                "that was given, or the module. Compute with a changed copy, as in weight.clamp(...), or make it a "
+                "buffer and use nn.call_with_state."
+            )
 
     def _swapped(self, values: Any) -> Any:
         new = [self._swapped(x) if type(x) in (list, tuple) else self.replaced.get(id(x), x) for x in values]
         return type(values)(new)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if kwargs:
-            return func(*self._swapped(args), **dict(zip(kwargs, self._swapped(list(kwargs.values())), strict=True)))
-        return func(*self._swapped(args))
+        args = self._swapped(args)
+        kwargs = dict(zip(kwargs, self._swapped(list(kwargs.values())), strict=True)) if kwargs else {}
+        for target in args[:1] if func == _SET_DATA else written_by(func, args, kwargs):
+            self._refuse_write(target)
+        return func(*args, **kwargs)
 
 
 def _call_with_layer(forward: Function, layer: Callable[[], Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -126,13 +152,12 @@ def _run_inside(blocks: list[Block], entry: Function, /, *args: Any, **kwargs: A
         return _run_inside(blocks[1:], entry, *args, **kwargs)
 
 
-def _following_globals(binding: Binding, inputs: list[Tensor]) -> list[Block]:
+def _following_globals(binding: Binding, inputs: list[Tensor], is_pure: bool) -> list[Block]:
     """The block for code that may reach the module's own tensors. One that is also given, or an input, is meant."""
     new = {key: x for key, x in binding.replaced.items() if isinstance(x, Tensor)}
     meant = {id(x) for x in (*new.values(), *inputs)}
-    mode = _GivenTensors({key: x for key, x in new.items() if key not in meant})
-    if not mode.replaced:
-        return []
+    read_only = binding.shared_parameters if is_pure else dict
+    mode = _GivenTensors({key: x for key, x in new.items() if key not in meant}, read_only)
     for layer in binding.layers:  # these take their fused kernels only where no mode is open
         if type(layer) in _ATTENTION and "forward" not in layer.__dict__:
             _replace_forward(layer, functools.partial(_torch.call_without, mode, type(layer).forward))
@@ -147,7 +172,7 @@ def _under_a_transform(layers: list[Module], inputs: list[Tensor]) -> list[Block
     return [_torch.ignoring_new_saved_tensors_hooks, *([recorded_by_autograd] if has_history else [])]
 
 
-def _adapted(binding: Binding, inputs: Any, entry: Function) -> Function:
+def _adapted(binding: Binding, inputs: Any, entry: Function, is_pure: bool) -> Function:
     """Give the copies of the layers their stand-ins, and return what to call in place of `entry`."""
     layers, compiling, transformed = binding.layers, torch.compiler.is_compiling(), _torch.is_transformed()
     runs_other_code = entry is not binding.module or any([_runs_other_code(layer) for layer in layers])
@@ -163,17 +188,20 @@ def _adapted(binding: Binding, inputs: Any, entry: Function) -> Function:
     if not compiling and (transformed or runs_other_code):
         tensors = tensors_of(inputs)
         blocks += _under_a_transform(layers, tensors) if transformed else []
-        blocks += _following_globals(binding, tensors) if runs_other_code else []
+        blocks += _following_globals(binding, tensors, is_pure) if runs_other_code else []
     return functools.partial(_run_inside, blocks, entry)
 
 
 def bind(
-    module: Module, replaced: dict[int, Tensor], inputs: Any, method: MethodType | None = None
+    module: Module, replaced: dict[int, Tensor], inputs: Any, method: MethodType | None = None, *, is_pure: bool = True
 ) -> tuple[Module, Callable[..., Any]]:
-    """A copy of `module` for one call with `inputs`, and the function that runs it, or that runs its `method`."""
+    """A copy of `module` for one call with `inputs`, and the function that runs it, or that runs its `method`.
+
+    If it `is_pure`, the call may not write into the parameters.
+    """
     binding = Binding(module, replaced)
     entry = binding.module if method is None else functools.partial(_run_method, binding.module, method)
-    return binding.module, _adapted(binding, inputs, entry)
+    return binding.module, _adapted(binding, inputs, entry, is_pure)
 
 
 def _run_method(copy: Module, method: Any, /, *args: Any, **kwargs: Any) -> Any:

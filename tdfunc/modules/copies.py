@@ -26,6 +26,7 @@ from tdfunc._torch import (
     caches_parametrizations,
 )
 from tdfunc.core.contents import ATOMS, attributes_of, held_by, search, set_attributes
+from tdfunc.keys import Path
 from tdfunc.modules.parameters import LAZY, module_tensors
 from tdfunc.tracing.bytecode import globals_read_by, sets_globals
 
@@ -303,6 +304,12 @@ class Binding:
             rebinder = Rebinder(replaced, sources)
             for layer, names in self._to_rebind:
                 self._rebind(layer, names, rebinder)
+
+    def shared_parameters(self) -> dict[Path, Tensor]:
+        """The parameters of the copy that are the caller's or the original's own memory."""
+        private = {id(self.replaced[key]) for key in self._cloned}
+        found = module_tensors(self.module, (PARAMETERS,), allow_lazy=True)
+        return {path: x for path, x in found.items() if id(x) not in private and not isinstance(x, LAZY)}
 
     def _writable(self, x: Any) -> Any:
         """The replacement for a tensor that `forward` may write into."""

@@ -324,7 +324,7 @@ class Ensemble(Module):
 
         def run(row: Node, key: Any, call: tuple[Any, Any]) -> tuple[Any, Node]:
             replaced = {id(x): entries_of(row)[name] for name, x in tensors.items()}
-            module, member = bind(self.stacked, replaced, call)
+            module, member = bind(self.stacked, replaced, call, is_pure=False)
             inputs, keywords = call
             if not self._plain and (self.chunk_size or not self.vectorize):  # a member may write into its input
                 inputs, keywords = _cloned((inputs, keywords))

@@ -22,7 +22,7 @@ from tdfunc._torch import was_written
 from tdfunc.leaves.coded import Coded
 from tdfunc.leaves.column import Column
 from tdfunc.leaves.entry import Entry, LeafFn, kept_for_spawn
-from tdfunc.leaves.plain import is_only_memory
+from tdfunc.leaves.plain import is_only_memory, written_by
 from tdfunc.leaves.ragged import Ragged, check_row_is_current, restore_ragged
 from tdfunc.storage import files
 from tdfunc.storage.arrays import Array, array_of, write_array
@@ -249,16 +249,6 @@ def check_current(leaf: object) -> None:
 
 #: The leaves whose writes reach a store, each with the folder of that store and the path of its file.
 _WRITABLE = WeakTensorKeyDictionary()
-_KEEP_VALUES = frozenset({"requires_grad_", "share_memory_", "detach_", "squeeze_", "unsqueeze_", "transpose_", "t_"})
-_OPERATORS = frozenset({"__setitem__", "__iand__", "__ior__", "__ixor__", "__ilshift__", "__irshift__"})
-
-
-def _tensors(value: object) -> list[Tensor]:
-    return [x for x in (value if isinstance(value, (list, tuple)) else [value]) if isinstance(x, Tensor)]
-
-
-def _is_in_place(name: str) -> bool:
-    return name in _OPERATORS or (name.endswith("_") and not name.endswith("__") and name not in _KEEP_VALUES)
 
 
 class OrphanedTensor(Tensor):
@@ -272,12 +262,12 @@ class OrphanedTensor(Tensor):
         if torch.compiler.is_compiling():
             return super().__torch_function__(func, types, args, kwargs)
         name, first = getattr(func, "__name__", ""), args[0] if args else kwargs.get("tensor")
-        for target in _tensors(first if _is_in_place(name) or kwargs.get("inplace") else kwargs.get("out")):
+        for target in written_by(func, args, kwargs):
             check_current(target)
         if name in ("__reduce_ex__", "__deepcopy__", "__repr__"):  # no copy or text is to name this class
             args = (Tensor.__torch_function__(Tensor.as_subclass, (), (first, Tensor)), *args[1:])
         result = Tensor.__torch_function__(func, (), args, kwargs)
-        for x in _tensors(result):
+        for x in result if isinstance(result, (list, tuple)) else [result]:
             if type(x) is Tensor and type(first) is cls and (region := region_of(x)) and region is region_of(first):
                 x.__class__ = cls
         return result

@@ -285,3 +285,37 @@ def test_backward_hooks_that_forward_registers_go_with_the_copy(register):
     net, seen, x = Net(run, layer=nn.Linear(4, 1)), [], torch.ones(4, requires_grad=True)
     call(net, {}, x).backward()
     assert seen == [1] and not net.layer._backward_hooks and not net.layer._backward_pre_hooks
+
+
+WRITES = {
+    "method": lambda w: w.clamp_(-0.5, 0.5),
+    "data": lambda w: w.data[0].zero_(),
+    "assigned data": lambda w: setattr(w, "data", w * 0),
+    "initializer": nn.init.normal_,
+    "out": lambda w: torch.neg(w, out=w),
+}
+
+
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+def test_a_forward_that_writes_into_a_parameter_is_refused(write):
+    class Clipped(nn.Linear):
+        def forward(self, x):
+            with torch.no_grad():
+                write(self.weight)
+            return super().forward(x.relu_())
+
+    module, params = Clipped(1, 1), tdfunc.freeze({"weight": torch.ones(1, 1)})
+    before = module.weight.item()
+    for given in (params, {}):
+        with pytest.raises(RuntimeError, match="writes into a parameter such as 'weight'"):
+            tdfunc.nn.call(module, given, torch.ones(1))
+    with pytest.raises(RuntimeError, match="writes into a parameter"):
+        tdfunc.vmap(lambda row: tdfunc.nn.call(module, row, torch.ones(1)))(params[None])
+    assert (params["weight"].item(), module.weight.item()) == (1, before)
+
+
+def test_a_backward_hook_is_not_skipped_under_vmap():
+    layer, x = nn.Linear(2, 2), torch.ones(2, 2, requires_grad=True)
+    layer.register_full_backward_hook(lambda _, inputs, outputs: (inputs[0] * 0,))
+    with pytest.raises(RuntimeError, match="autograd.Function"):
+        tdfunc.vmap(lambda row: tdfunc.nn.call(layer, {}, row))(x)
