@@ -34,6 +34,19 @@ def test_call(measure, device, leaves):
     measure(sides | {"JAX, not waiting": without_waiting}, "jit", f"a call with {leaves} small leaves")
 
 
+@pytest.mark.parametrize("name", ["a model of 300 modules", "1,000 settings", "1,000 settings in OmegaConf"])
+def test_call_with_python_state(measure, device, name):
+    """Each call compares the Python state that the function closes over."""
+    blocks = [torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.ReLU()) for _ in range(100)]
+    model, x = torch.nn.Sequential(*blocks).to(device).requires_grad_(False), torch.ones(1, 4, device=device)
+    settings = {f"group{i}": {f"rate{j}": 2.0 for j in range(20)} for i in range(50)}
+    if "OmegaConf" in name:
+        settings = pytest.importorskip("omegaconf").OmegaConf.create(settings)
+    fn = model if "model" in name else lambda x: x * settings["group1"]["rate1"]
+    jitted = tdfunc.jit(fn)
+    measure({"tdfunc": lambda: jitted(x), "eager": lambda: fn(x)}, "jit", f"a call that closes over {name}")
+
+
 def recurrent_loss(numpy, scan, weight, xs):
     def step(h, x):
         h = numpy.tanh(numpy.tanh(h @ weight + x) @ weight)
