@@ -15,7 +15,7 @@ import sys
 import warnings
 
 import torch
-from hunt_operators import operators, trials_of
+from hunt_operators import operators, refused_calls, trials_of
 from hunt_programs import fault, generate, reduced
 from hunt_state import try_stateful
 from hunt_trials import Hunt, eager, replayed
@@ -43,6 +43,18 @@ def hunt_operators(hunt, options):
     print(f"{len(chosen)} operators")
 
 
+def hunt_errors(hunt, options):
+    """Where torch raises, a compiled call must too."""
+    for op in [op for op in operators() if re.search(options.operators, op.name)]:
+        for name, fn, tensors in refused_calls(op, options.seed):
+            try:
+                hunt.compiled(fn)(tensors)
+            except Exception:
+                hunt.note("bad arguments", "right", name)
+            else:
+                hunt.note("bad arguments", "wrong", name, "torch raises, and jit does not")
+
+
 def reduce(hunt, options):
     """The first way of running that has the fault tells where it lies."""
     program = generate(options.seed)[0]
@@ -53,7 +65,13 @@ def reduce(hunt, options):
     return print(f"{program}\nAlone, this program is right.")
 
 
-PARTS = {"programs": hunt_programs, "state": hunt_state, "operators": hunt_operators, "reduce": reduce}
+PARTS = {
+    "programs": hunt_programs,
+    "state": hunt_state,
+    "operators": hunt_operators,
+    "errors": hunt_errors,
+    "reduce": reduce,
+}
 
 
 def main():
@@ -79,7 +97,7 @@ def main():
     if options.threads > 1:
         members._LEAST_WORK = members._FORK = 0
     wrong = 0
-    for part in [options.part] if options.part else ["programs", "state", "operators"]:
+    for part in [options.part] if options.part else ["programs", "state", "operators", "errors"]:
         hunt, start = Hunt(options.backend, options.pack, tell), sum(os.times()[:4])
         PARTS[part](hunt, options)
         hunt.finish()

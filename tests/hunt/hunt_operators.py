@@ -1,6 +1,8 @@
 """Trials from torch's own database of operators and sample inputs."""
 
+import math
 import random
+import re
 
 import torch
 from hunt_trials import Trial, expected, laid_out
@@ -11,6 +13,11 @@ MOST_ELEMENTS = 2000
 FLOAT_MODES = [["", "vmap", "grad"], ["", "vmap grad"], ["", "backward"], ["", "vmap"], ["", "grad"]]
 #: Their results are memory that was never written, or depend on the storage around a tensor.
 UNDEFINED = ("empty", "as_strided", "resize")
+OTHER_DTYPES = (torch.float64, torch.int64, torch.uint8, torch.bool)
+#: torch leaves their results undefined otherwise, or converts a NaN to an integer.
+NEED_FINITE_VALUES = "linalg|svd|cholesky|^lu|pinverse|matrix_exp|grid_sampl|^(byte|char|short|int|long|to)$"
+#: Their own kernels do not check all of their arguments.
+MAY_CRASH = "^_|lu_solve|lu_unpack|ldl_solve|native_batch_norm|batch_norm_with_update|ctc_loss"
 
 
 def operators():
@@ -76,18 +83,93 @@ def _wanted(trial):
     return found if is_usable else None
 
 
+def _title(op):
+    return ".".join(filter(None, [op.name, op.variant_test_name]))
+
+
+def _is_random(op):
+    return "wrapper_set_seed" in getattr(getattr(op.op, "__code__", None), "co_names", ())
+
+
+def _with_special_values(draw, seed):
+    """A sample in which a third of the floats are zeros, infinities or NaN."""
+    generator, specials = torch.Generator().manual_seed(seed), torch.tensor([0.0, -0.0, math.inf, -math.inf, math.nan])
+
+    def sprinkle(x):
+        if not (isinstance(x, torch.Tensor) and x.is_floating_point() and _is_dense(x)):
+            return x
+        choice = torch.randint(3 * len(specials), x.shape, generator=generator)
+        return torch.where(choice < len(specials), specials[choice % len(specials)].to(x.dtype), x)
+
+    return list(map(sprinkle, draw[0])), draw[1]
+
+
 def trials_of(op, samples, seed):
-    """Trials, with their wanted results, for this many of an operator's samples in float32, and one in int64."""
-    title = ".".join(filter(None, [op.name, op.variant_test_name]))
-    if "wrapper_set_seed" in getattr(getattr(op.op, "__code__", None), "co_names", ()):  # it is random
+    """Trials, with their wanted results, for this many of an operator's samples in float32, and one in other dtypes."""
+    if _is_random(op):
         return
-    for dtype, count, modes in ((torch.float32, samples, FLOAT_MODES), (torch.int64, 1, [[""]])):
-        if dtype not in op.supported_dtypes("cpu"):
-            continue
+    for dtype in [dtype for dtype in (torch.float32, *OTHER_DTYPES) if dtype in op.supported_dtypes("cpu")]:
+        count, modes = (samples, FLOAT_MODES) if dtype == torch.float32 else (1, [[""]])
         draws = list(zip(*[_draw(op, dtype, seed * 3 + version) for version in range(3)], strict=False))
-        chosen = random.Random(f"{title} {seed}").sample(range(len(draws)), min(count, len(draws)))
+        chosen = random.Random(f"{_title(op)} {dtype} {seed}").sample(range(len(draws)), min(count, len(draws)))
         for turn, number in enumerate(chosen):
-            for mode in modes[turn % len(modes)]:
-                trial = _trial(op, f"{title}, {dtype} sample {number}", mode, draws[number], seed + number)
-                if trial and (wanted := _wanted(trial)):
-                    yield trial, wanted
+            name = f"{_title(op)}, {dtype} sample {number}"
+            trials = [_trial(op, name, mode, draws[number], seed + number) for mode in modes[turn % len(modes)]]
+            if dtype == torch.float32 and not turn and not re.search(NEED_FINITE_VALUES, op.name):
+                special = [_with_special_values(draw, seed + i) for i, draw in enumerate(draws[number])]
+                trials.append(_trial(op, f"{name} with special values", "", special, seed + number))
+            yield from [(trial, wanted) for trial in trials if trial and (wanted := _wanted(trial))]
+
+
+#: Ways to spoil one tensor of a sample.
+SPOILERS = {
+    "longer": lambda x: torch.cat([x, x[:1]]),
+    "narrower": lambda x: x[..., 1:].clone(),
+    "with another dim": lambda x: torch.stack([x, x]),
+    "of another dtype": lambda x: x.long() if x.is_floating_point() else x.float(),
+    "in double": lambda x: x.double(),
+    "far out": lambda x: x + 1000,
+    "far below": lambda x: -x - 1000,
+    "all zeros": torch.zeros_like,
+}
+
+
+def _raises(fn, *args):
+    try:
+        fn(*args)
+    except Exception:
+        return True
+    return False
+
+
+def _call(op, leaves, structure):
+    """A function of a sample's tensors, and those tensors."""
+    places = [i for i, x in enumerate(leaves) if isinstance(x, torch.Tensor)]
+
+    def fn(tensors):
+        given = dict(zip(places, tensors, strict=True))
+        first, args, kwargs = structure.unflatten([given.get(i, x) for i, x in enumerate(leaves)])
+        return op.op(first, *args, **kwargs)
+
+    return fn, [leaves[i].detach().clone() for i in places]
+
+
+def refused_calls(op, seed):
+    """Calls for which torch raises, each as a name, a function and its tensors: spoiled samples, and torch's own."""
+    if _is_random(op) or re.search(MAY_CRASH, op.name):
+        return
+    found = {}
+    for dtype in {torch.float32, torch.int64} & op.supported_dtypes("cpu"):
+        draws = _draw(op, dtype, seed)
+        for leaves, structure in random.Random(f"{_title(op)} {seed}").sample(draws, min(1, len(draws))):
+            for i, x in enumerate(leaves):
+                if isinstance(x, torch.Tensor) and _is_dense(x) and x.ndim and 0 < x.numel() <= MOST_ELEMENTS:
+                    for how, spoil in SPOILERS.items():
+                        found[f"{dtype}, tensor {i} {how}"] = [*leaves[:i], spoil(x), *leaves[i + 1 :]], structure
+    for number, each in enumerate(op.error_inputs("cpu") if op.error_inputs_func else ()):
+        sample = each.sample_input
+        found[f"error input {number}"] = tree_flatten((sample.input, sample.args, sample.kwargs))
+    for name, (leaves, structure) in found.items():
+        if all(_is_dense(x) and x.is_cpu for x in leaves if isinstance(x, torch.Tensor)):
+            if _raises(*_call(op, leaves, structure)):
+                yield f"{_title(op)}, {name}", *_call(op, leaves, structure)
