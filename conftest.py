@@ -28,8 +28,9 @@ def pytest_configure(config):
 
 
 @pytest.fixture(autouse=True)
-def _seed():
+def _settings_of_torch():
     torch.manual_seed(0)
+    torch.distributions.Distribution.set_default_validate_args(True)  # the first `torch.compile` switches it off
 
 
 @pytest.fixture(autouse=True, scope="session")

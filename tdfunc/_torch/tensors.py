@@ -49,7 +49,7 @@ def version_of(tensor: Tensor) -> int:
 
 def mark_as_parameter(tensor: Tensor) -> None:
     """Make `isinstance(tensor, torch.nn.Parameter)` true for a tensor of a subclass."""
-    tensor._is_param = True  # type: ignore[attr-defined]
+    tensor._is_param = True
 
 
 #: What a function mode is given when code asks for a tensor's base, or for how often it was written.

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from tdfunc import _torch
-from tdfunc.core.node import Node
 from tdfunc.errors import CheckError
 from tdfunc.tracing import context
 from tdfunc.tracing.effects import Place, fail_if, for_each_member, require
 from tdfunc.tracing.flattening import unsealed
 from tdfunc.transforms.traced_loops import tensors_like, with_tensors
+from tdfunc.tree.base import Tree
 from tdfunc.tree.pytrees import PyTree, describe, map_structure, protected
 
 
@@ -24,8 +24,8 @@ class _Shown:
         self._value = value
 
     def __format__(self, spec: str) -> str:
-        x: Any = self._value
-        if isinstance(x, Node):
+        x = self._value
+        if isinstance(x, Tree):
             return f"{{{', '.join(f'{key}: {_shown(x[key]):{spec}}' for key in x.keys())}}}" if spec else str(x)
         if not x.ndim:
             return format(x.item(), spec or (".6g" if x.is_floating_point() else ""))
@@ -42,7 +42,7 @@ class _Shown:
 
 
 def _shown(value: object) -> object:
-    return _Shown(value) if isinstance(value, (Tensor, Node)) else value
+    return _Shown(value) if isinstance(value, (Tensor, Tree)) else value
 
 
 def _formatted(text: str, *args: PyTree, **kwargs: PyTree) -> str:

@@ -105,7 +105,7 @@ def invalid_values(op: Any, given: dict[str, Any]) -> Iterator[Invalid]:
     """For a call of an operator with these arguments by name, each index and each integer divisor."""
     name, source, indices = op.__name__.partition(".")[0].lstrip("_"), given.get("self"), given.get("indices")
     if name.startswith("embedding") and isinstance(indices, Tensor):
-        size = given["num_weights"] if "num_weights" in given else len(given.get("weight", source))
+        size = given["num_weights"] if "num_weights" in given else len(given["weight" if "weight" in given else "self"])
         yield _outside(indices, size, wraps=False)
     elif name in _DIVISIONS and source is not None and isinstance(divisor := given.get("other"), Tensor):
         dtype = torch.result_type(source, divisor)

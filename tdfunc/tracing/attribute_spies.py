@@ -76,7 +76,7 @@ def _spy_for(kind: type, method: str, own: Any) -> Callable[..., Any]:
     def spy(self: Any, name: str, /, *value: Any) -> Any:
         if (listener := this_thread.listener) is not None:
             listener(self, name, sys._getframe(1))
-        return own(self, name, *value) if own else getattr(super(kind, self), method)(name, *value)  # type: ignore[misc]
+        return own(self, name, *value) if own else getattr(super(kind, self), method)(name, *value)
 
     return spy
 

@@ -216,8 +216,8 @@ class Reach:
         if (rules := scope.get(_torch.KL_DIVERGENCES)) is not None:
             self.note(id(rules), lambda: Entries(rules, "the registered KL divergences"))
         if isinstance(kind, type) and issubclass(kind, Distribution):
-            write = Distribution.set_default_validate_args
-            self.note(write, lambda: Variable("validate_args", write, getattr, Distribution, _torch.VALIDATES))
+            setter = Distribution.set_default_validate_args
+            self.note(setter, lambda: Variable("validate_args", setter, getattr, Distribution, _torch.VALIDATES))
 
     def has_met(self, value: object) -> bool:
         """Whether `value` has been taken in."""

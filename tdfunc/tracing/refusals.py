@@ -1,7 +1,6 @@
 """What goes wrong while tracing, told in terms of the user's code."""
 
 import sys
-from traceback import walk_stack
 from types import TracebackType
 
 from tdfunc.graph.steps import Origin
@@ -50,15 +49,10 @@ def without_tracer_frames(traceback: TracebackType | None) -> TracebackType | No
 
 def value_was_read() -> NeedsValues:
     """The error for Python code that needs the values of a traced tensor."""
-    if any(frame.f_globals.get("__name__") == "torch.distributions.constraints" for frame, _ in walk_stack(None)):
-        return NeedsValues(
-            f"inside tdfunc.jit, a distribution cannot check that a matrix is symmetric:\n  {user_line()}\n"
-            "Give it validate_args=False, or a scale_tril."
-        )
     return NeedsValues(
         f"inside tdfunc.jit a tensor has no values that Python could read, but this line needs them:\n  {user_line()}\n"
         "For a branch use tdfunc.cond or torch.where, and for a loop tdfunc.while_loop or tdfunc.scan. To print or "
-        "convert a tensor, return it. For x[i : i + n], use x[i + torch.arange(n)]. To use a value as a size or a "
+        "convert a tensor, return it. For x[i : i + n], use x.narrow(0, i, n). To use a value as a size or a "
         "setting, pass it as a Python number."
     )
 

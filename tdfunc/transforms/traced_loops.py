@@ -127,8 +127,8 @@ def _on_dims(fn: Callable[[Any], Any], value: PyTree) -> PyTree:
 def _run(step: Step, first: PyTree, xs: PyTree, schedule: Schedule, verb: str) -> tuple[PyTree, PyTree, list[Tensor]]:
     """Record a loop over the first dim of `xs`. Gives the last carry, one step's `y`, and its tensors stacked."""
     _require_no_ragged_rows((first, xs))
-    hidden, row, ys = context.hidden_values(), _on_dims(lambda leaf: leaf[0], xs), []
-
+    hidden, row = context.hidden_values(), _on_dims(lambda leaf: leaf[0], xs)
+    ys: list[PyTree] = []
     is_handed_on: list[bool] = []
 
     def body(carries: list[Tensor], x: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:

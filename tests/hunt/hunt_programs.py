@@ -339,6 +339,8 @@ def reduced(program, wrap):
     """A short program that has the same kind of fault."""
 
     def kind(lines):
+        if not any(line.startswith("results") for line in lines):
+            return ""
         try:
             text = fault(dataclasses.replace(program, lines=lines), wrap) or ""
         except SyntaxError:

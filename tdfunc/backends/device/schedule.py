@@ -12,6 +12,7 @@ Every buffer of the instructions is a new one, which stands for memory on the pr
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -22,7 +23,7 @@ from torch import Tensor
 from tdfunc import _torch
 from tdfunc.backends.device.pieces import Action, Piece, Values, call_own_operation, read
 from tdfunc.graph import operations
-from tdfunc.graph.operations import invalid_values
+from tdfunc.graph.operations import Invalid, invalid_values
 from tdfunc.graph.printer import operation_name
 from tdfunc.graph.steps import Branch, Buffer, Call, Graph, Loop, Step, View, all_steps, map_arguments, returned_values
 
@@ -65,7 +66,7 @@ class Repeat(NamedTuple):
 
 
 class Choose(NamedTuple):
-    index: Buffer
+    chosen: Buffer
     cases: list[list["Instruction"]]
 
 
@@ -241,8 +242,7 @@ class Schedule:
             args, kwargs = map_arguments(lambda _: self.device, torch.device, arguments)
             for check in invalid_values(op, _named_arguments(step, args, kwargs)) if checks else ():
                 self._note_failure(values, number, check.is_invalid.any(), is_taken)
-                swap = {id(check.argument): check.argument.masked_fill(check.is_invalid, check.harmless)}
-                args, kwargs = map_arguments(lambda x, swap=swap: swap.get(id(x), x), Tensor, (args, kwargs))
+                args, kwargs = map_arguments(functools.partial(_made_harmless, check), Tensor, (args, kwargs))
             if op in (operations.overwrite, operations.reinterpret):
                 returned: list[Any] = [call_own_operation(op, args, reads)]
             elif "empty" in operation_name(op):  # zeros, so that two runs can be compared
@@ -256,9 +256,8 @@ class Schedule:
                 values[result] = x.to(result.dtype).expand(result.shape)
 
         extra = [self.failure] * len(checks)
-        self._actions.append(
-            Action(reads + extra + [is_taken] * len(checks) * bool(is_taken), step.results + extra, run)
-        )
+        conditions = [is_taken] if is_taken and checks else []
+        self._actions.append(Action(reads + extra + conditions, step.results + extra, run))
 
     def _check(self, step: Call, is_taken: Buffer | None) -> None:
         """Note whether a check fails. If it is the first that does, keep its arguments, to call it with them later."""
@@ -278,7 +277,8 @@ class Schedule:
                 values[buffer] = torch.where(is_first, read(values, view), values[buffer])
 
         writes = [self.failure, *kept.values()]
-        self._actions.append(Action([view.buffer for view in kept] + writes + [is_taken] * bool(is_taken), writes, run))
+        conditions = [is_taken] if is_taken else []
+        self._actions.append(Action([view.buffer for view in kept] + writes + conditions, writes, run))
 
     # Branches and loops
 
@@ -296,6 +296,9 @@ class Schedule:
             self._steps(branch.cases[number].body, own := dict(names), is_this)
             return self._renamed(branch.cases[number].outputs, own)
 
+        def run_alone(number: int) -> None:
+            self._assign(results, run_case(number, None))
+
         if len(branch.cases) == 1:
             self._assign(results, run_case(0, is_taken))
         elif self._is_small(branch):
@@ -310,9 +313,7 @@ class Schedule:
                     self._compute(result, torch.where, is_this.whole, output, result.whole)
         else:
             self._for_host.append(index)
-            cases = [
-                self._block(lambda n=n: self._assign(results, run_case(n, None))) for n in range(len(branch.cases))
-            ]
+            cases = [self._block(functools.partial(run_alone, number)) for number in range(len(branch.cases))]
             self._append(Choose(index, cases))
 
     def _loop(self, loop: Loop, names: _Names) -> None:
@@ -360,3 +361,7 @@ class Schedule:
 
 def _row_at(rows: Tensor, counter: Tensor) -> Tensor:
     return rows.index_select(0, counter[None])[0]
+
+
+def _made_harmless(check: Invalid, x: Tensor) -> Tensor:
+    return x.masked_fill(check.is_invalid, check.harmless) if x is check.argument else x
