@@ -49,8 +49,9 @@ def hunt_errors(hunt, options):
         for name, fn, tensors in refused_calls(op, options.seed):
             try:
                 hunt.compiled(fn)(tensors)
-            except Exception:
-                hunt.note("bad arguments", "right", name)
+            except Exception as error:
+                is_about_tracing = str(error).startswith("inside tdfunc.jit")
+                hunt.note("bad arguments", "refused" if is_about_tracing else "right", name, str(error)[:80])
             else:
                 hunt.note("bad arguments", "wrong", name, "torch raises, and jit does not")
 

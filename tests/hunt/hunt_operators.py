@@ -129,7 +129,7 @@ SPOILERS = {
     "of another dtype": lambda x: x.long() if x.is_floating_point() else x.float(),
     "in double": lambda x: x.double(),
     "far out": lambda x: x + 1000,
-    "far below": lambda x: -x - 1000,
+    "far below": lambda x: x * 0 - 1000,
     "all zeros": torch.zeros_like,
 }
 
