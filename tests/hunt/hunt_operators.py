@@ -14,8 +14,12 @@ FLOAT_MODES = [["", "vmap", "grad"], ["", "vmap grad"], ["", "backward"], ["", "
 #: Their results are memory that was never written, or depend on the storage around a tensor.
 UNDEFINED = ("empty", "as_strided", "resize")
 OTHER_DTYPES = (torch.float64, torch.int64, torch.uint8, torch.bool)
-#: torch leaves their results undefined otherwise, or converts a NaN to an integer.
-NEED_FINITE_VALUES = "linalg|svd|cholesky|^lu|pinverse|matrix_exp|grid_sampl|^(byte|char|short|int|long|to)$"
+#: Otherwise their results are undefined, or whether one is infinite or NaN depends on the order of the arithmetic.
+NEED_FINITE_VALUES = (
+    "linalg|svd|cholesky|^lu|pinverse|matrix_exp|grid_sampl|_mean|group_norm|^(byte|char|short|int|long|to)$"
+)
+#: torch's own kernel reads its weight as if that were contiguous.
+IGNORES_STRIDES = "native_group_norm"
 #: Their own kernels do not check all of their arguments.
 MAY_CRASH = "^_|lu_solve|lu_unpack|ldl_solve|native_batch_norm|batch_norm_with_update|ctc_loss"
 
@@ -61,13 +65,16 @@ def _trial(op, name, mode, draws, seed):
         def value(i):
             rows = [versions[(call + member) % 3][i].detach() for member in range(3)]
             x = torch.stack(rows) if "vmap" in mode else rows[0].clone(memory_format=torch.contiguous_format)
-            return laid_out(x.to(dtype) if dtype and i in floats else x, seed + i)
+            x = x.to(dtype) if dtype and i in floats else x
+            return x if op.name == IGNORES_STRIDES else laid_out(x, seed + i)
 
         return list(map(value, floats)), list(map(value, others))
 
     has_gradients = "grad" in mode or mode == "backward"
     if has_gradients and not (floats and op.supports_autograd):
         return None
+    if has_gradients and any(version[i].isnan().any() for version in versions for i in floats):
+        return None  # torch has two formulas for some gradients, and only one of them spreads a NaN
     return Trial(name, mode, fn, fn, arguments, ([0] * len(floats), [0] * len(others)))
 
 
