@@ -146,7 +146,8 @@ def _argument(name: str, value: Hyper, step: Tensor) -> Value:
     value = evaluated(name, value, step)
     if not isinstance(value, Tensor):
         return value
-    _check_dims(name, value, tuple(step.shape))
+    if any([size != 1 for size in step.shape[-value.ndim :]]):  # `steps[:, None]` leaves room for the members, to plot
+        _check_dims(name, value, tuple(step.shape))
     if any([a != b and 1 not in (a, b) for a, b in zip(value.shape[::-1], step.shape[::-1], strict=False)]):
         raise misshapen(name, value, tuple(step.shape))
     return precise(value)
