@@ -1,28 +1,36 @@
 """From the steps of a graph to statements."""
 
 import collections
+import contextlib
 import dataclasses
 import inspect
 import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from tdfunc import _torch
 from tdfunc.backends.cpu.decompositions import hashable, torch_accepts
-from tdfunc.backends.cpu.pointwise import C_TYPES, is_registered, pointwise
+from tdfunc.backends.cpu.pointwise import C_TYPES, FILLS, is_registered, pointwise
 from tdfunc.backends.cpu.rules import RULES
 from tdfunc.backends.cpu.statements import (
     Access,
     Block,
     Choose,
+    Constant,
     Copy,
     Counter,
+    Expression,
     Lowered,
     Repeat,
     TorchCall,
+    accesses_in,
+    can_fail,
     restrided,
 )
 from tdfunc.backends.cpu.values import Unsupported, Values, new_block
+from tdfunc.graph.printer import operation_name
 from tdfunc.graph.steps import (
     Branch,
     Buffer,
@@ -38,15 +46,19 @@ from tdfunc.graph.steps import (
     all_steps,
     contiguous_strides,
     map_arguments,
+    pruned,
 )
 from tdfunc.graph.verifier import checked
 
+aten = torch.ops.aten
 #: A larger result is computed again rather than kept, which is what a checkpoint asks for.
 _LARGEST_REUSED = 1 << 14
 
 
 def lower(graph: Graph) -> Lowered:
     """A graph as statements, each of which fills new memory."""
+    steps = pruned(_without_reads_for_shape(graph.steps), graph.outputs)[0]
+    graph = checked(graph._replace(steps=steps), "dropping reads for a shape")
     graph = checked(graph._replace(steps=_hoisted(graph.steps)), "hoisting")
     graph = checked(Graph(graph.inputs, *_without_repeats(graph.steps, graph.outputs)), "dropping repeated calls")
     values = Values(graph.steps, graph.outputs)
@@ -76,6 +88,21 @@ def _renamed(value: Any, names: dict[Buffer, Buffer]) -> Any:
         case list():
             return [_renamed(part, names) for part in value]
     return value
+
+
+def _without_reads_for_shape(steps: Sequence[Step]) -> list[Step]:
+    """The same steps, with `ones_like` and its kin reading nothing. A gradient then does not compute its loss."""
+    result: list[Step] = []
+    for step in steps:
+        if isinstance(step, Branch):
+            step = dataclasses.replace(step, cases=[Case(_without_reads_for_shape(a), b) for a, b in step.cases])
+        elif isinstance(step, Loop):
+            step = dataclasses.replace(step, body=_without_reads_for_shape(step.body))
+        elif getattr(step.op, "namespace", "") == "aten" and (value := FILLS.get(operation_name(step.op))) is not None:
+            options = {"dtype": step.results[0].dtype, "device": step.results[0].device}
+            step = dataclasses.replace(step, op=aten.full.default, args=(step.results[0].shape, value), kwargs=options)
+        result.append(step)
+    return result
 
 
 def _has_effect(step: Step) -> bool:
@@ -172,12 +199,28 @@ def _lower_natively(values: Values, step: Call) -> None:
     if len(step.results) == 1 and (value := pointwise(values, step.op, name, given, step.results[0])) is not None:
         if is_torchs and not torch_accepts(step.op, step.args, step.kwargs, is_elementwise=True):
             raise Unsupported
-        values.define(step.results[0], value)
+        values.define(step.results[0], _folded(values, step, value) if is_torchs else value)
     elif name in RULES and (not is_torchs or torch_accepts(step.op, step.args, step.kwargs)):
         by_position = dict(zip(step.positions, step.results, strict=False))
         RULES[name](values, name, given, [by_position.get(i) for i in range(max(by_position, default=-1) + 1)])
     else:
         raise Unsupported
+
+
+def _folded(values: Values, step: Call, value: Expression) -> Expression:
+    """The value of an elementwise step, as a constant if all its arguments are."""
+    if isinstance(value, Constant) or accesses_in(value) or can_fail(value):
+        return value
+    if not all(isinstance(values.read(view), Constant) for view in step.reads()):
+        return value
+
+    def one_element(view: View) -> torch.Tensor:
+        return torch.full([1] * len(view.shape), values.read(view).value, dtype=view.dtype, device="cpu")  # type: ignore[union-attr]
+
+    with _torch.outside_modes(), _torch.plain_kernels(), contextlib.suppress(RuntimeError):
+        args, kwargs = map_arguments(one_element, View, (step.args, step.kwargs))
+        return Constant(step.op(*args, **kwargs).to(value.dtype).item(), value.dtype)
+    return value
 
 
 def _lower_branch(outer: Values, branch: Branch) -> None:

@@ -17,7 +17,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tdfunc.backends.cpu.passes import place
-from tdfunc.backends.cpu.rules import LANES
+from tdfunc.backends.cpu.rules import LANES, tile_vectors
 from tdfunc.backends.cpu.statements import (
     Access,
     Block,
@@ -266,9 +266,9 @@ class _Cost:
         if kernel.reduction is None:
             run = self._run(shape, target)
             return _CALL + work / run * _vectors(run) / 2
-        if kernel.reduction == "dot" and min(shape[1:]) > 1:
+        if kernel.reduction == "dot" and shape[2] >= 4:
             _, rows, columns, depth = shape
-            return 3 * _CALL + work / rows / columns * max(rows, 3) * _vectors(columns) / 2 * (1 + 4 / depth)
+            return 3 * _CALL + work / rows / columns * max(rows, 2) * tile_vectors(int(columns)) / 2 * (1 + 4 / depth)
         main = max(
             kernel.loads or [target],
             key=lambda x: math.prod([n for n, step in zip(shape, x.strides, strict=True) if step]),

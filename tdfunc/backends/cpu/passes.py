@@ -7,8 +7,11 @@ import math
 import operator
 from collections.abc import Collection, Iterator, Sequence
 
+import torch
+
 from tdfunc.backends.cpu.statements import (
     Access,
+    Apply,
     Block,
     Choose,
     Copy,
@@ -20,6 +23,7 @@ from tdfunc.backends.cpu.statements import (
     Shares,
     Statement,
     Store,
+    TorchCall,
     blocks_of,
     in_fewest_dims,
     read_by,
@@ -141,6 +145,8 @@ _REACH, _MOST_BLOCKS = 40, 32
 MOST_CHECKS = 30
 #: Kernels of up to this many elements are merged even if they share nothing, since calling one takes as long.
 _TINY = 64
+#: Up to this many intermediate booleans are stored as int32.
+_LARGEST_WIDE_MASK = 1 << 16
 
 
 def _common_shape(a: Shape, b: Shape) -> Shape | None:
@@ -149,7 +155,8 @@ def _common_shape(a: Shape, b: Shape) -> Shape | None:
         return a
     steps = sorted({*itertools.accumulate(reversed(a), operator.mul), *itertools.accumulate(reversed(b), operator.mul)})
     pairs = list(itertools.pairwise([1, *steps]))
-    if any(outer % inner for inner, outer in pairs) or steps[0] < min(max(a[-1], b[-1]), 16):
+    is_long = a[-1] == b[-1] or steps[0] % 16 == 0 or steps[0] > 100
+    if any(outer % inner for inner, outer in pairs) or not is_long:
         return None
     return tuple([outer // inner for inner, outer in reversed(pairs)])
 
@@ -186,9 +193,10 @@ class _Group:
             strides = statement.targets[0].strides
             statement = self.kernel = in_fewest_dims(statement, sorted(range(len(strides)), key=lambda d: -strides[d]))
         self.statement, self.reads, self.writes = statement, read_by(statement), written_by(statement)
-        is_kernel = isinstance(statement, Kernel)
+        applied = [x for x in statement.parts() if isinstance(x, Apply)] if isinstance(statement, Kernel) else None
         #: How many checks it has. Any other statement that may raise, or not end, counts as one.
-        self.checks = sum(getattr(x, "failure", None) is not None for x in statement.parts()) if is_kernel else 1  # type: ignore[union-attr]
+        self.checks = 1 if applied is None else sum(x.failure is not None for x in applied)
+        self.is_serial = any(x.operation.is_serial for x in applied or ())
 
     def take(self, later: "_Group") -> bool:
         """Merge a later kernel into this one, if it needs only the same element of what this one touches."""
@@ -201,6 +209,8 @@ class _Group:
         theirs, ours = self.reads | self.writes, later.reads | later.writes
         is_worth = not theirs.isdisjoint(ours) or (size <= _TINY and self.kernel.shape == later.kernel.shape)
         if not is_worth or len(theirs | ours) > _MOST_BLOCKS or self.checks + later.checks > MOST_CHECKS:
+            return False
+        if self.is_serial != later.is_serial and size >= 8:
             return False
         if (shape := _common_shape(self.kernel.shape, later.kernel.shape)) is None:
             return False
@@ -244,6 +254,11 @@ def fused(lowered: Lowered) -> Lowered:
         if isinstance(each, Kernel) and _is_elementwise(each):
             for block in blocks_of(each.targets):
                 block.is_local = users[block] == 1 and all(x in each.targets for x in each.loads if x.block is block)
+    # With bytes among them, a compiler would use vectors of a quarter of the size for the short rows of other numbers.
+    seen = {block for each in walk(statements) if isinstance(each, TorchCall) for block in blocks_of(each.loads + each.targets)}
+    for block in users.keys() - {*lowered.inputs, *lowered.outputs, *seen}:
+        if block.dtype == torch.bool and block.size <= _LARGEST_WIDE_MASK:
+            block.dtype = torch.int32
     return lowered._replace(statements=statements)
 
 

@@ -66,7 +66,9 @@ _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": 
 #: What the others are put together from.
 _PARTS = [
     *[Operation(name, f"{{0}} {sign} {{1}}") for name, sign in (_COMPARISONS | {"add": "+", "sub": "-"}).items()],
-    *_functions("floor_divide fmod pow remainder truncated_divide", 40, "{0}, {1}"),
+    *_functions("pow", 40, "{0}, {1}"),
+    *[each._replace(is_serial=True) for each in _functions("floor_divide fmod remainder truncated_divide", 60, "{0}, {1}")],
+    Operation("multiply_add", "td::multiply_add({0}, {1}, {2})"),
     *_functions("round", 1),
     *_functions("trigamma", 60),
     Operation("bitwise_not", "~{0}"),
@@ -83,15 +85,15 @@ _PARTS = [
 OPERATIONS = {operation.name: operation for operation in _OF_TORCH + _PARTS}
 _DIRECT = {operation.name for operation in _OF_TORCH}
 _REGISTERED: dict[object, Operation] = {}
-NATIVE_POINTWISE: dict[object, tuple[str, str]] = {}
 
 _LOGICAL = {"logical_and": "bitwise_and", "logical_or": "bitwise_or", "logical_xor": "bitwise_xor"}
-_FILLS = dict.fromkeys(["zeros", "zeros_like", "new_zeros", "zero", "_efficientzerotensor"], 0)
-_FILLS |= dict.fromkeys(["empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided", "empty_permuted"], 0)
-_FILLS |= dict.fromkeys(["ones", "ones_like", "new_ones"], 1)
+#: The operations that give one number everywhere.
+FILLS = dict.fromkeys(["zeros", "zeros_like", "new_zeros", "zero", "_efficientzerotensor"], 0)
+FILLS |= dict.fromkeys(["empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided", "empty_permuted"], 0)
+FILLS |= dict.fromkeys(["ones", "ones_like", "new_ones"], 1)
 
 
-def register(op: Any, code: str, definitions: str = "", cost: int = 50) -> None:
+def register(op: Any, code: str, definitions: str = "", cost: int = 50, is_serial: bool = False) -> None:
     """Have `jit` compile an elementwise operator that a higher layer defines.
 
     Args:
@@ -100,13 +102,12 @@ def register(op: Any, code: str, definitions: str = "", cost: int = 50) -> None:
             dtype, an int is an `int64_t`, and a float has the dtype of the result.
         definitions: C++ that the code needs. It may use scalars.h. Operators that have the same text share it.
         cost: About how many instructions an element takes.
+        is_serial: Whether the code cannot be vectorized, as a loop with a condition cannot.
     """
-    _REGISTERED[op] = Operation(op.__name__.partition(".")[0], code, cost, definitions)
+    _REGISTERED[op] = Operation(op.__name__.partition(".")[0], code, cost, definitions, is_serial)
 
 
 def is_registered(op: Any) -> bool:
-    if op in NATIVE_POINTWISE and op.namespace != "aten":
-        register(op, *NATIVE_POINTWISE[op])
     return op in _REGISTERED
 
 
@@ -157,15 +158,21 @@ class _Elementwise:
         x = self.operand(x) if low is None else self.apply("maximum", x, low)
         return x if high is None else self.apply("minimum", x, high)
 
-    def divide(self, a: Any, b: Any, rounding_mode: str | None = None) -> Apply:
+    def divide(self, a: Any, b: Any, rounding_mode: str | None = None) -> Expression:
         if rounding_mode is None:
             return self.apply("div", a, b)
         return self.divide_to_whole("floor_divide" if rounding_mode == "floor" else "truncated_divide", a, b)
 
-    def divide_to_whole(self, name: str, a: Any, b: Any) -> Apply:
-        if not self.dtype.is_floating_point and (isinstance(b, View) or not b % 256**self.dtype.itemsize):
-            failure = self.values.failure(RuntimeError, "an integer was divided by zero")
-            b = self.apply("checked_divisor", b)._replace(failure=failure)
+    def divide_to_whole(self, name: str, a: Any, b: Any) -> Expression:
+        a, b, size = self.operand(a), self.operand(b), 256**self.dtype.itemsize
+        if not self.dtype.is_floating_point:
+            divisor = int(b.value) if isinstance(b, Constant) else 0
+            if name in ("remainder", "floor_divide") and 0 < divisor < size // 2 and divisor.bit_count() == 1:
+                is_rest = name == "remainder"
+                return apply("bitwise_and", a, divisor - 1) if is_rest else apply("__rshift__", a, divisor.bit_length() - 1)
+            if not divisor % size:
+                failure = self.values.failure(RuntimeError, "an integer was divided by zero")
+                b = self.apply("checked_divisor", b)._replace(failure=failure)
         return self.apply(name, a, b)
 
     def power(self, base: Any, exponent: Any) -> Expression:
@@ -219,8 +226,6 @@ def pointwise(values: Values, op: Any, name: str, given: dict[str, Any], result:
         return each.apply(name, *operands, dtype=_common_dtype(*operands))
     if name in _LOGICAL or name == "logical_not":
         return each.apply(_LOGICAL.get(name, name), *operands, dtype=torch.bool)
-    if name in _FILLS:
-        return each.operand(_FILLS[name])
     match name:
         case "copy" | "clone" | "_to_copy" | "convert_element_type":
             return each.operand(given.get("src", operands[0]))

@@ -14,55 +14,61 @@ constexpr int MOST_VECTORS = VECTOR_BYTES == 64 || IS_ARM ? 4 : 2;  // a tile mu
 #define TD_FUSED __attribute__((optimize("fp-contract=fast")))
 #define TD_FUSED_HERE
 #endif
-#define TD_UNROLLED _Pragma("GCC unroll 16")
 
 constexpr int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 constexpr int64_t pieces(int64_t total, int64_t each) { return (total + each - 1) / each; }
 
-// out = left * panel, or out += left * panel.
-template <class T, int rows, int vectors, int64_t row_step, int64_t depth_step, int64_t panel_step, int64_t out_step>
+constexpr int64_t power_of_two_within(int64_t count) { return count < 2 ? 1 : 2 * power_of_two_within(count / 2); }
+
+// out = left * panel, or out += left * panel. If the columns do not fill their vectors, the last overlaps the one before.
+template <class T, int rows, int columns, int64_t row_step, int64_t depth_step, int64_t panel_step, int64_t out_step>
 static TD_NOINLINE TD_FUSED void tile(const T* left, const T* panel, T* out, int64_t depth, bool adds) {
   TD_FUSED_HERE
-  typedef typename VectorOf<T, VECTOR_BYTES>::type Vector;
+  constexpr int lanes = smaller(VECTOR_BYTES / sizeof(T), power_of_two_within(columns)), vectors = pieces(columns, lanes);
+  typedef typename VectorOf<T, lanes * sizeof(T)>::type Vector;
+#define TD_AT(start, j) (*(Vector*)(start + (j == vectors - 1 ? columns - lanes : j * lanes)))
+#define TD_EACH_SUM TD_UNROLLED for (int i = 0; i < rows; i++) TD_UNROLLED for (int j = 0; j < vectors; j++)
   Vector sums[rows][vectors] = {};
-  _Pragma("GCC unroll 2") for (int64_t k = 0; k < depth; k++, left += depth_step, panel += panel_step) {
-    TD_UNROLLED for (int i = 0; i < rows; i++) {
-      TD_UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] += left[i * row_step] * ((const Vector*)panel)[j];
-    }
+  _Pragma("GCC unroll 1") for (int64_t k = 0; k < depth; k++, left += depth_step, panel += panel_step) {
+    TD_EACH_SUM sums[i][j] += left[i * row_step] * TD_AT(panel, j);
   }
-  if (adds) {
-    TD_UNROLLED for (int i = 0; i < rows; i++) {
-      TD_UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] += ((Vector*)(out + i * out_step))[j];
-    }
-  }
-  TD_UNROLLED for (int i = 0; i < rows; i++) {
-    TD_UNROLLED for (int j = 0; j < vectors; j++) ((Vector*)(out + i * out_step))[j] = sums[i][j];
-  }
+  if (adds) TD_EACH_SUM sums[i][j] += TD_AT(out + i * out_step, j);
+  TD_EACH_SUM TD_AT(out + i * out_step, j) = sums[i][j];
 }
 
-// Copies some columns of the right factor into a panel that is `width` wide, with zeros in the rest.
-template <class T, int64_t width, int64_t columns, int64_t depth_step, int64_t column_step>
-static TD_NOINLINE void pack_panel(const T* __restrict right, T* __restrict panel, int64_t depth) {
-  typedef typename VectorOf<T, 4 * sizeof(T)>::type Four;
-  int64_t k = 0;
-  if constexpr (depth_step == 1 && columns == width && width % 4 == 0) {  // transpose squares of 4 by 4
-    for (; k + 4 <= depth; k += 4) {
-      TD_UNROLLED for (int64_t j = 0; j < width; j += 4) {
-        const T* from = right + j * column_step + k;
-        const Four a = *(const Four*)from, b = *(const Four*)(from + column_step);
-        const Four c = *(const Four*)(from + 2 * column_step), d = *(const Four*)(from + 3 * column_step);
-        const Four ab_low = {a[0], b[0], a[1], b[1]}, ab_high = {a[2], b[2], a[3], b[3]};
-        const Four cd_low = {c[0], d[0], c[1], d[1]}, cd_high = {c[2], d[2], c[3], d[3]};
-        *(Four*)(panel + k * width + j) = Four{ab_low[0], ab_low[1], cd_low[0], cd_low[1]};
-        *(Four*)(panel + (k + 1) * width + j) = Four{ab_low[2], ab_low[3], cd_low[2], cd_low[3]};
-        *(Four*)(panel + (k + 2) * width + j) = Four{ab_high[0], ab_high[1], cd_high[0], cd_high[1]};
-        *(Four*)(panel + (k + 3) * width + j) = Four{ab_high[2], ab_high[3], cd_high[2], cd_high[3]};
+template <int run, class Vector, int size> TD_INLINE void transpose(Vector (&rows)[size]) {
+  if constexpr (run < size) {
+    TD_UNROLLED for (int pair = 0; pair < size / 2; pair++) {
+      const int i = pair / run * 2 * run + pair % run;
+      const Vector a = rows[i], b = rows[i + run];
+      rows[i] = runs_of<run, false>(a, b), rows[i + run] = runs_of<run, true>(a, b);
+    }
+    transpose<2 * run>(rows);
+  }
+}
+template <class T, int size> static TD_NOINLINE void transpose_square(const T* from, int64_t from_step, T* to, int64_t to_step) {
+  typedef typename VectorOf<T, size * sizeof(T)>::type Vector;
+  Vector rows[size];
+  TD_UNROLLED for (int i = 0; i < size; i++) rows[i] = *(const Vector*)(from + i * from_step);
+  transpose<1>(rows);
+  TD_UNROLLED for (int i = 0; i < size; i++) *(Vector*)(to + i * to_step) = rows[i];
+}
+
+// Copies some columns of the right factor, at least `least_depth` deep, into a panel that is `width` wide.
+template <class T, int64_t width, int64_t columns, int64_t least_depth, int64_t depth_step, int64_t column_step>
+TD_INLINE void pack_panel(const T* __restrict right, T* __restrict panel, int64_t depth) {
+  constexpr int64_t size = power_of_two_within(smaller(smaller(columns, least_depth), VECTOR_BYTES / sizeof(T)));
+  if constexpr (depth_step == 1 && size >= 4) {
+    _Pragma("GCC unroll 1") for (int64_t next = 0; next < columns; next += size) {
+      _Pragma("GCC unroll 1") for (int64_t deeper = 0; deeper < depth; deeper += size) {
+        const int64_t j = smaller(next, columns - size), k = smaller(deeper, depth - size);
+        transpose_square<T, size>(right + j * column_step + k, column_step, panel + k * width + j, width);
       }
     }
-  }
-  for (; k < depth; k++) {
-    for (int64_t j = 0; j < columns; j++) panel[k * width + j] = right[k * depth_step + j * column_step];
-    for (int64_t j = columns; j < width; j++) panel[k * width + j] = 0;
+  } else {
+    _Pragma("GCC unroll 1") for (int64_t k = 0; k < depth; k++) {
+      for (int64_t j = 0; j < columns; j++) panel[k * width + j] = right[k * depth_step + j * column_step];
+    }
   }
 }
 
@@ -72,7 +78,7 @@ struct Product {
   static constexpr int64_t LANES = VECTOR_BYTES / sizeof(T);
   static constexpr int64_t VECTORS = smaller(MOST_VECTORS, pieces(N, LANES)), WIDTH = VECTORS * LANES;
   // The rows are shared evenly among the tiles: the first TALL ones have one row more than ROWS.
-  static constexpr int64_t TILES = pieces(M, VECTORS == 1 ? 12 : 6), ROWS = M / TILES, TALL = M % TILES;
+  static constexpr int64_t TILES = pieces(M, VECTORS == 1 && (N & (N - 1)) == 0 ? 12 : VECTORS <= 3 && MOST_VECTORS == 4 ? 8 : 6), ROWS = M / TILES, TALL = M % TILES;
   // A panel of this depth stays in the first cache, and a band of tiles keeps its part of the left factor in the second.
   static constexpr int64_t DEPTH = pieces(K, pieces(K, WIDTH * sizeof(T) > 128 ? 128 : 16384 / (WIDTH * sizeof(T))));
   static constexpr int64_t BAND = pieces(TILES, pieces(TILES, 200000 / ((ROWS + 1) * DEPTH * sizeof(T))));
@@ -85,30 +91,20 @@ struct Product {
 
   template <int rows, int64_t columns, int64_t panel_step>
   TD_INLINE void one_tile(const T* left, const T* panel, T* out, int64_t depth, bool adds) {
-    constexpr int64_t vectors = pieces(columns, LANES), row_step = PACKS_LEFT ? 1 : LM;
-    constexpr int64_t depth_step = PACKS_LEFT ? PACKED_ROWS : LK;
-    if constexpr (columns % LANES == 0) {
-      tile<T, rows, vectors, row_step, depth_step, panel_step, OM>(left, panel, out, depth, adds);
-    } else {
-      T whole[rows * WIDTH];
-      tile<T, rows, vectors, row_step, depth_step, panel_step, WIDTH>(left, panel, whole, depth, false);
-      for (int i = 0; i < rows; i++) {
-        for (int j = 0; j < columns; j++) out[i * OM + j] = adds ? out[i * OM + j] + whole[i * WIDTH + j] : whole[i * WIDTH + j];
-      }
-    }
+    constexpr int64_t row_step = PACKS_LEFT ? 1 : LM, depth_step = PACKS_LEFT ? PACKED_ROWS : LK;
+    tile<T, rows, columns, row_step, depth_step, panel_step, OM>(left, panel, out, depth, adds);
   }
 
   // The tiles from `first` to `last` in one column of tiles.
   template <int64_t columns>
   TD_INLINE void one_panel(const T* left, const T* right, T* out, int64_t first, int64_t last, int64_t depth, bool adds) {
-    constexpr bool packs = PACKS_RIGHT || columns % LANES != 0;
-    constexpr int64_t width = pieces(columns, LANES) * LANES, panel_step = packs ? width : RK;
-    alignas(64) T packed[packs ? DEPTH * width : 1];
-    if constexpr (packs) pack_panel<T, width, columns, RK, RN>(right, packed, depth);
-    const T* panel = packs ? packed : right;
+    constexpr int64_t width = pieces(columns, LANES) * LANES, panel_step = PACKS_RIGHT ? width : RK;
+    alignas(64) T packed[PACKS_RIGHT ? DEPTH * width : 1];
+    if constexpr (PACKS_RIGHT) pack_panel<T, width, columns, (K - 1) % DEPTH + 1, RK, RN>(right, packed, depth);
+    const T* panel = PACKS_RIGHT ? packed : right;
     _Pragma("GCC unroll 1") for (int64_t t = first; t < last; t++) {
       const T* rows = PACKS_LEFT ? left + (t - first) * DEPTH * PACKED_ROWS : left + first_row(t) * LM;
-      if (t < TALL) one_tile<PACKED_ROWS, columns, panel_step>(rows, panel, out + first_row(t) * OM, depth, adds);
+      if (TALL && t < TALL) one_tile<PACKED_ROWS, columns, panel_step>(rows, panel, out + first_row(t) * OM, depth, adds);
       else one_tile<ROWS, columns, panel_step>(rows, panel, out + first_row(t) * OM, depth, adds);
     }
   }

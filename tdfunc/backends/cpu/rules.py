@@ -26,6 +26,7 @@ from tdfunc.backends.cpu.statements import (
     accesses_in,
     as_load,
     blocks_of,
+    parts_of,
     restrided,
     with_accesses,
     with_dims,
@@ -274,6 +275,28 @@ def _unfold_backward(values: Values, _: str, given: Arguments, results: list[Buf
 #: The kind of kernel that each operation needs. Booleans are reduced as integers.
 _REDUCTIONS: dict[str, Reduction] = {"sum": "sum", "mean": "sum", "prod": "prod", "any_member": "any_member"}
 _REDUCTIONS |= {"amax": "max", "max": "max", "any": "max", "amin": "min", "min": "min", "all": "min"}
+_PAIRWISE = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
+
+
+def _reduce(values: Values, kind: Reduction, shape: Shape, value: Expression, dims: Sequence[int]) -> Expression:
+    """`values.reduce`, except that a few terms are written out, so that they fuse with what follows."""
+    count = math.prod([shape[dim] for dim in dims])
+    if count > 1 and (kind == "any_member" or count > 4 or count * len(parts_of(value)) > 80):
+        return values.reduce(kind, shape, value, dims)
+    total = None
+    for position in itertools.product(*[range(shape[dim]) for dim in dims]):
+
+        def there(x: Access, position: Shape = position) -> Access:
+            shift = sum(x.strides[dim] * i for dim, i in zip(dims, position, strict=True))
+            return restrided(x, [stride for dim, stride in enumerate(x.strides) if dim not in dims], shift)
+
+        term = with_accesses(value, there)
+        if total is not None and kind == "dot" and isinstance(term, Apply):
+            total = apply("multiply_add", *term.arguments, total)
+        else:
+            total = term if total is None else apply(_PAIRWISE[kind], total, term)
+    assert total is not None
+    return total
 
 
 @_rule(" ".join(_REDUCTIONS))
@@ -286,7 +309,7 @@ def _reduction(values: Values, name: str, given: Arguments, results: list[Buffer
     value = converted(values.read(source), torch.bool if is_logical else result.dtype)
     if value.dtype == torch.bool:
         value, name = converted(value, torch.int32), "any" if name == "sum" else name
-    value = converted(values.reduce(_REDUCTIONS[name], source.shape, value, dims), result.dtype)
+    value = converted(_reduce(values, _REDUCTIONS[name], source.shape, value, dims), result.dtype)
     if name == "mean":
         value = apply("div", value, math.prod([source.shape[dim] for dim in dims]))
     if len(result.shape) == ndim:
@@ -303,7 +326,7 @@ LANES = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
 
 def _dot(values: Values, sizes: Shape, left: Expression, right: Expression) -> Expression:
     """The products of two batches of matrices. `sizes` are the batch, rows, columns and depth."""
-    return values.reduce(
+    return _reduce(values, 
         "dot", sizes, apply("mul", with_dims(left, (0, 1, None, 2)), with_dims(right, (0, None, 2, 1))), [3]
     )
 
@@ -322,10 +345,8 @@ def _product(values: Values, _: str, given: Arguments, results: list[Buffer]) ->
     (result,), left, right = results, _with_batch(given["self"]), _with_batch(given["mat2"])
     _only_if(_has_elements(left, right) and left.dtype == result.dtype)
     (batch, rows, depth), columns = left.shape, right.shape[2]
-    if min(rows, columns, depth) == 1:  # a factor that is not repeated need not be stored
-        factors = [
-            values.read(view) if others == 1 else values.load(view) for view, others in [(left, columns), (right, rows)]
-        ]
+    if depth <= 4 or max(rows, columns) < 4:  # a factor that is not repeated need not be stored
+        factors = [values.read(x) if others == 1 else values.load(x) for x, others in [(left, columns), (right, rows)]]
         value = _dot(values, (batch, rows, columns, depth), *factors)
     else:
         # The kernel holds runs of columns in its registers. With the factors swapped, it holds runs of rows.
@@ -348,20 +369,39 @@ def _is_read_by_column(values: Values, result: Buffer) -> bool:
     return False
 
 
+def tile_vectors(columns: int) -> int:
+    """How many vectors product.h takes for a row. Those of a short one are narrower."""
+    return math.ceil(columns / min(LANES, 1 << columns.bit_length() - 1))
+
+
 def _cost(values: Values, left: View, right: View) -> float:
     """Roughly the cycles of `_tiled`."""
     (batch, rows, depth), columns = left.shape, right.shape[2]
+    if columns < 4:  # then each result is a sum along the depth
+        is_along = values.load(left).strides[2] == 1 or values.is_fixed_in_loop(left.buffer)
+        return batch * rows * columns * (3 + math.ceil(depth / LANES) * (1 if is_along else LANES))
     must_turn = values.load(right).strides[2] != 1 and not values.is_fixed_in_loop(right.buffer)
-    return batch * depth * (rows * math.ceil(columns / LANES) / 2 + must_turn * columns / 2)
+    return batch * depth * (max(rows, 2) * tile_vectors(columns) / 2 + must_turn * columns / 4)
+
+
+def _with_rows(values: Values, view: View, at_any_cost: bool = False) -> Access:
+    """A batch of matrices. If they stay the same in a loop, they are copied before it to make their rows contiguous."""
+    access, is_fixed = values.load(view), values.is_fixed_in_loop(view.buffer)
+    if access.strides[2] == 1 or not (is_fixed or at_any_cost):
+        return access
+    home, shape = values.home_of(view.buffer) if is_fixed else values, (view.shape[0] if access.strides[0] else 1, *view.shape[1:])
+    if (shape, access) not in home.turned:
+        home.turned[shape, access] = home.computed(shape, access)
+    turned = home.turned[shape, access]
+    return restrided(turned, (turned.strides[0] if access.strides[0] else 0, *turned.strides[1:]))
 
 
 def _tiled(values: Values, left: View, right: View) -> Expression:
-    (batch, rows, depth), columns = left.shape, right.shape[2]
-    a, b = values.load(left), values.load(right)
-    if b.strides[2] != 1 and values.is_fixed_in_loop(right.buffer):  # turn it once, before the loop
-        turned = values.home_of(right.buffer).computed((batch if b.strides[0] else 1, depth, columns), b)
-        b = restrided(turned, (turned.strides[0] if b.strides[0] else 0, *turned.strides[1:]))
-    return _dot(values, (batch, rows, columns, depth), a, b)
+    sizes = (*left.shape[:2], right.shape[2], left.shape[2])
+    if right.shape[2] >= 4:
+        return _dot(values, sizes, values.load(left), _with_rows(values, right))
+    columns = _with_rows(values, _transposed(right), at_any_cost=True)
+    return _dot(values, sizes, _with_rows(values, left), with_dims(columns, (0, 2, 1)))
 
 
 # Windows: convolution and pooling
@@ -542,7 +582,7 @@ def _convolution_backward(values: Values, _: str, given: Arguments, results: lis
     makers = [
         lambda: convolution.forward(x) if given["transposed"] else convolution.backward(channels),
         lambda: convolution.weight_gradient(x, channels),
-        lambda: values.reduce("sum", gradient.shape, values.load(gradient), [0, *range(2, len(gradient.shape))]),
+        lambda: _reduce(values, "sum", gradient.shape, values.load(gradient), [0, *range(2, len(gradient.shape))]),
     ]
     for result, is_wanted, make in zip(results, given["output_mask"], makers, strict=False):
         if result is not None:
@@ -568,8 +608,8 @@ def _max_pool(values: Values, name: str, given: Arguments, results: list[Buffer]
         windows.of(values, given["self"], -math.inf),
         [d for d, x in enumerate(dims) if x is None],
     )
-    best = values.reduce("max", shape, element, reduced)
-    values.define(results[0], best)
+    best = _reduce(values, "max", shape, element, reduced)
+    values.define(results[0], best := as_load(best) or values.computed(results[0].shape, best))
     if not values.uses[results[1]]:
         return
 
@@ -584,7 +624,8 @@ def _max_pool(values: Values, name: str, given: Arguments, results: list[Buffer]
     # torch picks the first maximum, or the last NaN, whose position is inverted here to make it the least.
     rank = apply("where", is_best, position, math.prod(windows.padded[windows.leading :]))
     rank = apply("where", apply("ne", element, element), apply("bitwise_not", position), rank)
-    least = values.reduce("min", shape, rank, reduced)
+    least = _reduce(values, "min", shape, rank, reduced)
+    least = as_load(least) or values.computed(results[1].shape, least)
     found = apply("where", apply("lt", least, 0), apply("bitwise_not", least), least)
     values.define(results[1], converted(found, torch.int64))
 
@@ -619,12 +660,12 @@ def _average_pool(values: Values, name: str, given: Arguments, results: list[Buf
             )
             each, shape = flat.over(ones)
             count = with_dims(
-                values.reduce("sum", shape, each, range(len(reduced))),
+                _reduce(values, "sum", shape, each, range(len(reduced))),
                 [*[None] * windows.leading, *range(len(reduced))],
             )
     if gradient is None:
         element, shape = windows.of(values, given["self"], 0)
-        values.define(result, apply("div", values.reduce("sum", shape, element, reduced), count))
+        values.define(result, apply("div", _reduce(values, "sum", shape, element, reduced), count))
     else:
         share = values.computed(pooled, apply("div", values.read(gradient), count))
         values.define(result, windows.summed(values, with_dims(share, dims)))

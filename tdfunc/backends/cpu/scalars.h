@@ -3,6 +3,7 @@
 
 #define TD_INLINE static inline __attribute__((always_inline))
 #define TD_METHOD inline __attribute__((always_inline))
+#define TD_UNROLLED _Pragma("GCC unroll 16")
 #define TD_NOINLINE __attribute__((noinline))
 
 // glibc has vector forms of some functions, and of more from version 2.35 on.
@@ -37,11 +38,11 @@
   TD_INLINE double name(double x) { return __builtin_##builtin(x); }
 
 TD_DECLARE(exp, TD_VECTOR) TD_DECLARE(tanh, TD_NEWER_VECTOR)
-TD_FROM_LIBM(sin, TD_VECTOR) TD_FROM_LIBM(cos, TD_VECTOR) TD_FROM_LIBM(log, TD_VECTOR)
+TD_FROM_LIBM(sin, TD_VECTOR) TD_FROM_LIBM(cos, TD_VECTOR) TD_DECLARE(log, TD_VECTOR)
 TD_FROM_LIBM(acos, TD_NEWER_VECTOR) TD_FROM_LIBM(asin, TD_NEWER_VECTOR) TD_FROM_LIBM(atan, TD_NEWER_VECTOR)
 TD_FROM_LIBM(cosh, TD_NEWER_VECTOR) TD_FROM_LIBM(sinh, TD_NEWER_VECTOR) TD_FROM_LIBM(tan, TD_NEWER_VECTOR)
-TD_FROM_LIBM(erf, TD_NEWER_VECTOR) TD_FROM_LIBM(erfc, TD_NEWER_VECTOR) TD_FROM_LIBM(expm1, TD_NEWER_VECTOR)
-TD_FROM_LIBM(log10, TD_NEWER_VECTOR) TD_FROM_LIBM(log1p, TD_NEWER_VECTOR) TD_FROM_LIBM(log2, TD_NEWER_VECTOR)
+TD_DECLARE(erf, TD_NEWER_VECTOR) TD_FROM_LIBM(erfc, TD_NEWER_VECTOR) TD_FROM_LIBM(expm1, TD_NEWER_VECTOR)
+TD_FROM_LIBM(log10, TD_NEWER_VECTOR) TD_DECLARE(log1p, TD_NEWER_VECTOR) TD_FROM_LIBM(log2, TD_NEWER_VECTOR)
 TD_FROM_LIBM(acosh, TD_NEWER_VECTOR) TD_FROM_LIBM(asinh, TD_NEWER_VECTOR) TD_FROM_LIBM(atanh, TD_NEWER_VECTOR)
 TD_FROM_LIBM(exp2, TD_NEWER_VECTOR) TD_BINARY(hypot, TD_NEWER_VECTOR)
 extern "C" double lgamma_r(double, int*) noexcept;
@@ -141,43 +142,77 @@ struct Min {
   template <class T> TD_INLINE T of(T a, T b) { return (a < b) | (a != a) ? a : b; }
 };
 
-// Combines a power of two of numbers, half with half, so that each round is one vector operation.
-template <class How, int count, class T> TD_INLINE T fold(const T* numbers) {
-  if constexpr (count == 1) {
-    return numbers[0];
-  } else if constexpr (count == 2) {
-    return How::of(numbers[0], numbers[1]);
-  } else {
-    constexpr int half = count / 2, bytes = half * sizeof(T) < VECTOR_BYTES ? half * sizeof(T) : VECTOR_BYTES;
-    typedef typename VectorOf<T, bytes>::type Vector;
-    Vector halves[half * sizeof(T) / bytes];
-    _Pragma("GCC unroll 16") for (int i = 0; i < half * sizeof(T) / bytes; i++) {
-      halves[i] = How::of(((const Vector*)numbers)[i], ((const Vector*)(numbers + half))[i]);
-    }
-    return fold<How, half>((const T*)halves);
-  }
+// Of two vectors, the even or the odd runs of `run` elements, taken in turns.
+template <int... i> struct Indices {};
+template <int count, int... i> struct UpTo : UpTo<count - 1, count - 1, i...> {};
+template <int... i> struct UpTo<0, i...> : Indices<i...> {};
+template <int run, bool odd, class Vector, int... i> TD_INLINE Vector runs_of(Vector a, Vector b, Indices<i...>) {
+#define TD_PICKED (i / (2 * run) * 2 * run + odd * run + i % run + (i / run % 2) * int(sizeof...(i)))...
+#if defined(__clang__) || __GNUC__ >= 12
+  return __builtin_shufflevector(a, b, TD_PICKED);
+#else
+  return __builtin_shuffle(a, b, decltype(a < b){TD_PICKED});
+#endif
+}
+template <int run, bool odd, class Vector> TD_INLINE Vector runs_of(Vector a, Vector b) {
+  return runs_of<run, odd>(a, b, UpTo<sizeof(a) / sizeof(a[0])>());
 }
 
-// Running totals side by side.
+// Running totals side by side. `count` is a power of two.
 template <class How, class T, int count> struct Totals {
-  T totals[count];
-  TD_METHOD Totals() { _Pragma("omp simd") for (int i = 0; i < count; i++) totals[i] = How::template start<T>(); }
-  TD_METHOD void add(int64_t i, T x) { totals[i] = How::of(totals[i], x); }
-  TD_METHOD void add_product(int64_t i, T a, T b) { totals[i] = multiply_add(a, b, totals[i]); }
+  static constexpr int LANES = count * sizeof(T) < VECTOR_BYTES ? count : VECTOR_BYTES / sizeof(T);
+  typedef typename VectorOf<T, LANES * sizeof(T)>::type Vector;
+  alignas(LANES * sizeof(T)) T totals[count];
+  TD_METHOD Totals() {
+    TD_UNROLLED for (int i = 0; i < count; i += LANES) *(Vector*)(totals + i) = How::template start<T>() - Vector{};
+  }
+  TD_METHOD void add(bool counts, int64_t i, T x) { totals[i] = How::of(totals[i], counts ? x : How::template start<T>()); }
+  TD_METHOD void add(bool counts, int64_t i, T a, T b) { totals[i] = multiply_add(counts ? a : T(0), counts ? b : T(0), totals[i]); }
   TD_METHOD T operator[](int64_t i) const { return totals[i]; }
-  TD_METHOD T all() const { return fold<How, count>(totals); }
+  TD_METHOD Vector vector() const {
+    Vector all = *(const Vector*)totals;
+    TD_UNROLLED for (int i = LANES; i < count; i += LANES) all = How::of(all, *(const Vector*)(totals + i));
+    return all;
+  }
+  template <int run = LANES / 2> TD_INLINE T folded(Vector x) {
+    if constexpr (run == 0) return x[0];
+    else return folded<run / 2>(How::of(x, runs_of<run, true>(x, x)));
+  }
+  TD_METHOD T all() const { return folded(vector()); }
+};
+
+// The totals of `count` rows, a power of two. Each round of `fold` halves the vectors, and the numbers of each row.
+template <class How, class T, int count, int width> struct Rows {
+  typedef Totals<How, T, width> Row;
+  typedef typename Row::Vector Vector;
+  static constexpr int LANES = Row::LANES, GROUP = count < LANES ? count : LANES;
+  Vector rows[count];
+  TD_METHOD void keep(int64_t i, const Row& row) { rows[i] = row.vector(); }
+  template <int run = 1> TD_METHOD void fold() {
+    if constexpr (run < LANES) {
+      constexpr int step = run < GROUP ? 2 * run : GROUP;
+      TD_UNROLLED for (int i = 0; i < count; i += step) {
+        const Vector a = rows[i], b = rows[run < GROUP ? i + run : i];
+        rows[i] = How::of(runs_of<run, false>(a, b), runs_of<run, true>(a, b));
+      }
+      fold<2 * run>();
+    } else {
+      for (int i = 1; i < count / GROUP; i++) rows[i] = rows[i * GROUP];
+    }
+  }
+  TD_METHOD T operator[](int64_t i) const { return ((const T*)rows)[i]; }
 };
 
 // Sums of many terms. Those of float32 are kept in float64, and those of float64 along with what rounding took away.
 template <class T, int count> struct LongSums : Totals<Sum, double, count> {};
 template <int count> struct LongSums<double, count> {
   Totals<Sum, double, count> sums, errors;
-  TD_METHOD void add(int64_t i, double x) {
-    const double old = sums[i], sum = old + x, added = sum - old, error = (old - (sum - added)) + (x - added);
+  TD_METHOD void add(bool counts, int64_t i, double term, double factor = 1) {
+    const double x = counts ? term * factor : 0, old = sums[i], sum = old + x, added = sum - old;
+    const double error = (old - (sum - added)) + (x - added);
     sums.totals[i] = sum;
-    errors.add(i, error == error ? error : 0);  // with an infinity there is nothing to mend
+    errors.add(error == error, i, error);  // with an infinity there is nothing to mend
   }
-  TD_METHOD void add_product(int64_t i, double a, double b) { add(i, a * b); }
   TD_METHOD double operator[](int64_t i) const { return sums[i] + errors[i]; }
   TD_METHOD double all() const { return sums.all() + errors.all(); }
 };
@@ -211,9 +246,6 @@ template <class T> TD_INLINE T truncated_divide(T a, T b) {
 }
 // Both have Python's rule for signs.
 template <class T> TD_INLINE T remainder(T a, T b) {
-  if constexpr (!is_float<T>) {
-    if (__builtin_constant_p(b) && b > 0 && !(b & (b - 1))) return a & (b - 1);
-  }
   const T rest = fmod(a, b);
   return rest != 0 && (rest < 0) != (b < 0) ? T(rest + b) : rest;
 }
@@ -227,7 +259,12 @@ template <class T> TD_INLINE T floor_divide(T a, T b) {
   }
 }
 
-// exp and tanh in float32 are most of a small network's time, so they are inlined. Both are within 3 ulp.
+template <class T, class... Rest> TD_INLINE T polynomial(T x, double constant, Rest... rest) {
+  if constexpr (sizeof...(rest) == 0) return T(constant);
+  else return multiply_add(x, polynomial(x, rest...), T(constant));
+}
+
+// These functions in float32 are most of a small network's time, so they are inlined. Each is within 3 ulp.
 
 TD_INLINE float two_to_the(int32_t power) { return same_bits<float>((power + 127) << 23); }
 
@@ -256,14 +293,35 @@ TD_INLINE float tanh(float x) {
   const float scale = two_to_the(power), expm1 = multiply_add(fraction, scale, scale - 1);
   return __builtin_copysignf(expm1 / (expm1 + 2), x);
 }
+// x is 2^power * (1 + f), with 1 + f between the roots of 1/2 and 2. The polynomial fits (log(1 + f) - f) / f^2.
+TD_INLINE float log(float x) {
+  const bool is_subnormal = x < 0x1p-126f;
+  const int32_t bits = same_bits<int32_t>(is_subnormal ? x * 0x1p24f : x), power = (bits - 0x3f3504f3) >> 23;
+  const float f = same_bits<float>(bits - power * (1 << 23)) - 1, whole = float(power) - (is_subnormal ? 24.f : 0.f);
+  const float rest = polynomial(f, -0.499999977, 0.333333215, -0.250007722, 0.200019689, -0.166276, 0.141890003,
+    -0.131016338, 0.128217494, -0.078666676);
+  const float y = multiply_add(whole, 0.693147181f, multiply_add(f * f, rest, f));
+  return (x > 0) & (x < highest<float>()) ? y : x == 0 ? lowest<float>() : x < 0 ? __builtin_nanf("") : x;
+}
+TD_INLINE float log1p(float x) {
+  const float sum = 1 + x, y = log(sum), mended = y + (x - (sum - 1)) / sum;  // for what the sum has rounded away
+  return sum == 1 ? x : (sum > 0) & (sum < 0x1p24f) ? mended : y;
+}
+// The polynomials fit erf(x) / x - 1 up to 1, and from there the logarithm of erfc(x).
+TD_INLINE float erf(float x) {
+  const float size = abs(x), beyond = (size > 4 ? 4 : size) - 1;
+  const float near = polynomial(x * x, 0.128379166, -0.376126269, 0.112835975, -0.0268543288, 0.00518931194,
+    -0.000801885499, 7.88249711e-05);
+  const float far = polynomial(beyond, -1.84960551, -2.63896725, -0.843110922, -0.0415442009, 0.0100043647,
+    -0.00196865, 0.000269120496, -1.81733614e-05);
+  int32_t power;
+  const float fraction = reduced_expm1(far, power) + 1;
+  return size < 1 ? multiply_add(x, near, x) : copysign(1 - fraction * two_to_the(power), x);
+}
 template <class T> TD_INLINE T sigmoid(T x) { return 1 / (1 + exp(-x)); }
 
 // erfinv(x) / x is smooth in w = -log(1 - x * x). The polynomials interpolate it at Chebyshev points, to within 5e-8:
 // the first for w up to 5, and the second, in sqrt(w), for all larger w that a double can give.
-template <class T, class... Rest> TD_INLINE T polynomial(T x, double constant, Rest... rest) {
-  if constexpr (sizeof...(rest) == 0) return T(constant);
-  else return multiply_add(x, polynomial(x, rest...), T(constant));
-}
 template <class T> TD_INLINE T erfinv(T x) {
   const T size = abs(x), w = -log((1 - size) * (1 + size));
   const T near = polynomial(w - T(2.5), 1.501409360, 2.466402791e-1, -4.177392875e-3, -1.252726392e-3, 2.183493862e-4,

@@ -9,6 +9,7 @@ import torch
 from tdfunc.backends.cpu.members import WORTH_THREADS
 from tdfunc.backends.cpu.passes import ALIGNMENT, place
 from tdfunc.backends.cpu.pointwise import C_TYPES
+from tdfunc.backends.cpu.rules import LANES
 from tdfunc.backends.cpu.statements import (
     Access,
     Apply,
@@ -38,8 +39,6 @@ from tdfunc.typing import Shape
 
 #: A sum that adds more terms than this one after another keeps track of what rounding takes away.
 _LONG_SUM = 64
-#: How many results a reduction across rows accumulates at a time.
-_STRIP = 128
 #: How many columns a transposing loop takes at a time, so that the rows that it jumps between stay in the cache.
 _TILE = 16
 #: For each reduction, the struct of scalars.h that combines two numbers.
@@ -67,6 +66,11 @@ def _sum(terms: Sequence[tuple[str, int]], offset: int = 0) -> str:
 
 def _loops(shape: Shape, dims: Sequence[int], lines: list[str]) -> list[str]:
     return [f"for (int64_t i{dim} = 0; i{dim} < {shape[dim]}; i{dim}++) {{" for dim in dims] + lines + ["}"] * len(dims)
+
+
+def _whole_vector(size: int) -> int:
+    """The most elements of a row that fill a vector, which may be a narrow one."""
+    return min(LANES, 1 << size.bit_length() - 1)
 
 
 def _merit(kernel: Kernel, dim: int) -> float:
@@ -109,6 +113,7 @@ class _Function:
         self.jobs, self._threads = 0, threads if work_of(statement) >= WORTH_THREADS else 1
         self._lines: list[str] = []
         self._variables: dict[tuple[torch.dtype, str], str] = {}
+        self._has_read_a_target = False
         self._written = set(blocks_of(statement.targets))
         if isinstance(statement, Routine):
             lines = self._routine(statement)
@@ -141,6 +146,7 @@ class _Function:
         """The variable for an expression at the element `i0, i1, ...`. Each distinct one is computed once."""
         if isinstance(expression, Access):
             code = self._element(expression)
+            self._has_read_a_target |= expression.block in self._written and (expression.dtype, code) not in self._variables
         elif isinstance(expression, Constant):
             code = _constant(*expression)
         else:
@@ -166,12 +172,21 @@ class _Function:
     def _simd(self) -> str:
         return f"#pragma omp simd{' reduction(|: failed)' * bool(self.failures)}"
 
-    def _outermost(self, shape: Shape, dims: Sequence[int], lines: list[str], strip: int = 0) -> list[str]:
-        """Loops whose rounds are independent. With `strip`, one more takes the last dim from `first` to `last`."""
+    def _outermost(
+        self, shape: Shape, dims: Sequence[int], lines: list[str], strip: int = 0, may_overlap: bool = False
+    ) -> list[str]:
+        """Loops whose rounds are independent. With `strip`, one more takes the last dim from `first` to `last`.
+
+        If a result may be computed twice, the last strip overlaps the one before, so that all are whole vectors.
+        """
         size = shape[-1] if shape else 0
         if strip:
-            last = f"first + {strip}" if size % strip == 0 else f"td::min<int64_t>(first + {strip}, {size})"
-            lines = [f"const int64_t first = i{len(shape)} * {strip}, last = {last};", *lines]
+            first, last = f"i{len(shape)} * {strip}", f"first + {strip}"
+            if size % strip and may_overlap and self._threads == 1:
+                first = f"td::min<int64_t>({first}, {size - strip})"
+            elif size % strip:
+                last = f"td::min<int64_t>({last}, {size})"
+            lines = [f"const int64_t first = {first}, last = {last};", *lines]
             shape, dims = (*shape, math.ceil(size / strip)), [*dims, len(shape)]
         jobs = math.prod([shape[dim] for dim in dims])
         if self._threads == 1 or jobs == 1:
@@ -197,14 +212,14 @@ class _Function:
             positions = Kernel(shape, [Store(target, Constant(0, target.dtype))]).loads
             is_apart = target.strides[inner] and not any(each.strides[inner] for each in positions)
             return _loops(shape, outer, [self._simd, *row] if is_apart else row)
-        if (
-            outer
-            and shape[inner] > 4 * _TILE
-            and any(abs(x.strides[inner]) >= 128 for x in kernel.targets + kernel.loads)
-        ):
-            return self._outermost(shape, [], _loops(shape, outer, self._across_strip(shape, self._lines)), _TILE)
-        if self._threads > 1 and shape[inner] > 8192:
-            return self._outermost(shape, outer, self._across_strip(shape, self._lines), 4096)
+        strip, size = self._across_strip(shape, self._lines), shape[inner]
+        may_repeat = not self._has_read_a_target
+        if outer and size > 4 * _TILE and any(abs(x.strides[inner]) >= 128 for x in kernel.targets + kernel.loads):
+            return self._outermost(shape, [], _loops(shape, outer, strip), _TILE, may_repeat)
+        if self._threads > 1 and size > 8192:
+            return self._outermost(shape, outer, strip, 4096)
+        if may_repeat and self._threads == 1 and size > 4 and size % (width := _whole_vector(size)):
+            return self._outermost(shape, outer, strip, width, may_repeat)
         return self._outermost(shape, outer, [self._simd, *row])
 
     def _reduction(self, kernel: Kernel) -> list[str]:
@@ -212,38 +227,38 @@ class _Function:
         shape, (*outer, inner), (target, value) = kernel.shape, range(len(kernel.shape)), kernel.stores[0]
         kept, reduced = [d for d in outer if target.strides[d]], [d for d in outer if not target.strides[d]]
         size, is_along_rows, chain = shape[inner], not target.strides[inner], math.prod([shape[d] for d in reduced])
-        width = min(size, _STRIP)
-        if is_along_rows:
-            width = 64 if size >= 256 else 16 if size >= 16 else 1 << size.bit_length() - 1
-            chain *= math.ceil(size / width)
-        combine = _REDUCTIONS[str(kernel.reduction)]
-        is_long = (
-            combine == "Sum"
-            and value.dtype.is_floating_point
-            and chain > _LONG_SUM * (1 + 3 * (kernel.reduction == "dot"))
-        )
-        kind = (
-            f"td::LongSums<{C_TYPES[value.dtype]}" if is_long else f"td::Totals<td::{combine}, {C_TYPES[value.dtype]}"
-        )
-        if kernel.reduction == "dot" and isinstance(value, Apply):
-            step = f"totals.add_product(i{inner} - first, {', '.join(map(self._value, value.arguments))});"
-        else:
-            step = f"totals.add(i{inner} - first, {self._value(value)});"
-        begin, strip = f"{kind}, {width}> totals;", self._across_strip(shape, [*self._lines, step])
+        vector = _whole_vector(size)
+        width = 4 * vector if size >= (16 if is_along_rows else 4) * vector else vector
+        width = size if not is_along_rows and size == 2 * vector else width
+        chain *= math.ceil(size / width) if is_along_rows else 1
+        combine, kind = _REDUCTIONS[str(kernel.reduction)], C_TYPES[value.dtype]
+        longest = 4 * _LONG_SUM if kernel.reduction == "dot" else _LONG_SUM
+        is_long = combine == "Sum" and value.dtype.is_floating_point and chain > longest
+        totals = f"td::LongSums<{kind}, {width}>" if is_long else f"td::Totals<td::{combine}, {kind}, {width}>"
+        terms = value.arguments if kernel.reduction == "dot" and isinstance(value, Apply) else [value]
+        counts = f"int(i{inner} - first) >= int(next - first)" if is_along_rows and size % width else "true"
+        step = f"totals.add({counts}, i{inner} - first, {', '.join(map(self._value, terms))});"
+        strip, result = self._across_strip(shape, [*self._lines, step]), self._element(target)
         if not is_along_rows:
-            finish = self._across_strip(shape, [f"{self._element(target)} = totals[i{inner} - first];"])
-            return self._outermost(shape, kept, [begin, *_loops(shape, reduced, strip), *finish], width)
-        whole = size - size % width
-        row = [
-            f"for (int64_t first = 0; first < {whole}; first += {width}) {{",
-            f"const int64_t last = first + {width};",
-            *strip,
-            "}",
+            finish = self._across_strip(shape, [f"{result} = totals[i{inner} - first];"])
+            return self._outermost(shape, kept, [f"{totals} totals;", *_loops(shape, reduced, strip), *finish], width, True)
+        first = f"td::min<int64_t>(next, {size - width})" if size % width else "next"
+        row = [f"for (int64_t next = 0; next < {size}; next += {width}) {{", f"const int64_t first = {first}, last = first + {width};", *strip, "}"]
+        whole = [f"{totals} totals;", *_loops(shape, reduced, row)]
+        if not kept or shape[kept[-1]] < 8 or is_long or width < 4 or size > 256 or self._threads > 1:
+            return self._outermost(shape, kept, [*whole, f"{result} = totals.all();"])
+        # The totals of several short rows are folded together, which takes far fewer shuffles.
+        *kept, dim = kept
+        count, i = _whole_vector(shape[dim]), f"i{dim}"
+        rows = f"for (int64_t {i} = top; {i} < top + {count}; {i}++) {{"
+        lines = [
+            f"for (int64_t below = 0; below < {shape[dim]}; below += {count}) {{",
+            f"const int64_t top = td::min<int64_t>(below, {shape[dim] - count});",
+            f"td::Rows<td::{combine}, {kind}, {count}, {width}> rows;",
+            *["#pragma GCC unroll 1", rows, *whole, f"rows.keep({i} - top, totals);", "}"],
+            *["rows.fold();", "#pragma omp simd", rows, f"{result} = rows[{i} - top];", "}", "}"],
         ]
-        row += [f"const int64_t first = {whole}, last = {size};", *strip] if whole < size else []
-        return self._outermost(
-            shape, kept, [begin, *_loops(shape, reduced, row), f"{self._element(target)} = totals.all();"]
-        )
+        return self._outermost(shape, kept, lines)
 
     def _product(self, kernel: Kernel) -> list[str]:
         """Calls of product.h, or nothing if the kernel is no matrix product or is too narrow for tiles."""

@@ -77,6 +77,8 @@ class Operation(NamedTuple):
     cost: int = 1
     #: C++ that `code` needs, beyond scalars.h.
     definitions: str = ""
+    #: Whether no compiler vectorizes it. It is then kept apart from work that can be vectorized.
+    is_serial: bool = False
 
 
 class Failure(NamedTuple):
@@ -113,6 +115,11 @@ def parts_of(expression: Expression) -> list[Expression]:
 
 def accesses_in(expression: Expression) -> list[Access]:
     return [part for part in parts_of(expression) if isinstance(part, Access)]
+
+
+def cost_of(expression: Expression) -> int:
+    """About how many instructions an element takes."""
+    return sum(part.operation.cost if isinstance(part, Apply) else isinstance(part, Access) for part in parts_of(expression))
 
 
 def can_fail(expression: Expression) -> bool:
@@ -353,8 +360,7 @@ def work_of(statement: Statement) -> int:
         return 0
     if statement.reduction == "dot":
         return math.prod(statement.shape)
-    each = sum(part.operation.cost if isinstance(part, Apply) else 1 for part in statement.parts())
-    return each * math.prod(statement.shape)
+    return sum(cost_of(target) + cost_of(value) for target, value in statement.stores) * math.prod(statement.shape)
 
 
 def in_fewest_dims(kernel: Kernel, order: Sequence[int]) -> Kernel:

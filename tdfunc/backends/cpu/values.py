@@ -24,6 +24,7 @@ from tdfunc.backends.cpu.statements import (
     as_load,
     blocks_of,
     can_fail,
+    cost_of,
     parts_of,
     restrided,
     with_accesses,
@@ -127,6 +128,8 @@ class Values:
         #: The buffers whose expressions read each block, and the views that `release` has copied.
         self._readers: dict[Block, list[Buffer]] = collections.defaultdict(list)
         self._copied_views: dict[View, Access] = {}
+        #: The factors of products that have been copied into another layout.
+        self.turned: dict[tuple[Shape, Access], Access] = {}
 
     def begin(self, step: Step) -> None:
         """Note the step that is being lowered."""
@@ -156,9 +159,13 @@ class Values:
 
     def define(self, buffer: Buffer, expression: Expression) -> None:
         """Give a buffer its value, as an expression for its shape."""
+        is_serial = isinstance(expression, Apply) and expression.operation.is_serial and bool(accesses_in(expression))
+        if is_serial and isinstance(expression, Apply):
+            arguments = [self.computed(buffer.shape, x) if cost_of(x) > 16 else x for x in expression.arguments]
+            expression = expression._replace(arguments=tuple(arguments))
         self._bind(buffer, expression)
         is_long = len(parts_of(expression)) > _LONGEST_EXPRESSION
-        if is_long or can_fail(expression) or (len(self.uses[buffer]) != 1 and not _is_free(expression)):
+        if is_serial or is_long or can_fail(expression) or (len(self.uses[buffer]) != 1 and not _is_free(expression)):
             self.in_memory(buffer)
 
     def allocate(self, buffer: Buffer) -> Access:
@@ -231,10 +238,8 @@ class Values:
         self.statements.append(Kernel(shape, [Store(target, value)], None, updates or collides, collides))
 
     def reduce(self, kind: Reduction, shape: Shape, value: Expression, dims: Sequence[int]) -> Expression:
-        """The expression, for the dims that remain, of a reduction over `dims`. No dim may be empty."""
+        """The expression, for the dims that remain, of a reduction over `dims` by a kernel. No dim may be empty."""
         kept = [dim for dim in range(len(shape)) if dim not in dims]
-        if all(shape[dim] == 1 for dim in dims):
-            return with_dims(value, kept)
         sizes = tuple([shape[dim] for dim in kept])
         result = Block(value.dtype, math.prod(sizes)).laid_out(sizes)
         target = restrided(result, [result.strides[kept.index(d)] if d in kept else 0 for d in range(len(shape))])
