@@ -3,6 +3,7 @@
 from tdfunc._torch.autograd import *  # noqa: F403
 from tdfunc._torch.compiler import *  # noqa: F403
 from tdfunc._torch.dispatch import *  # noqa: F403
+from tdfunc._torch.fakes import *  # noqa: F403
 from tdfunc._torch.functorch import *  # noqa: F403
 from tdfunc._torch.kernels import *  # noqa: F403
 from tdfunc._torch.modules import *  # noqa: F403

@@ -16,6 +16,7 @@ _SingleLevelFunction = private("torch.autograd.function:_SingleLevelFunction", _
 _allowing_single_level = private("torch._functorch.utils:enable_single_level_autograd_function", _NEEDED_BY)
 _innermost_transform = private("torch._functorch.pyfunctorch:retrieve_current_functorch_interpreter", _NEEDED_BY)
 _innermost_level = private("torch._C._functorch:maybe_current_level", _NEEDED_BY)
+_run_backward = private("torch.autograd.graph:_engine_run_backward", _NEEDED_BY)
 #: The node whose backward pass is running, or `None`.
 running_node = private("torch._C:_current_autograd_node", "tdfunc.jit")
 #: The number that this thread's next node will get.
@@ -27,6 +28,12 @@ assert_on_device = private("torch:_assert_async", "a check under torch.compile")
 def node_number(node: Any) -> int:
     """When a node was made, as `next_node_number` counts."""
     return node._sequence_nr()
+
+
+def pull_back(outputs: Sequence[Tensor], gradients: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor | None]:
+    """`torch.autograd.grad` that keeps the graph and allows unused inputs. That imports SymPy to compare shapes."""
+    options = True, torch.is_grad_enabled(), tuple(inputs), True
+    return list(_run_backward(tuple(outputs), tuple(gradients), *options, accumulate_grad=False))
 
 
 def is_forward_mode() -> bool:

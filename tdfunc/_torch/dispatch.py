@@ -2,11 +2,10 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
-from torch import Tensor
 from torch.autograd import forward_ad
 
 from tdfunc._torch.functorch import is_transformed
@@ -15,7 +14,6 @@ from tdfunc._torch.lookup import private
 V = TypeVar("V")
 
 pyfunctorch = private("torch._functorch.pyfunctorch", "tdfunc.jit")
-fake_tensor = private("torch._subclasses.fake_tensor", "tdfunc.jit")
 _python_dispatch = private("torch.utils._python_dispatch", "tdfunc.jit")
 if TYPE_CHECKING:
     from torch.utils._python_dispatch import TorchDispatchMode
@@ -65,33 +63,6 @@ def schema_of(op: Any) -> Any:
 def is_composite(op: Any) -> bool:
     """Whether an operation is only a short way to call others. A mode sees these when autograd is off."""
     return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")
-
-
-def is_fake(tensor: Tensor) -> bool:
-    """Whether a tensor has a shape but no values, since it belongs to a trace."""
-    return isinstance(tensor, fake_tensor.FakeTensor)
-
-
-class Faker:
-    """Makes fake tensors, and runs operations on them."""
-
-    def __init__(self) -> None:
-        self._mode = fake_tensor.FakeTensorMode(allow_fallback_kernels=False)
-
-    def empty(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-        with without_transforms(), without_function_modes(), torch._C._DisableTorchDispatch():
-            return fake_tensor.FakeTensor(
-                self._mode, torch.empty_strided(shape, strides, dtype=dtype, device="meta"), device
-            )
-
-    def run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """`op(*args, **kwargs)`. An error is only raised, where torch would also log it."""
-        disabled, fake_tensor.log.disabled = fake_tensor.log.disabled, True
-        try:
-            with self._mode:
-                return op(*args, **kwargs)
-        finally:
-            fake_tensor.log.disabled = disabled
 
 
 @contextlib.contextmanager

@@ -1,5 +1,7 @@
 """Private names: what `torch.vmap` and `torch.func.grad` are made of."""
 
+import sys
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -35,7 +37,15 @@ add_batch_dim_eagerly, remove_batch_dim_eagerly = _of_wrappers("_add_batch_dim")
 # What `torch.func.vjp` is made of, for the same reason.
 grad_level = _of_grad("grad_increment_nesting")
 unwrap_for_grad = _of_grad("_unwrap_for_grad")
-autograd_grad = _of_grad("_autograd_grad")
+_autograd_grad = _of_grad("_autograd_grad")
+
+
+def autograd_grad(outputs: list[Tensor], inputs: list[Tensor], **options: bool) -> Sequence[Tensor]:
+    """The gradients as `torch.func.grad` takes them. That imports `torch.compile`, only to keep it out."""
+    if torch.compiler.is_compiling() or "torch._dynamo" in sys.modules or not all(x.requires_grad for x in outputs):
+        return _autograd_grad(outputs, inputs, **options)
+    found = torch.autograd.grad(outputs, inputs, allow_unused=True, **options)
+    return [torch.zeros_like(x) if gradient is None else gradient for x, gradient in zip(inputs, found, strict=True)]
 
 
 def require_grad(tensor: Tensor) -> Tensor:

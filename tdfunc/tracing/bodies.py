@@ -97,7 +97,7 @@ def _pulled_back(outputs: Sequence[Tensor], gradients: Sequence[Tensor], inputs:
     found: _Gradients = [None] * len(inputs)
     if live and inputs:
         sources, given = zip(*live, strict=True)
-        found = torch.autograd.grad(sources, inputs, given, True, torch.is_grad_enabled(), allow_unused=True)
+        found = _torch.pull_back(sources, given, inputs)
     return [torch.zeros_like(x) if gradient is None else gradient for x, gradient in zip(inputs, found, strict=True)]
 
 

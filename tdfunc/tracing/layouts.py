@@ -47,7 +47,7 @@ def input_placeholder(root: "Scope", x: Tensor) -> Tensor:
             placeholder = root.placeholder(x, Kind())
         else:
             memory = x.as_strided([_span(x.shape, strides)], [1])
-            placeholder = root.placeholder(memory, Kind()).as_strided(x.shape, strides).detach()
+            placeholder = root.tracer.strided(root.placeholder(memory, Kind()), x.shape, strides)
         if isinstance(x, torch.nn.Parameter):
             _torch.mark_as_parameter(placeholder)
         return _torch.require_grad(placeholder) if x.requires_grad else placeholder

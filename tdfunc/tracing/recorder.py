@@ -107,6 +107,11 @@ def fills_its_storage(x: Tensor) -> bool:
 class Recorder(_torch.TorchDispatchMode):
     """Knows which buffer each storage holds at present, and appends a step for each operation that makes values."""
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Otherwise torch would import `torch.compile` at the first operation, only to keep it out."""
+        return False
+
     def __init__(self) -> None:
         super().__init__()
         self.steps: list[Step] = []

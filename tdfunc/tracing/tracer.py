@@ -251,7 +251,11 @@ class Tracer(Recorder):
         """An empty tensor whose strides are not dense, as a view of a buffer. Its maker will rely on those strides."""
         span = 1 + sum([(size - 1) * stride for size, stride in zip(*args[-2:], strict=True)])
         memory = self.record(op, (*args[:-2], [span], [1]), kwargs)
-        return self._run(aten.as_strided.default, (memory, *args[-2:]), {})
+        return self.strided(memory, *args[-2:])
+
+    def strided(self, memory: Tensor, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
+        """A fake tensor in the memory of another, of which autograd does not know that it is a view."""
+        return self._run(aten.as_strided.default, (memory, shape, strides), {})
 
     def _anomaly_check(self, is_nan: Tensor) -> Tensor:
         """What `torch.autograd.detect_anomaly` asks of each gradient, put off until there are values."""
@@ -277,6 +281,8 @@ class Tracer(Recorder):
             return self._dispatch(op, args, kwargs or {})
 
     def _dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if op is torch.ops.prim.device.default and _torch.is_fake(args[0]):
+            return args[0].device
         if op is torch.ops.prim.device.default or op.namespace == "profiler":
             return op(*args, **kwargs)
         if op is aten.lift_fresh.default:

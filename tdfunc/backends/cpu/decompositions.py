@@ -80,7 +80,7 @@ def torch_accepts(op: Any, args: Any, kwargs: dict[str, Any], is_elementwise: bo
 
 #: Those for which torch's own decomposition is used.
 _FROM_TORCH = """
-    _log_softmax _log_softmax_backward_data _prelu_kernel _prelu_kernel_backward _safe_softmax _softmax
+    _log_softmax_backward_data _prelu_kernel _prelu_kernel_backward _safe_softmax
     _softmax_backward_data binary_cross_entropy_backward binary_cross_entropy_with_logits celu elu elu_backward gelu
     gelu_backward glu glu_backward hardsigmoid hardsigmoid_backward hardswish hardswish_backward hardtanh
     hardtanh_backward huber_loss huber_loss_backward isinf leaky_relu leaky_relu_backward log_sigmoid_backward
@@ -99,6 +99,16 @@ def _plus_product(product: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., 
         return result if beta == 0 else torch.add(result, term, alpha=beta)
 
     return decomposition
+
+
+def _softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    powers = (x - x.amax(dim, keepdim=True)).exp()
+    return (powers * powers.sum(dim, keepdim=True).reciprocal()).contiguous()
+
+
+def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    shifted = x - x.amax(dim, keepdim=True)
+    return (shifted - shifted.exp().sum(dim, keepdim=True).log()).contiguous()
 
 
 def _moments(x: Tensor, dim: Any, correction: float | None, keepdim: bool) -> tuple[Tensor, Tensor]:
@@ -350,6 +360,8 @@ _OWN: dict[Any, Callable[..., Any]] = {
     aten.linalg_cross.default: _cross,
     aten.upsample_nearest2d.default: _upsample,
     aten.upsample_nearest2d_backward.default: _upsample_backward,
+    aten._softmax.default: _softmax,
+    aten._log_softmax.default: _log_softmax,
     aten.var.correction: _spread(torch.clone, with_mean=False),
     aten.std.correction: _spread(torch.sqrt, with_mean=False),
     aten.var_mean.correction: _spread(torch.clone, with_mean=True),
@@ -375,7 +387,7 @@ def _if_compiled(op: Any, decomposition: Callable[..., Any]) -> Callable[..., An
 
     def decompose(*args: Any, **kwargs: Any) -> Any:
         tensors = list(tensors_among([args, kwargs]))
-        if not all(x.is_cpu and x.dtype in C_TYPES for x in tensors) or not tensors[0].numel():
+        if not all(x.device.type == "cpu" and x.dtype in C_TYPES for x in tensors) or not tensors[0].numel():
             return NotImplemented
         if not torch_accepts(op, args, kwargs, is_elementwise):
             return NotImplemented

@@ -255,7 +255,12 @@ def fused(lowered: Lowered) -> Lowered:
             for block in blocks_of(each.targets):
                 block.is_local = users[block] == 1 and all(x in each.targets for x in each.loads if x.block is block)
     # With bytes among them, a compiler would use vectors of a quarter of the size for the short rows of other numbers.
-    seen = {block for each in walk(statements) if isinstance(each, TorchCall) for block in blocks_of(each.loads + each.targets)}
+    seen = {
+        block
+        for each in walk(statements)
+        if isinstance(each, TorchCall)
+        for block in blocks_of(each.loads + each.targets)
+    }
     for block in users.keys() - {*lowered.inputs, *lowered.outputs, *seen}:
         if block.dtype == torch.bool and block.size <= _LARGEST_WIDE_MASK:
             block.dtype = torch.int32

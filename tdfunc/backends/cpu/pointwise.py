@@ -67,7 +67,10 @@ _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": 
 _PARTS = [
     *[Operation(name, f"{{0}} {sign} {{1}}") for name, sign in (_COMPARISONS | {"add": "+", "sub": "-"}).items()],
     *_functions("pow", 40, "{0}, {1}"),
-    *[each._replace(is_serial=True) for each in _functions("floor_divide fmod remainder truncated_divide", 60, "{0}, {1}")],
+    *[
+        each._replace(is_serial=True)
+        for each in _functions("floor_divide fmod remainder truncated_divide", 60, "{0}, {1}")
+    ],
     Operation("multiply_add", "td::multiply_add({0}, {1}, {2})"),
     *_functions("round", 1),
     *_functions("trigamma", 60),
@@ -169,7 +172,11 @@ class _Elementwise:
             divisor = int(b.value) if isinstance(b, Constant) else 0
             if name in ("remainder", "floor_divide") and 0 < divisor < size // 2 and divisor.bit_count() == 1:
                 is_rest = name == "remainder"
-                return apply("bitwise_and", a, divisor - 1) if is_rest else apply("__rshift__", a, divisor.bit_length() - 1)
+                return (
+                    apply("bitwise_and", a, divisor - 1)
+                    if is_rest
+                    else apply("__rshift__", a, divisor.bit_length() - 1)
+                )
             if not divisor % size:
                 failure = self.values.failure(RuntimeError, "an integer was divided by zero")
                 b = self.apply("checked_divisor", b)._replace(failure=failure)

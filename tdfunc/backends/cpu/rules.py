@@ -326,8 +326,8 @@ LANES = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
 
 def _dot(values: Values, sizes: Shape, left: Expression, right: Expression) -> Expression:
     """The products of two batches of matrices. `sizes` are the batch, rows, columns and depth."""
-    return _reduce(values, 
-        "dot", sizes, apply("mul", with_dims(left, (0, 1, None, 2)), with_dims(right, (0, None, 2, 1))), [3]
+    return _reduce(
+        values, "dot", sizes, apply("mul", with_dims(left, (0, 1, None, 2)), with_dims(right, (0, None, 2, 1))), [3]
     )
 
 
@@ -389,7 +389,10 @@ def _with_rows(values: Values, view: View, at_any_cost: bool = False) -> Access:
     access, is_fixed = values.load(view), values.is_fixed_in_loop(view.buffer)
     if access.strides[2] == 1 or not (is_fixed or at_any_cost):
         return access
-    home, shape = values.home_of(view.buffer) if is_fixed else values, (view.shape[0] if access.strides[0] else 1, *view.shape[1:])
+    home, shape = (
+        values.home_of(view.buffer) if is_fixed else values,
+        (view.shape[0] if access.strides[0] else 1, *view.shape[1:]),
+    )
     if (shape, access) not in home.turned:
         home.turned[shape, access] = home.computed(shape, access)
     turned = home.turned[shape, access]

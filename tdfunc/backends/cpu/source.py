@@ -146,7 +146,9 @@ class _Function:
         """The variable for an expression at the element `i0, i1, ...`. Each distinct one is computed once."""
         if isinstance(expression, Access):
             code = self._element(expression)
-            self._has_read_a_target |= expression.block in self._written and (expression.dtype, code) not in self._variables
+            self._has_read_a_target |= (
+                expression.block in self._written and (expression.dtype, code) not in self._variables
+            )
         elif isinstance(expression, Constant):
             code = _constant(*expression)
         else:
@@ -241,9 +243,16 @@ class _Function:
         strip, result = self._across_strip(shape, [*self._lines, step]), self._element(target)
         if not is_along_rows:
             finish = self._across_strip(shape, [f"{result} = totals[i{inner} - first];"])
-            return self._outermost(shape, kept, [f"{totals} totals;", *_loops(shape, reduced, strip), *finish], width, True)
+            return self._outermost(
+                shape, kept, [f"{totals} totals;", *_loops(shape, reduced, strip), *finish], width, True
+            )
         first = f"td::min<int64_t>(next, {size - width})" if size % width else "next"
-        row = [f"for (int64_t next = 0; next < {size}; next += {width}) {{", f"const int64_t first = {first}, last = first + {width};", *strip, "}"]
+        row = [
+            f"for (int64_t next = 0; next < {size}; next += {width}) {{",
+            f"const int64_t first = {first}, last = first + {width};",
+            *strip,
+            "}",
+        ]
         whole = [f"{totals} totals;", *_loops(shape, reduced, row)]
         if not kept or shape[kept[-1]] < 8 or is_long or width < 4 or size > 256 or self._threads > 1:
             return self._outermost(shape, kept, [*whole, f"{result} = totals.all();"])

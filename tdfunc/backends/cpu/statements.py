@@ -119,7 +119,9 @@ def accesses_in(expression: Expression) -> list[Access]:
 
 def cost_of(expression: Expression) -> int:
     """About how many instructions an element takes."""
-    return sum(part.operation.cost if isinstance(part, Apply) else isinstance(part, Access) for part in parts_of(expression))
+    return sum(
+        part.operation.cost if isinstance(part, Apply) else isinstance(part, Access) for part in parts_of(expression)
+    )
 
 
 def can_fail(expression: Expression) -> bool:
