@@ -86,7 +86,7 @@ def test_inlined_functions_are_within_three_ulp():
     functions = [torch.exp, torch.tanh, torch.erf, lambda x: x.abs().log(), lambda x: x.clamp(min=-0.96875).log1p()]
     x = torch.logspace(-42, 1.94, 100_000)
     x = torch.cat([x, -x, torch.linspace(-10, 10, 100_000)])
-    for f, ours in zip(functions, tdfunc.jit(lambda x: [f(x) for f in functions])(x), strict=True):
+    for f, ours in zip(functions, tdfunc.jit(lambda x: [g(x) for g in functions])(x), strict=True):
         exact = f(x.double())
         ulp = torch.nextafter(exact.float().abs(), torch.tensor(math.inf)) - exact.float().abs()
         assert ((ours.double() - exact).abs() / ulp).max() <= 3

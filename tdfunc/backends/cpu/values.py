@@ -28,7 +28,6 @@ from tdfunc.backends.cpu.statements import (
     parts_of,
     restrided,
     with_accesses,
-    with_dims,
 )
 from tdfunc.graph.steps import Buffer, Origin, Step, View, is_dense
 from tdfunc.typing import Shape
