@@ -80,14 +80,11 @@ def torch_accepts(op: Any, args: Any, kwargs: dict[str, Any], is_elementwise: bo
 
 #: Those for which torch's own decomposition is used.
 _FROM_TORCH = """
-    _log_softmax_backward_data _prelu_kernel _prelu_kernel_backward _safe_softmax
-    _softmax_backward_data binary_cross_entropy_backward binary_cross_entropy_with_logits celu elu elu_backward gelu
-    gelu_backward glu glu_backward hardsigmoid hardsigmoid_backward hardswish hardswish_backward hardtanh
-    hardtanh_backward huber_loss huber_loss_backward isinf leaky_relu leaky_relu_backward log_sigmoid_backward
-    log_sigmoid_forward logaddexp logit logit_backward logsumexp mish mish_backward mse_loss mse_loss_backward
-    nan_to_num native_batch_norm_backward native_dropout_backward native_group_norm_backward native_layer_norm_backward
-    nll_loss2d_backward nll_loss2d_forward nll_loss_backward nll_loss_forward silu silu_backward smooth_l1_loss
-    smooth_l1_loss_backward softplus softplus_backward special_xlog1py xlogy
+    _log_softmax_backward_data _prelu_kernel _prelu_kernel_backward _softmax_backward_data
+    binary_cross_entropy_backward binary_cross_entropy_with_logits glu glu_backward hardsigmoid hardsigmoid_backward
+    hardswish hardswish_backward huber_loss huber_loss_backward log_sigmoid_backward log_sigmoid_forward logit
+    logit_backward mish mish_backward mse_loss mse_loss_backward native_batch_norm_backward native_dropout_backward
+    native_group_norm_backward native_layer_norm_backward smooth_l1_loss smooth_l1_loss_backward _safe_softmax
 """.split()
 
 
@@ -109,6 +106,45 @@ def _softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
 def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     shifted = x - x.amax(dim, keepdim=True)
     return (shifted - shifted.exp().sum(dim, keepdim=True).log()).contiguous()
+
+
+def _logsumexp(x: Tensor, dim: list[int], keepdim: bool = False) -> Any:
+    if not x.is_floating_point():
+        return NotImplemented
+    highest = x.amax(dim, keepdim=True)
+    highest = torch.where(highest.isinf(), 0, highest)
+    logarithm = (x - highest).exp().sum(dim, keepdim).log()
+    return logarithm + highest.reshape(logarithm.shape)
+
+
+def _labels(x: Tensor, target: Tensor, weight: Tensor | None, ignored: int) -> tuple[Tensor, Tensor, Tensor]:
+    """For `nll_loss`, the labels as an index into `x`, whether each counts, and its weight if so."""
+    counts = target.long() != ignored
+    labels = torch.where(counts, target.long(), 0).reshape(x.shape[:1] + (1,) + x.shape[2:] if x.ndim > 1 else [1])
+    weights = x.new_ones(()) if weight is None else weight.flatten().gather(0, labels.flatten()).view(counts.shape)
+    return labels, counts, torch.where(counts, weights, 0)
+
+
+def _nll_loss(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int) -> Any:
+    labels, counts, weights = _labels(x, target, weight, ignored)
+    losses = torch.where(counts, -x.gather(min(1, x.ndim - 1), labels).view(counts.shape) * weights, 0)
+    if reduction == 0 and x.ndim > 1:
+        return losses, x.new_zeros(())
+    return losses.sum() / weights.sum() if reduction == 1 else losses.sum(), weights.sum()
+
+
+def _nll_loss_backward(
+    gradient: Tensor, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int, total: Tensor
+) -> Tensor:
+    labels, counts, weights = _labels(x, target, weight, ignored)
+    slopes = torch.where(counts, -weights * (gradient / total if reduction == 1 else gradient), 0)
+    return x.new_zeros(x.shape).scatter(min(1, x.ndim - 1), labels, slopes.reshape(labels.shape))
+
+
+def _distances(a: Tensor, b: Tensor) -> Tensor:
+    """`cdist` by a matrix product, as torch takes it for more than a few points."""
+    squares = a.square().sum(-1, keepdim=True) + b.square().sum(-1).unsqueeze(-2) - 2 * (a @ b.mT)
+    return squares.clamp_min(0).sqrt()
 
 
 def _moments(x: Tensor, dim: Any, correction: float | None, keepdim: bool) -> tuple[Tensor, Tensor]:
@@ -362,6 +398,12 @@ _OWN: dict[Any, Callable[..., Any]] = {
     aten.upsample_nearest2d_backward.default: _upsample_backward,
     aten._softmax.default: _softmax,
     aten._log_softmax.default: _log_softmax,
+    aten.logsumexp.default: _logsumexp,
+    aten.nll_loss_forward.default: _nll_loss,
+    aten.nll_loss2d_forward.default: _nll_loss,
+    aten.nll_loss_backward.default: _nll_loss_backward,
+    aten.nll_loss2d_backward.default: _nll_loss_backward,
+    aten._euclidean_dist.default: _distances,
     aten.var.correction: _spread(torch.clone, with_mean=False),
     aten.std.correction: _spread(torch.sqrt, with_mean=False),
     aten.var_mean.correction: _spread(torch.clone, with_mean=True),
@@ -383,7 +425,7 @@ _OWN: dict[Any, Callable[..., Any]] = {
 
 def _if_compiled(op: Any, decomposition: Callable[..., Any]) -> Callable[..., Any]:
     """On other devices and dtypes the parts would run in torch one by one, which is slower than the whole."""
-    is_loss, is_elementwise = op.__name__.startswith("nll_loss"), torch.Tag.pointwise in op.tags
+    is_elementwise = torch.Tag.pointwise in op.tags
 
     def decompose(*args: Any, **kwargs: Any) -> Any:
         tensors = list(tensors_among([args, kwargs]))
@@ -391,8 +433,6 @@ def _if_compiled(op: Any, decomposition: Callable[..., Any]) -> Callable[..., An
             return NotImplemented
         if not torch_accepts(op, args, kwargs, is_elementwise):
             return NotImplemented
-        if is_loss:  # labels may be bytes, which are no indices
-            args = map_arguments(lambda x: x.long() if x.dtype == torch.uint8 else x, Tensor, args)
         return decomposition(*args, **kwargs)
 
     return decompose

@@ -30,6 +30,7 @@ from tdfunc.backends.cpu.statements import (
     restrided,
 )
 from tdfunc.backends.cpu.values import Unsupported, Values, new_block
+from tdfunc.graph import operations
 from tdfunc.graph.printer import operation_name
 from tdfunc.graph.steps import (
     Branch,
@@ -53,6 +54,10 @@ from tdfunc.graph.verifier import checked
 aten = torch.ops.aten
 #: A larger result is computed again rather than kept, which is what a checkpoint asks for.
 _LARGEST_REUSED = 1 << 14
+#: How much memory a program may spend so that its backward loops need not compute again, and what they do anyway.
+_MOST_KEPT_BYTES = 32 << 20
+_CHEAP = {*"add sub rsub mul neg abs relu where clamp clamp_min clamp_max eq ne lt le gt ge bitwise_and".split()}
+_CHEAP |= {*"copy clone _to_copy cat overwrite full arange scalar_tensor pow div masked_fill".split()}
 
 
 def lower(graph: Graph) -> Lowered:
@@ -60,6 +65,8 @@ def lower(graph: Graph) -> Lowered:
     steps = pruned(_without_reads_for_shape(graph.steps), graph.outputs)[0]
     graph = checked(graph._replace(steps=steps), "dropping reads for a shape")
     graph = checked(graph._replace(steps=_hoisted(graph.steps)), "hoisting")
+    steps = pruned(_Keeper().kept(graph.steps), graph.outputs)[0]
+    graph = checked(graph._replace(steps=steps), "keeping values for backward loops")
     graph = checked(Graph(graph.inputs, *_without_repeats(graph.steps, graph.outputs)), "dropping repeated calls")
     values = Values(graph.steps, graph.outputs)
     inputs, outputs = list(map(new_block, graph.inputs)), list(map(new_block, graph.outputs))
@@ -132,6 +139,60 @@ def _hoisted(steps: Sequence[Step]) -> list[Step]:
                 result += moved
         result.append(step)
     return result
+
+
+def _is_cheap(step: Step) -> bool:
+    """Whether making a step's results again takes no longer than storing and loading them."""
+    return isinstance(step, Call) and operation_name(step.op) in _CHEAP
+
+
+class _Keeper:
+    """A backward loop repeats the steps of its forward loop. While memory lasts, this stacks their results instead."""
+
+    def __init__(self) -> None:
+        self._bytes_left = _MOST_KEPT_BYTES
+
+    def kept(self, steps: Sequence[Step]) -> list[Step]:
+        result: list[Step] = []
+        stacked_by: dict[Row, Loop] = {}  # by the row that gives each stacked buffer its value back
+        for step in steps:
+            if isinstance(step, Branch):
+                step = dataclasses.replace(step, cases=[Case(self.kept(body), outputs) for body, outputs in step.cases])
+            elif isinstance(step, Loop):
+                step = dataclasses.replace(step, rows=list(step.rows), stacks=list(step.stacks))
+                if step.length and step.limit is None and not step.is_conditional:
+                    for earlier in dict.fromkeys(map(stacked_by.get, step.rows)):
+                        if earlier is not None and earlier.length == step.length:
+                            self._share(earlier, step)
+                    stacked_by |= {Row(value.buffer, stacked.whole): step for value, stacked in step.stacks}
+                step.body = self.kept(step.body)
+            result.append(step)
+        return result
+
+    def _share(self, forward: Loop, backward: Loop) -> None:
+        """Steps are repeated with the very same buffers, which then hold the same values for each row."""
+        made = {buffer for step in forward.body if isinstance(step, Call) for buffer in step.results}
+        needed, wanted, body = {view.buffer for view in backward.body_outputs()}, [], []
+        for step in reversed(backward.body):
+            if not step.results or not made.issuperset(step.results):
+                needed.update(view.buffer for view in step.reads())
+            elif not _is_cheap(step):
+                wanted += [buffer for buffer in step.results if buffer in needed]
+                continue
+            elif not needed.isdisjoint(step.results):
+                needed.update(view.buffer for view in step.reads())
+            else:
+                continue
+            body.append(step)
+        length = forward.length or 0
+        size = length * sum(math.prod(buffer.shape) * buffer.dtype.itemsize for buffer in wanted)
+        if size <= self._bytes_left:
+            self._bytes_left, backward.body = self._bytes_left - size, body[::-1]
+            for buffer in wanted:
+                row = buffer.whole.new_buffer()
+                forward.stacks.append(stack := Stack(buffer.whole, buffer.whole.new_buffer(length)))
+                backward.rows.append(Row(row, stack.stacked.whole))
+                backward.body.insert(0, Call(operations.copy, (row.whole,), {}, [buffer], origin=backward.origin))
 
 
 def _without_repeats(steps: Sequence[Step], outputs: list[View]) -> tuple[list[Step], list[View]]:

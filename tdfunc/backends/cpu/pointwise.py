@@ -28,7 +28,7 @@ def _functions(names: str, cost: int, arguments: str = "{0}") -> list[Operation]
 
 
 #: To compile one more of torch's elementwise operations, add a line with its name. It gets all of the operation's
-#: arguments in their declared order, converted to the dtype of the result.
+#: arguments in their declared order, converted to the dtype of the result. A string is joined to the name instead.
 _OF_TORCH = [
     *_functions("abs ceil floor sign trunc", 1),
     *_functions("sqrt", 6),
@@ -37,6 +37,11 @@ _OF_TORCH = [
     *_functions("digamma erfinv lgamma", 60),
     *_functions("atan2 hypot", 40, "{0}, {1}"),
     *_functions("copysign", 2, "{0}, {1}"),
+    *_functions("silu gelu_none gelu_tanh", 30),
+    *_functions("silu_backward gelu_backward_none gelu_backward_tanh logaddexp", 40, "{0}, {1}"),
+    *_functions("softplus", 40, "{0}, {1}, {2}"),
+    *_functions("elu softplus_backward", 30, "{0}, {1}, {2}, {3}"),
+    *_functions("elu_backward", 30, "{0}, {1}, {2}, {3}, {4}, {5}"),
     Operation("addcdiv", "{0} + {3} * {1} / {2}", 8),
     Operation("addcmul", "{0} + {3} * {1} * {2}", 3),
     Operation("bitwise_and", "{0} & {1}"),
@@ -46,9 +51,14 @@ _OF_TORCH = [
     *[Operation(name, "td::shift_right({0}, {1})") for name in ("bitwise_right_shift", "__rshift__")],
     *[Operation(name, "td::max({0}, {1})", 2) for name in ("maximum", "clamp_min")],
     *[Operation(name, "td::min({0}, {1})", 2) for name in ("minimum", "clamp_max")],
+    Operation("celu", "td::elu({0}, {1}, decltype({1})(1), 1 / {1})", 30),
     Operation("fmax", "({0} > {1}) | ({1} != {1}) ? {0} : {1}", 3),
     Operation("fmin", "({0} < {1}) | ({1} != {1}) ? {0} : {1}", 3),
     Operation("frac", "{0} - td::trunc({0})", 2),
+    Operation("hardtanh", "td::min(td::max({0}, {1}), {2})", 4),
+    Operation("hardtanh_backward", "({1} <= {2}) | ({1} >= {3}) ? 0 : {0}", 4),
+    Operation("leaky_relu", "{0} > 0 ? {0} : {0} * {1}", 3),
+    Operation("leaky_relu_backward", "{1} > 0 ? {0} : {0} * {2}", 3),
     Operation("lerp", "td::lerp({0}, {1}, {2})", 5),
     Operation("mul", "{0} * {1}"),
     Operation("neg", "-{0}"),
@@ -57,9 +67,11 @@ _OF_TORCH = [
     Operation("rsqrt", "1 / td::sqrt({0})", 12),
     Operation("sgn", "td::sign({0})"),
     Operation("sigmoid_backward", "{0} * (1 - {1}) * {1}", 3),
+    Operation("special_xlog1py", "td::times_logarithm({0}, {1}, td::log1p({1}))", 25),
     Operation("tanh_backward", "{0} * (1 - {1} * {1})", 3),
     Operation("threshold", "{0} <= {1} ? {2} : {0}", 2),
     Operation("threshold_backward", "{1} <= {2} ? 0 : {0}", 2),
+    Operation("xlogy", "td::times_logarithm({0}, {1}, td::log({1}))", 25),
 ]
 #: These get their arguments in the dtype in which torch compares them.
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
@@ -196,6 +208,15 @@ class _Elementwise:
             return self.apply("reciprocal", self.power(base, -exponent))
         return self.apply("pow", base, exponent)
 
+    def without_specials(self, x: View, nan: float | None, high: float | None, low: float | None) -> Expression:
+        value = self.operand(x)
+        if not self.dtype.is_floating_point:
+            return value
+        largest = torch.finfo(self.dtype).max
+        result = self.where(apply("eq", value, math.inf), largest if high is None else high, value)
+        result = self.where(apply("eq", value, -math.inf), -largest if low is None else low, result)
+        return self.where(apply("ne", value, value), nan or 0, result)
+
     def arange(self, start: float = 0, step: float = 1, **_: Any) -> Expression:
         if not self.dtype.is_floating_point:
             return self.operand(Access(None, (int(step),), int(start)))
@@ -221,14 +242,18 @@ def _common_dtype(*operands: Any) -> torch.dtype:
     return torch.result_type(*like)
 
 
+def _float_dtype(x: View) -> torch.dtype:
+    return x.dtype if x.dtype.is_floating_point else torch.float32
+
+
 def pointwise(values: Values, op: Any, name: str, given: dict[str, Any], result: Buffer) -> Expression | None:
     """The expression for an operation's result, or `None` if it is not one of these. `given` has all its arguments."""
     each, operands = _Elementwise(values, result), list(given.values())
     if op in _REGISTERED:
         dtypes = [getattr(x, "dtype", torch.int64 if isinstance(x, int) else None) for x in operands]
         return Apply(_REGISTERED[op], result.dtype, tuple(map(each.operand, operands, dtypes)))
-    if name in _DIRECT:
-        return each.apply(name, *operands)
+    if (direct := "_".join([name, *[x for x in operands if isinstance(x, str)]])) in _DIRECT:
+        return each.apply(direct, *[x for x in operands if not isinstance(x, str)])
     if name in _COMPARISONS:
         return each.apply(name, *operands, dtype=_common_dtype(*operands))
     if name in _LOGICAL or name == "logical_not":
@@ -261,7 +286,11 @@ def pointwise(values: Values, op: Any, name: str, given: dict[str, Any], result:
         case "polygamma" if operands[0] in (0, 1):
             return each.apply("trigamma" if operands[0] else "digamma", operands[1])
         case "isposinf" | "isneginf":
-            return each.apply("eq", *operands, math.inf if name == "isposinf" else -math.inf, dtype=torch.float64)
+            return each.apply("eq", *operands, math.inf if name == "isposinf" else -math.inf, dtype=_float_dtype(*operands))
+        case "isinf":
+            return apply("eq", apply("abs", each.operand(operands[0], _float_dtype(operands[0]))), math.inf)
+        case "nan_to_num":
+            return each.without_specials(*operands)
         case "isnan":
             return each.apply("ne", *operands, *operands, dtype=operands[0].dtype)
         case "signbit":

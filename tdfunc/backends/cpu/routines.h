@@ -76,45 +76,73 @@ template <int64_t size, class Key> TD_NOINLINE static void order_of(const Key* k
   }
 }
 
+// Fills `order` with the positions of the `wanted` least keys, from the least on.
+template <int64_t size, int64_t wanted, class Key> TD_INLINE void order_of_few(Key key, int32_t* order) {
+  // At least `wanted` keys are at or below the bound, which is found from the least key in each of some groups.
+  constexpr int64_t groups = wanted <= 8 ? 16 : 32;
+  decltype(key(0)) least[groups], best[wanted];
+  TD_EACH(j, groups) least[j] = highest<decltype(key(0))>();
+  TD_EACH(round, size / groups) {
+    _Pragma("omp simd") TD_EACH(j, groups) least[j] = min(least[j], key(round * groups + j));
+  }
+  int32_t ranking[groups];
+  order_of<groups>(least, ranking);
+  const auto bound = least[ranking[wanted - 1]];
+  for (int64_t first = 0, found = 0; first < size; first += 8) {
+    int32_t is_any = first + 8 > size;
+    if (!is_any) {
+      _Pragma("omp simd reduction(|: is_any)") TD_EACH(j, 8) is_any |= key(first + j) <= bound ? 1 : 0;
+    }
+    for (int64_t i = first; is_any && i < min(first + 8, size); i++) {
+      const auto own = key(i);
+      if (own > bound || (found == wanted && own >= best[wanted - 1])) continue;
+      int64_t j = found < wanted ? found++ : wanted - 1;
+      for (; j > 0 && best[j - 1] > own; j--) best[j] = best[j - 1], order[j] = order[j - 1];
+      best[j] = own, order[j] = i;
+    }
+  }
+}
+
 // The elements from number `first` on of the sorted column. A median is NaN if any element is.
 template <bool descending, int64_t first, bool is_median, class Out, class At, class In> TD_INLINE void sort(Out out, At at, In x) {
   constexpr int64_t size = In::rows, wanted = first + Out::rows;
   auto key = [&](int64_t i) { return descending ? ~sort_key(x(i)) : sort_key(x(i)); };
-  constexpr bool is_few = wanted <= 16 && size > 16 * wanted;
-  decltype(key(0)) keys[is_few ? wanted : size];
+  constexpr bool is_few = wanted <= 32 && size > 64, is_stored = size <= 8192;
+  decltype(key(0)) keys[is_stored ? size : 1];
   int32_t order[is_few ? wanted : size];
-  if constexpr (is_few) {  // keep the best so far in order
-    TD_EACH(i, size) {
-      const auto own = key(i);
-      if (i >= wanted && own >= keys[wanted - 1]) continue;
-      int64_t j = min(i, wanted - 1);
-      for (; j > 0 && keys[j - 1] > own; j--) keys[j] = keys[j - 1], order[j] = order[j - 1];
-      keys[j] = own, order[j] = i;
-    }
-  } else {
+  if constexpr (is_stored) {
     _Pragma("omp simd") TD_EACH(i, size) keys[i] = key(i);
-    order_of<size>(keys, order);
   }
+  if constexpr (is_few) order_of_few<size, wanted>([&](int64_t i) { return is_stored ? keys[i] : key(i); }, order);
+  else order_of<size>(keys, order);
   for (int64_t i = size - 1; is_median && i >= 0; i--) order[first] = x(i) != x(i) ? i : order[first];
   TD_EACH(i, Out::rows) out(i) = x(order[first + i]), at(i) = order[first + i];
 }
 
-// Bisects for many values at once, and looks at the same elements as torch, so that NaN gives the same position.
+// Bisection. Only a sequence that is known to be in order may be looked at in other places than torch does.
 template <bool right, class Out, class Sequence, class In> TD_INLINE void search(Out out, Sequence sequence, In x) {
-  for (int64_t first = 0; first < In::rows; first += 64) {
-    const int64_t count = min<int64_t>(64, In::rows - first);
-    int32_t starts[64], ends[64];
-    TD_EACH(i, 64) starts[i] = 0, ends[i] = Sequence::rows;
-    for (int64_t left = Sequence::rows; left; left /= 2) {
-      _Pragma("omp simd") TD_EACH(i, count) {
-        const int32_t start = starts[i], end = ends[i], middle = (start + end) >> 1;
-        const auto there = sequence(min<int32_t>(middle, Sequence::rows - 1)), value = x(first + i);
-        const bool is_before = right ? there > value : there >= value;
-        starts[i] = is_before | (start == end) ? start : middle + 1;
-        ends[i] = is_before ? middle : end;
-      }
+  constexpr int64_t size = Sequence::rows, group = In::rows < 8 ? In::rows : 8;
+  auto is_after = [&](int64_t i, auto value) { return !(right ? sequence(i) > value : sequence(i) >= value); };
+  int32_t is_in_order = size <= 100 * In::rows;
+  if (is_in_order) {
+    _Pragma("omp simd reduction(&: is_in_order)") TD_EACH(i, size - 1) is_in_order &= sequence(i) <= sequence(i + 1) ? 1 : 0;
+  }
+  for (int64_t next = 0; is_in_order && next < In::rows; next += group) {  // several at once, without branches
+    const int64_t first = min(next, In::rows - group);
+    int64_t starts[group] = {};
+    _Pragma("GCC unroll 1") for (int64_t left = size; left > 1; left -= left / 2) {
+      TD_UNROLLED TD_EACH(i, group) starts[i] += left / 2 & -int64_t(is_after(starts[i] + left / 2, x(first + i)));
     }
-    TD_EACH(i, count) out(first + i) = starts[i];
+    TD_UNROLLED TD_EACH(i, group) out(first + i) = starts[i] + is_after(starts[i], x(first + i));
+  }
+  for (int64_t i = 0; !is_in_order && i < In::rows; i++) {
+    int64_t start = 0;
+    for (int64_t end = size; start < end;) {
+      const int64_t middle = (start + end) / 2;
+      if (is_after(middle, x(i))) start = middle + 1;
+      else end = middle;
+    }
+    out(i) = start;
   }
 }
 
@@ -136,33 +164,53 @@ template <class LU, class Pivots, class Info, class In> TD_INLINE void lu_factor
     }
     for (int64_t i = k + 1; i < n; i++) {
       const auto factor = a[i][k] /= a[k][k];
-      for (int64_t j = k + 1; j < n; j++) a[i][j] -= factor * a[k][j];
+      _Pragma("omp simd if(simd: n > 8)") for (int64_t j = k + 1; j < n; j++) a[i][j] -= factor * a[k][j];
     }
   }
   TD_EACH(i, n) TD_EACH(j, n) lu(i, j) = a[i][j];
+}
+
+// The width of the pieces in which rows of this length are worked on: a power of two that fills up to four vectors.
+template <class T> constexpr int64_t piece_of(int64_t length) {
+  return smaller(power_of_two_within(2 * length - 1), 4 * VECTOR_BYTES / sizeof(T));
+}
+
+// Takes `factor(k)` times row `k` from row `i`, for each `k` from `first` to `last`, in `width` columns from `column` on.
+template <int64_t width, class T, int64_t n, int64_t length, class Factor>
+TD_INLINE void eliminate(T (&x)[n][length], int64_t i, int64_t column, int64_t first, int64_t last, Factor factor) {
+  constexpr int lanes = smaller(width, VECTOR_BYTES / sizeof(T)), count = width / lanes;
+  typedef typename VectorOf<T, lanes * sizeof(T)>::type Vector;
+  Vector rest[count];
+  TD_UNROLLED TD_EACH(j, count) rest[j] = ((Vector*)(x[i] + column))[j];
+  for (int64_t k = first; k < last; k++) {
+    const T times = factor(k);
+    TD_UNROLLED TD_EACH(j, count) rest[j] -= times * ((Vector*)(x[k] + column))[j];
+  }
+  TD_UNROLLED TD_EACH(j, count) ((Vector*)(x[i] + column))[j] = rest[j];
 }
 
 // Solves with one triangle of `a`, or of its transpose, in place.
 template <bool upper, bool unit, bool turned, class A, class T, int64_t n, int64_t width> TD_INLINE void substitute(A a, T (&x)[n][width]) {
   TD_EACH(step, n) {
     const int64_t i = upper ? n - 1 - step : step;
-    for (int64_t k = upper ? i + 1 : 0; k < (upper ? n : i); k++) {
-      const T factor = turned ? a(k, i) : a(i, k);
-      TD_EACH(j, width) x[i][j] -= factor * x[k][j];
-    }
-    if (!unit) TD_EACH(j, width) x[i][j] /= a(i, i);
+    eliminate<width>(x, i, 0, upper ? i + 1 : 0, upper ? n : i, [&](int64_t k) { return turned ? a(k, i) : a(i, k); });
+    const T diagonal = unit ? 1 : a(i, i);
+    TD_EACH(j, width) x[i][j] /= diagonal;
   }
 }
 
 // Calls `solve` on a copy of a few columns at a time. The last few may overlap those before.
 template <class Out, class In, class Solve> TD_INLINE void by_columns(Out out, In b, Solve solve) {
-  constexpr int64_t width = Out::columns < 16 ? Out::columns : 16;
-  for (int64_t next = 0; next < Out::columns; next += width) {
-    const int64_t first = min(next, Out::columns - width);
-    typename Out::Element x[Out::rows][width];
-    TD_EACH(i, Out::rows) TD_EACH(j, width) x[i][j] = b(i, first + j);
+  constexpr int64_t width = piece_of<typename Out::Element>(Out::columns), count = smaller(width, Out::columns);
+  for (int64_t next = 0; next < Out::columns; next += count) {
+    const int64_t first = min(next, Out::columns - count);
+    alignas(64) typename Out::Element x[Out::rows][width];
+    TD_EACH(i, Out::rows) {
+      TD_EACH(j, width) x[i][j] = 0;
+      TD_EACH(j, count) x[i][j] = b(i, first + j);
+    }
     solve(x);
-    TD_EACH(i, Out::rows) TD_EACH(j, width) out(i, first + j) = x[i][j];
+    TD_EACH(i, Out::rows) TD_EACH(j, count) out(i, first + j) = x[i][j];
   }
 }
 
@@ -192,20 +240,23 @@ template <class Sign, class Out, class LU, class Pivots> TD_INLINE void slogdet(
 }
 
 template <class Out, class Info, class In> TD_INLINE void cholesky(Out out, Info info, In x) {
-  constexpr int64_t n = In::rows;
-  typename In::Element a[n][n];  // the transpose, so that each update runs along a row
-  TD_EACH(j, n) TD_EACH(i, n) a[j][i] = i < j ? 0 : x(i, j);
+  typedef typename In::Element T;
+  constexpr int64_t n = In::rows, width = n <= 4 ? 1 : piece_of<T>(n), length = pieces(n, width) * width;
+  alignas(64) T a[n][length] = {};  // the transpose, so that each update runs along a row
+  TD_EACH(j, n) for (int64_t i = j; i < n; i++) a[j][i] = x(i, j);
   info(0) = 0;
   TD_EACH(j, n) {
-    TD_EACH(k, j) for (int64_t i = j; i < n; i++) a[j][i] -= a[k][j] * a[k][i];
+    const int64_t first = j / width * width;  // what lies before the diagonal is computed too, but never used
+    for (int64_t i = first; i < n; i += width) eliminate<width>(a, j, i, 0, j, [&](int64_t k) { return a[k][j]; });
     if (!(a[j][j] > 0)) {
       info(0) = j + 1;
       break;
     }
-    a[j][j] = sqrt(a[j][j]);
-    for (int64_t i = j + 1; i < n; i++) a[j][i] /= a[j][j];
+    const T root = sqrt(a[j][j]);
+    for (int64_t i = first; i < n; i += width) TD_EACH(k, width) a[j][i + k] /= root;
+    a[j][j] = root;
   }
-  TD_EACH(j, n) TD_EACH(i, n) out(i, j) = a[j][i];
+  TD_EACH(j, n) TD_EACH(i, n) out(i, j) = i < j ? 0 : a[j][i];
 }
 
 }  // namespace td

@@ -677,7 +677,7 @@ def _average_pool(values: Values, name: str, given: Arguments, results: list[Buf
 # Routines: the functions of routines.h
 
 #: Longer rows, and larger matrices, go to torch's kernels.
-_LONGEST_SORT, _LARGEST_MATRIX, _LARGEST_SOLVE = 1 << 13, 48, 1 << 19
+_LONGEST_SORT, _LARGEST_MATRIX, _LARGEST_SOLVE = 1 << 13, 128, 1 << 22
 
 
 def _call(
@@ -717,7 +717,7 @@ def _sort(values: Values, name: str, given: Arguments, results: list[Buffer]) ->
     source, dim = given["self"], given.get("dim", 0)
     _only_if(_has_elements(source) and (len(results) == 2 or len(source.shape) == 1))
     size, column = source.shape[dim], _along(_loaded(values, source), dim)
-    _only_if(size <= _LONGEST_SORT or (name == "topk" and given["k"] <= 16))
+    _only_if(size <= _LONGEST_SORT or (name == "topk" and given["k"] <= 32 and size < 1 << 31))
     _only_if(0 not in results[0].shape)
     targets = [_allocated(values, result) for result in results]
     targets += [_Array(Block(torch.int64, 1).laid_out(()), ())] * (len(results) == 1)

@@ -41,7 +41,7 @@ TD_DECLARE(exp, TD_VECTOR) TD_DECLARE(tanh, TD_NEWER_VECTOR)
 TD_FROM_LIBM(sin, TD_VECTOR) TD_FROM_LIBM(cos, TD_VECTOR) TD_DECLARE(log, TD_VECTOR)
 TD_FROM_LIBM(acos, TD_NEWER_VECTOR) TD_FROM_LIBM(asin, TD_NEWER_VECTOR) TD_FROM_LIBM(atan, TD_NEWER_VECTOR)
 TD_FROM_LIBM(cosh, TD_NEWER_VECTOR) TD_FROM_LIBM(sinh, TD_NEWER_VECTOR) TD_FROM_LIBM(tan, TD_NEWER_VECTOR)
-TD_DECLARE(erf, TD_NEWER_VECTOR) TD_FROM_LIBM(erfc, TD_NEWER_VECTOR) TD_FROM_LIBM(expm1, TD_NEWER_VECTOR)
+TD_DECLARE(erf, TD_NEWER_VECTOR) TD_FROM_LIBM(erfc, TD_NEWER_VECTOR) TD_DECLARE(expm1, TD_NEWER_VECTOR)
 TD_FROM_LIBM(log10, TD_NEWER_VECTOR) TD_DECLARE(log1p, TD_NEWER_VECTOR) TD_FROM_LIBM(log2, TD_NEWER_VECTOR)
 TD_FROM_LIBM(acosh, TD_NEWER_VECTOR) TD_FROM_LIBM(asinh, TD_NEWER_VECTOR) TD_FROM_LIBM(atanh, TD_NEWER_VECTOR)
 TD_FROM_LIBM(exp2, TD_NEWER_VECTOR) TD_BINARY(hypot, TD_NEWER_VECTOR)
@@ -87,6 +87,8 @@ template <class From> struct Bits {
 int32_t same_width_integer(float);
 int64_t same_width_integer(double);
 
+// Makes the compiler compute a number that nothing reads.
+TD_INLINE void keep(int x) { asm volatile("" : : "r"(x)); }
 template <class T> TD_INLINE void swap(T& a, T& b) { T old = a; a = b; b = old; }
 
 template <class T> TD_INLINE T highest() {
@@ -158,9 +160,9 @@ template <int run, bool odd, class Vector> TD_INLINE Vector runs_of(Vector a, Ve
   return runs_of<run, odd>(a, b, UpTo<sizeof(a) / sizeof(a[0])>());
 }
 
-// Running totals side by side. `count` is a power of two.
+// Running totals side by side. `count` is a multiple of `LANES`.
 template <class How, class T, int count> struct Totals {
-  static constexpr int LANES = count * sizeof(T) < VECTOR_BYTES ? count : VECTOR_BYTES / sizeof(T);
+  static constexpr int LANES = (count & -count) * sizeof(T) < VECTOR_BYTES ? count & -count : VECTOR_BYTES / sizeof(T);
   typedef typename VectorOf<T, LANES * sizeof(T)>::type Vector;
   alignas(LANES * sizeof(T)) T totals[count];
   TD_METHOD Totals() {
@@ -287,6 +289,12 @@ TD_INLINE float exp(float x) {
   const float fraction = reduced_expm1(x < -104.f ? -104.f : x, power) + 1;
   return fraction * two_to_the(power >> 1) * two_to_the(power - (power >> 1));  // in two steps, to reach subnormals
 }
+TD_INLINE float expm1(float x) {
+  int32_t power;
+  const float below = x > 89.f ? 89.f : x, fraction = reduced_expm1(below < -20.f ? -20.f : below, power);
+  const float half = two_to_the(power - 1), twice = 2 * multiply_add(fraction, half, half - 0.5f);
+  return abs(x) < 0x1p-30f ? x : twice;
+}
 TD_INLINE float tanh(float x) {
   int32_t power;
   const float size = abs(x), fraction = reduced_expm1(2 * (size > 10.f ? 10.f : size), power);
@@ -320,6 +328,37 @@ TD_INLINE float erf(float x) {
 }
 template <class T> TD_INLINE T sigmoid(T x) { return 1 / (1 + exp(-x)); }
 
+// Activations. Both sides of a choice are computed first, since a call inside a branch cannot be vectorized.
+
+template <class T> TD_INLINE T either(bool first, T a, T b) { return first ? a : b; }
+template <class T> TD_INLINE T silu(T x) { return x / (1 + exp(-x)); }
+template <class T> TD_INLINE T silu_backward(T slope, T x) { return slope * sigmoid(x) * (1 + x * (1 - sigmoid(x))); }
+template <class T> TD_INLINE T softplus(T x, T beta, T limit) { return either(x * beta > limit, x, log1p(exp(x * beta)) / beta); }
+template <class T> TD_INLINE T softplus_backward(T slope, T x, T beta, T limit) {
+  const T power = exp(x * beta);
+  return either(x * beta > limit, slope, slope * power / (power + 1));
+}
+template <class T> TD_INLINE T elu(T x, T alpha, T scale, T input_scale) {
+  return either(x > 0, x * scale, expm1(x * input_scale) * (alpha * scale));
+}
+template <class T> TD_INLINE T elu_backward(T slope, T alpha, T scale, T input_scale, T is_result, T x) {
+  return slope * either(x <= 0, input_scale * (is_result ? x + alpha * scale : alpha * scale * exp(x * input_scale)), scale);
+}
+template <class T> TD_INLINE T gelu_none(T x) { return x * T(0.5) * (1 + erf(x * T(0.7071067811865476))); }
+template <class T> TD_INLINE T gelu_backward_none(T slope, T x) {
+  return slope * (T(0.5) * (1 + erf(x * T(0.7071067811865476))) + x * (exp(x * x * T(-0.5)) * T(0.3989422804014327)));
+}
+template <class T> TD_INLINE T gelu_gate(T x) { return tanh(T(0.7978845608028654) * (x + T(0.044715) * (x * x * x))); }
+template <class T> TD_INLINE T gelu_tanh(T x) { return T(0.5) * x * (1 + gelu_gate(x)); }
+template <class T> TD_INLINE T gelu_backward_tanh(T slope, T x) {
+  const T gate = gelu_gate(x), inner = T(0.7978845608028654) * (1 + T(3 * 0.044715) * (x * x));
+  return slope * (T(0.5) * (1 + gate) + T(0.5) * x * (1 - gate * gate) * inner);
+}
+template <class T> TD_INLINE T logaddexp(T a, T b) {
+  return either((a == b) & (abs(a) == highest<T>()), a, max(a, b) + log1p(exp(-abs(a - b))));
+}
+template <class T> TD_INLINE T times_logarithm(T x, T y, T logarithm) { return (x == 0) & (y == y) ? 0 : x * logarithm; }
+
 // erfinv(x) / x is smooth in w = -log(1 - x * x). The polynomials interpolate it at Chebyshev points, to within 5e-8:
 // the first for w up to 5, and the second, in sqrt(w), for all larger w that a double can give.
 template <class T> TD_INLINE T erfinv(T x) {
@@ -341,6 +380,13 @@ template <class T> TD_INLINE T erfinv(T x) {
 // raised by 10 through the recurrence, which brings it to where Stirling's series is exact.
 constexpr double PI = 3.14159265358979323846;
 
+// sin(pi * x) from its Taylor series, for x up to a half in size.
+TD_INLINE double sine_of_pi_times(double x) {
+  double series = 1;
+  TD_UNROLLED for (int n = 22; n > 0; n -= 2) series = multiply_add(series, x * x * (-PI * PI / (n * (n + 1))), 1.);
+  return PI * x * series;
+}
+
 template <class T> TD_INLINE T lgamma(T number) {
   int sign;
   if constexpr (sizeof(T) == 8) return lgamma_r(number, &sign);  // the series would lose digits near the zeros
@@ -349,7 +395,7 @@ template <class T> TD_INLINE T lgamma(T number) {
   _Pragma("GCC unroll 9") for (int i = 1; i < 10; i++) product *= (y + i) * r;
   const double series = r * polynomial(r * r, 1. / 12, -1. / 360, 1. / 1260, -1. / 1680, 1. / 1188, -691. / 360360);
   const double rest = (y - 0.5) * log(z) - z + 0.918938533204672742 + series;
-  const double logarithm = log(product * (x < 0 ? PI / abs(sin(PI * (x - round(x)))) : 1));
+  const double logarithm = log(product * either(x < 0, PI / abs(sine_of_pi_times(x - round(x))), 1.));
   return abs(x) == highest<double>() ? abs(x) : (x == 1) | (x == 2) ? 0 : x < 0 ? logarithm - rest : rest - logarithm;
 }
 template <class T> TD_INLINE T digamma(T number) {
@@ -358,11 +404,12 @@ template <class T> TD_INLINE T digamma(T number) {
   _Pragma("GCC unroll 10") for (int i = 0; i < 10; i += 2) steps += (2 * y + (2 * i + 1)) / ((y + i) * (y + (i + 1)));
   const double series = polynomial(r * r, 0, 1. / 12, -1. / 120, 1. / 252, -1. / 240, 1. / 132, -691. / 32760, 1. / 12);
   const double positive = log(z) - 0.5 * r - series - (y > 1e100 ? 0 : steps), fraction = x - round(x);
-  const double reflected = fraction == 0 ? __builtin_nan("") : positive - PI / tan(PI * fraction);
+  const double cotangent = sine_of_pi_times(0.5 - abs(fraction)) / sine_of_pi_times(fraction);
+  const double reflected = fraction == 0 ? __builtin_nan("") : positive - PI * cotangent;
   return x < 0 ? reflected : positive;
 }
 template <class T> TD_INLINE T trigamma(T number) {
-  const double x = number, y = x < 0 ? 1 - x : x, r = 1 / (y + 10), angle = PI / sin(PI * (x - round(x)));
+  const double x = number, y = x < 0 ? 1 - x : x, r = 1 / (y + 10), angle = PI / sine_of_pi_times(x - round(x));
   double total = r * (0.5 * r + polynomial(r * r, 1, 1. / 6, -1. / 30, 1. / 42, -1. / 30, 5. / 66, -691. / 2730, 7. / 6));
   _Pragma("GCC unroll 10") for (int i = 0; i < 10; i++) total += 1 / ((y + i) * (y + i));
   return x < 0 ? angle * angle - total : total;

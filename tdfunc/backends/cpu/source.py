@@ -1,8 +1,9 @@
 """Writing a lowered graph as C++: a function for each distinct kernel, and one, `run`, that calls them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TypeAlias
 
 import torch
 
@@ -39,11 +40,15 @@ from tdfunc.typing import Shape
 
 #: A sum that adds more terms than this one after another keeps track of what rounding takes away.
 _LONG_SUM = 64
+#: An operation of this cost, such as a hash, mostly waits for its own earlier steps.
+_LONG_CHAIN = 60
 #: How many columns a transposing loop takes at a time, so that the rows that it jumps between stay in the cache.
 _TILE = 16
 #: For each reduction, the struct of scalars.h that combines two numbers.
 _REDUCTIONS = {"sum": "Sum", "dot": "Sum", "prod": "Prod", "max": "Max", "min": "Min", "any_member": "Max"}
 _HEADERS = ("scalars.h", "product.h", "routines.h", "runtime.h")
+#: Gives the lines for one strip of a row, from the C++ for its length.
+_Strip: TypeAlias = Callable[[str], list[str]]
 
 
 def _memory_type(dtype: torch.dtype) -> str:
@@ -73,10 +78,21 @@ def _whole_vector(size: int) -> int:
     return min(LANES, 1 << size.bit_length() - 1)
 
 
+def _vectors_at_once(kernel: Kernel, size: int) -> int:
+    """How many vectors a round of a loop takes. A processor cannot overlap rounds that are one long chain of steps."""
+    costs = [part.operation.cost for part in set(kernel.parts()) if isinstance(part, Apply) and not part.operation.is_serial]
+    if max(costs, default=0) < _LONG_CHAIN or sum(costs) > 8 * _LONG_CHAIN:
+        return 1
+    return next(count for count in (4, 2, 1) if count == 1 or (count * LANES <= size and -size % (count * LANES) < size / 3))
+
+
 def _merit(kernel: Kernel, dim: int) -> float:
     """How good a dim is to vectorize."""
     strides = [abs(access.strides[dim]) for access in kernel.targets + kernel.loads if access.block is not None]
-    return min(kernel.shape[dim], 16) / (len(strides) + 6 * sum(stride > 1 for stride in strides))
+    size, time = kernel.shape[dim], len(strides) + 6 * sum(stride > 1 for stride in strides)
+    if _vectors_at_once(kernel, 4 * LANES) == 1:
+        return min(size, 16) / time
+    return min(size, LANES) / (time + _LONG_CHAIN / math.sqrt(_vectors_at_once(kernel, size)))
 
 
 def _loop_nest(kernel: Kernel) -> Kernel:
@@ -170,26 +186,8 @@ class _Function:
         if target.block is not None and not target.block.is_local:
             self._lines.append(f"{element} = {name};")
 
-    @property
-    def _simd(self) -> str:
-        return f"#pragma omp simd{' reduction(|: failed)' * bool(self.failures)}"
-
-    def _outermost(
-        self, shape: Shape, dims: Sequence[int], lines: list[str], strip: int = 0, may_overlap: bool = False
-    ) -> list[str]:
-        """Loops whose rounds are independent. With `strip`, one more takes the last dim from `first` to `last`.
-
-        If a result may be computed twice, the last strip overlaps the one before, so that all are whole vectors.
-        """
-        size = shape[-1] if shape else 0
-        if strip:
-            first, last = f"i{len(shape)} * {strip}", f"first + {strip}"
-            if size % strip and may_overlap and self._threads == 1:
-                first = f"td::min<int64_t>({first}, {size - strip})"
-            elif size % strip:
-                last = f"td::min<int64_t>({last}, {size})"
-            lines = [f"const int64_t first = {first}, last = {last};", *lines]
-            shape, dims = (*shape, math.ceil(size / strip)), [*dims, len(shape)]
+    def _outermost(self, shape: Shape, dims: Sequence[int], lines: list[str]) -> list[str]:
+        """Loops whose rounds are independent."""
         jobs = math.prod([shape[dim] for dim in dims])
         if self._threads == 1 or jobs == 1:
             return _loops(shape, dims, ["{", *lines, "}"])
@@ -199,9 +197,30 @@ class _Function:
             positions.append(f"const int64_t i{dim} = job / {jobs} % {shape[dim]};")
         return ["for (int64_t job = begin; job < end; job++) {", *positions, *lines, "}"]
 
-    def _across_strip(self, shape: Shape, lines: list[str]) -> list[str]:
-        i = f"i{len(shape) - 1}"
-        return [self._simd, f"for (int64_t {i} = first; {i} < last; {i}++) {{", *lines, "}"]
+    def _in_strips(self, shape: Shape, dims: Sequence[int], width: int, may_overlap: bool, body: _Strip) -> list[str]:
+        """`_outermost`, with one more loop, which takes the last dim in strips that start at `first`.
+
+        If a result may be computed twice, the last strip overlaps the one before, so that all are whole vectors.
+        """
+        size, first, count = shape[-1], f"i{len(shape)} * {width}", str(width)
+        if size % width and may_overlap and self._threads == 1:
+            first = f"td::min<int64_t>({first}, {size - width})"
+        elif size % width:
+            count = f"td::min<int64_t>({width}, {size} - first)"
+        lines = [f"const int64_t first = {first};", *body(count)]
+        return self._outermost((*shape, math.ceil(size / width)), [*dims, len(shape)], lines)
+
+    def _vector_loop(self, dim: int, count: int | str, lines: list[str], first: str = "first", vectors: int = 1) -> list[str]:
+        """A loop over `count` elements of a dim, which are numbered by `j`, and take so many `vectors` at once."""
+        totals = ["failed"] * bool(self.failures)
+        if vectors > 1:  # a compiler takes as many elements as fill a vector of the narrowest type in the loop
+            totals, lines = [*totals, "narrow"], [*lines, "narrow |= j;"]
+        loop = [
+            " ".join(["#pragma omp simd", *[f"reduction(|: {total})" for total in totals]]),
+            f"for (int64_t j = 0; j < {count}; j++) {{",
+            *[f"const int64_t i{dim} = {first} + j;", *lines, "}"],
+        ]
+        return ["{", f"int{32 // vectors}_t narrow = 0;", *loop, "td::keep(narrow);", "}"] if vectors > 1 else loop
 
     def _kernel(self, kernel: Kernel) -> list[str]:
         if kernel.reduction is not None:
@@ -209,48 +228,56 @@ class _Function:
         for store in kernel.stores:
             self._store(*store)
         shape, (*outer, inner), target = kernel.shape, range(len(kernel.shape)), kernel.targets[0]
-        row = _loops(shape, [inner], self._lines)
+        size, may_repeat, vectors = shape[inner], not self._has_read_a_target, _vectors_at_once(kernel, shape[inner])
+        row = self._vector_loop(inner, size, self._lines, "0", vectors) if size > 3 else _loops(shape, [inner], self._lines)
+
+        def strip(count: str) -> list[str]:
+            return self._vector_loop(inner, count, self._lines, vectors=vectors)
+
         if kernel.collides:  # a row is vectorized if its own elements go to different places
             positions = Kernel(shape, [Store(target, Constant(0, target.dtype))]).loads
             is_apart = target.strides[inner] and not any(each.strides[inner] for each in positions)
-            return _loops(shape, outer, [self._simd, *row] if is_apart else row)
-        strip, size = self._across_strip(shape, self._lines), shape[inner]
-        may_repeat = not self._has_read_a_target
+            return _loops(shape, outer, row if is_apart else _loops(shape, [inner], self._lines))
         if outer and size > 4 * _TILE and any(abs(x.strides[inner]) >= 128 for x in kernel.targets + kernel.loads):
-            return self._outermost(shape, [], _loops(shape, outer, strip), _TILE, may_repeat)
+            width = max(_TILE, vectors * LANES)
+            return self._in_strips(shape, [], width, may_repeat, lambda count: _loops(shape, outer, strip(count)))
         if self._threads > 1 and size > 8192:
-            return self._outermost(shape, outer, strip, 4096)
-        if may_repeat and self._threads == 1 and size > 4 and size % (width := _whole_vector(size)):
-            return self._outermost(shape, outer, strip, width, may_repeat)
-        return self._outermost(shape, outer, [self._simd, *row])
+            return self._in_strips(shape, outer, 4096, False, strip)
+        if may_repeat and self._threads == 1 and size > 4 and size % (width := vectors * _whole_vector(size)):
+            return self._in_strips(shape, outer, width, True, strip)
+        return self._outermost(shape, outer, row)
 
     def _reduction(self, kernel: Kernel) -> list[str]:
         """The last dim is taken in strips, with a running total for each place in a strip."""
         shape, (*outer, inner), (target, value) = kernel.shape, range(len(kernel.shape)), kernel.stores[0]
         kept, reduced = [d for d in outer if target.strides[d]], [d for d in outer if not target.strides[d]]
         size, is_along_rows, chain = shape[inner], not target.strides[inner], math.prod([shape[d] for d in reduced])
-        vector = _whole_vector(size)
-        width = 4 * vector if size >= (16 if is_along_rows else 4) * vector else vector
-        width = size if not is_along_rows and size == 2 * vector else width
-        chain *= math.ceil(size / width) if is_along_rows else 1
+        width = vector = _whole_vector(size)
+        if is_along_rows:
+            width *= 4 if size >= 16 * vector else 1
+            chain *= math.ceil(size / width)
+        else:  # several totals side by side need not wait for each other
+            width *= min(range(1, min(size // vector, 5) + 1), key=lambda n: math.ceil(size / (n * vector)) * (n + 2))
         combine, kind = _REDUCTIONS[str(kernel.reduction)], C_TYPES[value.dtype]
         longest = 4 * _LONG_SUM if kernel.reduction == "dot" else _LONG_SUM
         is_long = combine == "Sum" and value.dtype.is_floating_point and chain > longest
         totals = f"td::LongSums<{kind}, {width}>" if is_long else f"td::Totals<td::{combine}, {kind}, {width}>"
         terms = value.arguments if kernel.reduction == "dot" and isinstance(value, Apply) else [value]
-        counts = f"int(i{inner} - first) >= int(next - first)" if is_along_rows and size % width else "true"
-        step = f"totals.add({counts}, i{inner} - first, {', '.join(map(self._value, terms))});"
-        strip, result = self._across_strip(shape, [*self._lines, step]), self._element(target)
+        counts = "int(j) >= seen" if is_along_rows and size % width else "true"
+        step = f"totals.add({counts}, j, {', '.join(map(self._value, terms))});"
+        adding, result = [*self._lines, step], self._element(target)
         if not is_along_rows:
-            finish = self._across_strip(shape, [f"{result} = totals[i{inner} - first];"])
-            return self._outermost(
-                shape, kept, [f"{totals} totals;", *_loops(shape, reduced, strip), *finish], width, True
-            )
-        first = f"td::min<int64_t>(next, {size - width})" if size % width else "next"
+
+            def strip(count: str) -> list[str]:
+                finish = self._vector_loop(inner, count, [f"{result} = totals[j];"])
+                return [f"{totals} totals;", *_loops(shape, reduced, self._vector_loop(inner, count, adding)), *finish]
+
+            return self._in_strips(shape, kept, width, True, strip)
         row = [
             f"for (int64_t next = 0; next < {size}; next += {width}) {{",
-            f"const int64_t first = {first}, last = first + {width};",
-            *strip,
+            f"const int64_t first = td::min<int64_t>(next, {size - width});" if size % width else "const int64_t first = next;",
+            "const int seen = next - first;",
+            *self._vector_loop(inner, width, adding),
             "}",
         ]
         whole = [f"{totals} totals;", *_loops(shape, reduced, row)]
@@ -258,14 +285,15 @@ class _Function:
             return self._outermost(shape, kept, [*whole, f"{result} = totals.all();"])
         # The totals of several short rows are folded together, which takes far fewer shuffles.
         *kept, dim = kept
-        count, i = _whole_vector(shape[dim]), f"i{dim}"
-        rows = f"for (int64_t {i} = top; {i} < top + {count}; {i}++) {{"
+        count = _whole_vector(shape[dim])
         lines = [
             f"for (int64_t below = 0; below < {shape[dim]}; below += {count}) {{",
             f"const int64_t top = td::min<int64_t>(below, {shape[dim] - count});",
             f"td::Rows<td::{combine}, {kind}, {count}, {width}> rows;",
-            *["#pragma GCC unroll 1", rows, *whole, f"rows.keep({i} - top, totals);", "}"],
-            *["rows.fold();", "#pragma omp simd", rows, f"{result} = rows[{i} - top];", "}", "}"],
+            "#pragma GCC unroll 1",
+            f"for (int64_t row = 0; row < {count}; row++) {{",
+            *[f"const int64_t i{dim} = top + row;", *whole, "rows.keep(row, totals);", "}"],
+            *["rows.fold();", *self._vector_loop(dim, count, [f"{result} = rows[j];"], "top"), "}"],
         ]
         return self._outermost(shape, kept, lines)
 

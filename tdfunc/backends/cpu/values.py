@@ -158,6 +158,8 @@ class Values:
 
     def define(self, buffer: Buffer, expression: Expression) -> None:
         """Give a buffer its value, as an expression for its shape."""
+        if isinstance(expression, Apply) and expression.operation.cost > 2 and not can_fail(expression):
+            expression = self._without_repeats(buffer.shape, expression)
         is_serial = isinstance(expression, Apply) and expression.operation.is_serial and bool(accesses_in(expression))
         if is_serial and isinstance(expression, Apply):
             arguments = [self.computed(buffer.shape, x) if cost_of(x) > 16 else x for x in expression.arguments]
@@ -166,6 +168,15 @@ class Values:
         is_long = len(parts_of(expression)) > _LONGEST_EXPRESSION
         if is_serial or is_long or can_fail(expression) or (len(self.uses[buffer]) != 1 and not _is_free(expression)):
             self.in_memory(buffer)
+
+    def _without_repeats(self, shape: Shape, value: Expression) -> Expression:
+        """A value that is the same along some dims, as a function of an expanded tensor is, computed only once."""
+        accesses = accesses_in(value)
+        needed = tuple([size if any(x.strides[dim] for x in accesses) else 1 for dim, size in enumerate(shape)])
+        if not accesses or math.prod(shape) < 2 * math.prod(needed) or 0 in shape:
+            return value
+        stored = self.computed(needed, value)
+        return restrided(stored, [stride * (size > 1) for stride, size in zip(stored.strides, needed, strict=True)])
 
     def allocate(self, buffer: Buffer) -> Access:
         """Give a buffer new memory in its own layout, which the caller fills."""
