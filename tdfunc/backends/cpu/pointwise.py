@@ -129,6 +129,8 @@ def is_registered(op: Any) -> bool:
 def converted(expression: Expression, dtype: torch.dtype) -> Expression:
     if expression.dtype == dtype:
         return expression
+    if expression.dtype == torch.bool and dtype.is_floating_point:  # g++ vectorizes a choice, but not this conversion
+        return apply("where", expression, Constant(1, dtype), 0)
     if expression.dtype.is_floating_point and dtype in (torch.uint8, torch.int8, torch.int16):
         expression = converted(expression, torch.int64)  # so that it wraps around, as in torch
     return Apply(OPERATIONS["convert"], dtype, (expression,))
@@ -286,7 +288,9 @@ def pointwise(values: Values, op: Any, name: str, given: dict[str, Any], result:
         case "polygamma" if operands[0] in (0, 1):
             return each.apply("trigamma" if operands[0] else "digamma", operands[1])
         case "isposinf" | "isneginf":
-            return each.apply("eq", *operands, math.inf if name == "isposinf" else -math.inf, dtype=_float_dtype(*operands))
+            return each.apply(
+                "eq", *operands, math.inf if name == "isposinf" else -math.inf, dtype=_float_dtype(*operands)
+            )
         case "isinf":
             return apply("eq", apply("abs", each.operand(operands[0], _float_dtype(operands[0]))), math.inf)
         case "nan_to_num":

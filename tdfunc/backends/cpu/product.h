@@ -67,7 +67,7 @@ TD_INLINE void pack_panel(const T* __restrict right, T* __restrict panel, int64_
     }
   } else {
     _Pragma("GCC unroll 1") for (int64_t k = 0; k < depth; k++) {
-      for (int64_t j = 0; j < columns; j++) panel[k * width + j] = right[k * depth_step + j * column_step];
+      TD_SIMD for (int64_t j = 0; j < columns; j++) panel[k * width + j] = right[k * depth_step + j * column_step];
     }
   }
 }

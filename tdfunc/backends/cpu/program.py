@@ -62,9 +62,9 @@ def _command(compiler: str) -> tuple[list[str], str]:
     macros = "".join(sorted(_output_of([*command, "-x", "c++", "-dM", "-E", "-"]).splitlines()))
     # No flag may change a result: floats are rounded after every operation, and integers wrap around, as in torch.
     exact = "-ffp-contract=off -fwrapv -fno-math-errno -fno-trapping-math -fno-builtin -fno-strict-aliasing"
-    speed = "-O2 -ftree-vectorize -fopenmp-simd -fno-exceptions -fno-rtti -fno-asynchronous-unwind-tables -pipe"
-    # Vectors come from loops alone: in straight code, g++ 12 takes a true comparison for -1 where it should be 1.
-    speed += " -fno-tree-slp-vectorize"
+    speed = "-O2 -fopenmp-simd -fno-exceptions -fno-rtti -fno-asynchronous-unwind-tables -pipe"
+    # Only the marked loops are vectorized. In straight code, g++ 12 takes a true comparison for -1 instead of 1.
+    speed += " -fno-tree-vectorize -fno-tree-slp-vectorize"
     if "__clang__" not in macros:  # these passes move work into branches, which stops a loop from being vectorized
         speed += " -fno-thread-jumps -fno-tree-pre -fno-tree-sink -fno-code-hoisting"
     return [*command, "-std=c++17", "-w", "-fPIC", *exact.split(), *speed.split()], macros

@@ -59,7 +59,7 @@ template <int64_t size, class Key> TD_NOINLINE static void order_of(const Key* k
     Key ranks[size] = {};
     TD_EACH(j, size) {
       const Key other = keys[j];
-      _Pragma("omp simd") for (Key i = 0; i < size; i++) ranks[i] += (other < keys[i]) | (other == keys[i]) & (Key(j) < i);
+      TD_SIMD for (Key i = 0; i < size; i++) ranks[i] += (other < keys[i]) | (other == keys[i]) & (Key(j) < i);
     }
     TD_EACH(i, size) order[ranks[i]] = i;
   } else {  // a byte at a time, from the lowest
@@ -83,7 +83,7 @@ template <int64_t size, int64_t wanted, class Key> TD_INLINE void order_of_few(K
   decltype(key(0)) least[groups], best[wanted];
   TD_EACH(j, groups) least[j] = highest<decltype(key(0))>();
   TD_EACH(round, size / groups) {
-    _Pragma("omp simd") TD_EACH(j, groups) least[j] = min(least[j], key(round * groups + j));
+    TD_SIMD TD_EACH(j, groups) least[j] = min(least[j], key(round * groups + j));
   }
   int32_t ranking[groups];
   order_of<groups>(least, ranking);
@@ -106,14 +106,16 @@ template <int64_t size, int64_t wanted, class Key> TD_INLINE void order_of_few(K
 // The elements from number `first` on of the sorted column. A median is NaN if any element is.
 template <bool descending, int64_t first, bool is_median, class Out, class At, class In> TD_INLINE void sort(Out out, At at, In x) {
   constexpr int64_t size = In::rows, wanted = first + Out::rows;
-  auto key = [&](int64_t i) { return descending ? ~sort_key(x(i)) : sort_key(x(i)); };
+  auto key_of = [](auto value) { return descending ? ~sort_key(value) : sort_key(value); };
   constexpr bool is_few = wanted <= 32 && size > 64, is_stored = size <= 8192;
-  decltype(key(0)) keys[is_stored ? size : 1];
+  typename In::Element column[is_stored ? size : 1];
+  decltype(key_of(x(0))) keys[is_stored ? size : 1];
   int32_t order[is_few ? wanted : size];
   if constexpr (is_stored) {
-    _Pragma("omp simd") TD_EACH(i, size) keys[i] = key(i);
+    TD_EACH(i, size) column[i] = x(i);
+    TD_SIMD TD_EACH(i, size) keys[i] = key_of(column[i]);
   }
-  if constexpr (is_few) order_of_few<size, wanted>([&](int64_t i) { return is_stored ? keys[i] : key(i); }, order);
+  if constexpr (is_few) order_of_few<size, wanted>([&](int64_t i) { return is_stored ? keys[i] : key_of(x(i)); }, order);
   else order_of<size>(keys, order);
   for (int64_t i = size - 1; is_median && i >= 0; i--) order[first] = x(i) != x(i) ? i : order[first];
   TD_EACH(i, Out::rows) out(i) = x(order[first + i]), at(i) = order[first + i];
@@ -123,10 +125,8 @@ template <bool descending, int64_t first, bool is_median, class Out, class At, c
 template <bool right, class Out, class Sequence, class In> TD_INLINE void search(Out out, Sequence sequence, In x) {
   constexpr int64_t size = Sequence::rows, group = In::rows < 8 ? In::rows : 8;
   auto is_after = [&](int64_t i, auto value) { return !(right ? sequence(i) > value : sequence(i) >= value); };
-  int32_t is_in_order = size <= 100 * In::rows;
-  if (is_in_order) {
-    _Pragma("omp simd reduction(&: is_in_order)") TD_EACH(i, size - 1) is_in_order &= sequence(i) <= sequence(i + 1) ? 1 : 0;
-  }
+  bool is_in_order = size <= 32 * In::rows;
+  for (int64_t i = 1; is_in_order && i < size; i++) is_in_order = sequence(i - 1) <= sequence(i);
   for (int64_t next = 0; is_in_order && next < In::rows; next += group) {  // several at once, without branches
     const int64_t first = min(next, In::rows - group);
     int64_t starts[group] = {};
@@ -195,7 +195,16 @@ template <bool upper, bool unit, bool turned, class A, class T, int64_t n, int64
     const int64_t i = upper ? n - 1 - step : step;
     eliminate<width>(x, i, 0, upper ? i + 1 : 0, upper ? n : i, [&](int64_t k) { return turned ? a(k, i) : a(i, k); });
     const T diagonal = unit ? 1 : a(i, i);
-    TD_EACH(j, width) x[i][j] /= diagonal;
+    TD_SIMD TD_EACH(j, width) x[i][j] /= diagonal;
+  }
+}
+
+// The same for one column. Each unknown is taken from all others at once, so that no sum waits for its last term.
+template <bool upper, bool unit, bool turned, class A, class T, int64_t n> TD_INLINE void substitute(A a, T (&x)[n][1]) {
+  TD_EACH(step, n) {
+    const int64_t k = upper ? n - 1 - step : step;
+    const T known = unit ? x[k][0] : x[k][0] /= a(k, k);
+    for (int64_t i = upper ? 0 : k + 1; i < (upper ? k : n); i++) x[i][0] -= known * (turned ? a(k, i) : a(i, k));
   }
 }
 
@@ -206,11 +215,13 @@ template <class Out, class In, class Solve> TD_INLINE void by_columns(Out out, I
     const int64_t first = min(next, Out::columns - count);
     alignas(64) typename Out::Element x[Out::rows][width];
     TD_EACH(i, Out::rows) {
-      TD_EACH(j, width) x[i][j] = 0;
-      TD_EACH(j, count) x[i][j] = b(i, first + j);
+      TD_SIMD TD_EACH(j, width) x[i][j] = 0;
+      TD_SIMD TD_EACH(j, count) x[i][j] = b(i, first + j);
     }
     solve(x);
-    TD_EACH(i, Out::rows) TD_EACH(j, count) out(i, first + j) = x[i][j];
+    TD_EACH(i, Out::rows) {
+      TD_SIMD TD_EACH(j, count) out(i, first + j) = x[i][j];
+    }
   }
 }
 
@@ -253,7 +264,9 @@ template <class Out, class Info, class In> TD_INLINE void cholesky(Out out, Info
       break;
     }
     const T root = sqrt(a[j][j]);
-    for (int64_t i = first; i < n; i += width) TD_EACH(k, width) a[j][i + k] /= root;
+    for (int64_t i = first; i < n; i += width) {
+      TD_SIMD TD_EACH(k, width) a[j][i + k] /= root;
+    }
     a[j][j] = root;
   }
   TD_EACH(j, n) TD_EACH(i, n) out(i, j) = i < j ? 0 : a[j][i];

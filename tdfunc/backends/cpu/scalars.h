@@ -4,6 +4,7 @@
 #define TD_INLINE static inline __attribute__((always_inline))
 #define TD_METHOD inline __attribute__((always_inline))
 #define TD_UNROLLED _Pragma("GCC unroll 16")
+#define TD_SIMD _Pragma("omp simd")
 #define TD_NOINLINE __attribute__((noinline))
 
 // glibc has vector forms of some functions, and of more from version 2.35 on.
@@ -87,8 +88,9 @@ template <class From> struct Bits {
 int32_t same_width_integer(float);
 int64_t same_width_integer(double);
 
-// Makes the compiler compute a number that nothing reads.
+// These make the compiler compute a number that nothing reads, and forget one that it knows.
 TD_INLINE void keep(int x) { asm volatile("" : : "r"(x)); }
+TD_INLINE int64_t hidden(int64_t x) { asm("" : "+r"(x)); return x; }
 template <class T> TD_INLINE void swap(T& a, T& b) { T old = a; a = b; b = old; }
 
 template <class T> TD_INLINE T highest() {

@@ -1,5 +1,6 @@
 """Writing a lowered graph as C++: a function for each distinct kernel, and one, `run`, that calls them."""
 
+import collections
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -80,10 +81,14 @@ def _whole_vector(size: int) -> int:
 
 def _vectors_at_once(kernel: Kernel, size: int) -> int:
     """How many vectors a round of a loop takes. A processor cannot overlap rounds that are one long chain of steps."""
-    costs = [part.operation.cost for part in set(kernel.parts()) if isinstance(part, Apply) and not part.operation.is_serial]
+    costs = [
+        part.operation.cost for part in set(kernel.parts()) if isinstance(part, Apply) and not part.operation.is_serial
+    ]
     if max(costs, default=0) < _LONG_CHAIN or sum(costs) > 8 * _LONG_CHAIN:
         return 1
-    return next(count for count in (4, 2, 1) if count == 1 or (count * LANES <= size and -size % (count * LANES) < size / 3))
+    return next(
+        count for count in (4, 2, 1) if count == 1 or (count * LANES <= size and -size % (count * LANES) < size / 3)
+    )
 
 
 def _merit(kernel: Kernel, dim: int) -> float:
@@ -113,6 +118,22 @@ def _loop_nest(kernel: Kernel) -> Kernel:
     return kernel.changed(picking_dims(dims), tuple([kernel.shape[dim] for dim in dims]))
 
 
+def _scattered(kernel: Kernel) -> dict[Access, int]:
+    """The accesses whose vectors are best put together one element at a time, with the strides of those.
+
+    g++ does that only for a stride that it does not know. For others it shuffles whole vectors, or gives up.
+    """
+    found = {}
+    for side in (set(kernel.loads), set(kernel.targets)):
+        neighbours = collections.Counter((access.block, access.strides) for access in side)
+        for access in side:
+            stride = abs(access.strides[-1])
+            if access.block is not None and not access.lookups and stride > 1 and kernel.shape[-1] > 3:
+                if stride > 4 or neighbours[access.block, access.strides] != access.strides[-1]:
+                    found[access] = stride
+    return found
+
+
 class _Function:
     """The C++ function for a kernel or a routine. It returns a bit for each check that has failed.
 
@@ -130,11 +151,13 @@ class _Function:
         self._lines: list[str] = []
         self._variables: dict[tuple[torch.dtype, str], str] = {}
         self._has_read_a_target = False
+        self._scattered: dict[Access, int] = {}
         self._written = set(blocks_of(statement.targets))
         if isinstance(statement, Routine):
             lines = self._routine(statement)
         else:
             lines = self._product(statement) or self._kernel(_loop_nest(statement))
+            lines[:0] = [f"const int64_t by{n} = td::hidden({n});" for n in sorted(set(self._scattered.values()))]
         parameters = ["int64_t begin", "int64_t end"] * bool(self.jobs)
         for i, (block, *_) in enumerate(self.places):
             is_alone = block not in self._written or sum(each.block is block for each in self.places) == 1
@@ -152,6 +175,8 @@ class _Function:
 
     def _element(self, access: Access) -> str:
         terms = [(f"i{dim}", stride) for dim, stride in enumerate(access.strides)]
+        if access in self._scattered:
+            terms[-1] = f"{terms[-1][0]} * by{self._scattered[access]}", 1 if access.strides[-1] > 0 else -1
         terms += [(self._value(each.position), each.stride) for each in access.lookups]
         if access.block is None and not access.counters:
             return _sum(terms, access.offset)
@@ -210,7 +235,9 @@ class _Function:
         lines = [f"const int64_t first = {first};", *body(count)]
         return self._outermost((*shape, math.ceil(size / width)), [*dims, len(shape)], lines)
 
-    def _vector_loop(self, dim: int, count: int | str, lines: list[str], first: str = "first", vectors: int = 1) -> list[str]:
+    def _vector_loop(
+        self, dim: int, count: int | str, lines: list[str], first: str = "first", vectors: int = 1
+    ) -> list[str]:
         """A loop over `count` elements of a dim, which are numbered by `j`, and take so many `vectors` at once."""
         totals = ["failed"] * bool(self.failures)
         if vectors > 1:  # a compiler takes as many elements as fill a vector of the narrowest type in the loop
@@ -223,13 +250,18 @@ class _Function:
         return ["{", f"int{32 // vectors}_t narrow = 0;", *loop, "td::keep(narrow);", "}"] if vectors > 1 else loop
 
     def _kernel(self, kernel: Kernel) -> list[str]:
+        self._scattered = _scattered(kernel)
         if kernel.reduction is not None:
             return self._reduction(kernel)
         for store in kernel.stores:
             self._store(*store)
         shape, (*outer, inner), target = kernel.shape, range(len(kernel.shape)), kernel.targets[0]
         size, may_repeat, vectors = shape[inner], not self._has_read_a_target, _vectors_at_once(kernel, shape[inner])
-        row = self._vector_loop(inner, size, self._lines, "0", vectors) if size > 3 else _loops(shape, [inner], self._lines)
+        row = (
+            self._vector_loop(inner, size, self._lines, "0", vectors)
+            if size > 3
+            else _loops(shape, [inner], self._lines)
+        )
 
         def strip(count: str) -> list[str]:
             return self._vector_loop(inner, count, self._lines, vectors=vectors)
@@ -275,7 +307,9 @@ class _Function:
             return self._in_strips(shape, kept, width, True, strip)
         row = [
             f"for (int64_t next = 0; next < {size}; next += {width}) {{",
-            f"const int64_t first = td::min<int64_t>(next, {size - width});" if size % width else "const int64_t first = next;",
+            f"const int64_t first = td::min<int64_t>(next, {size - width});"
+            if size % width
+            else "const int64_t first = next;",
             "const int seen = next - first;",
             *self._vector_loop(inner, width, adding),
             "}",
