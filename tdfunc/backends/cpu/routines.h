@@ -77,24 +77,24 @@ template <int64_t size, class Key> TD_NOINLINE static void order_of(const Key* k
 }
 
 // Fills `order` with the positions of the `wanted` least keys, from the least on.
-template <int64_t size, int64_t wanted, class Key> TD_INLINE void order_of_few(Key key, int32_t* order) {
+template <int64_t size, int64_t wanted, class Key> TD_INLINE void order_of_few(const Key* keys, int32_t* order) {
   // At least `wanted` keys are at or below the bound, which is found from the least key in each of some groups.
-  constexpr int64_t groups = wanted <= 8 ? 16 : 32;
-  decltype(key(0)) least[groups], best[wanted];
-  TD_EACH(j, groups) least[j] = highest<decltype(key(0))>();
+  constexpr int64_t groups = wanted <= 10 ? 16 : 32;
+  Key least[groups], best[wanted];
+  TD_EACH(j, groups) least[j] = highest<Key>();
   TD_EACH(round, size / groups) {
-    TD_SIMD TD_EACH(j, groups) least[j] = min(least[j], key(round * groups + j));
+    TD_SIMD TD_EACH(j, groups) least[j] = min(least[j], keys[round * groups + j]);
   }
   int32_t ranking[groups];
   order_of<groups>(least, ranking);
-  const auto bound = least[ranking[wanted - 1]];
+  const Key bound = least[ranking[wanted - 1]];
   for (int64_t first = 0, found = 0; first < size; first += 8) {
     int32_t is_any = first + 8 > size;
     if (!is_any) {
-      _Pragma("omp simd reduction(|: is_any)") TD_EACH(j, 8) is_any |= key(first + j) <= bound ? 1 : 0;
+      _Pragma("omp simd reduction(|: is_any)") TD_EACH(j, 8) is_any |= keys[first + j] <= bound ? 1 : 0;
     }
     for (int64_t i = first; is_any && i < min(first + 8, size); i++) {
-      const auto own = key(i);
+      const Key own = keys[i];
       if (own > bound || (found == wanted && own >= best[wanted - 1])) continue;
       int64_t j = found < wanted ? found++ : wanted - 1;
       for (; j > 0 && best[j - 1] > own; j--) best[j] = best[j - 1], order[j] = order[j - 1];
@@ -103,21 +103,24 @@ template <int64_t size, int64_t wanted, class Key> TD_INLINE void order_of_few(K
   }
 }
 
+// Fills `order`, at least up to `wanted`, with the positions in the sorted column. Tells whether any of those are equal.
+template <bool descending, int64_t wanted, class In> TD_INLINE bool order_column(In x, int32_t* order) {
+  typename In::Element column[In::rows];
+  decltype(sort_key(x(0))) keys[In::rows];
+  TD_EACH(i, In::rows) column[i] = x(i);
+  TD_SIMD TD_EACH(i, In::rows) keys[i] = descending ? ~sort_key(column[i]) : sort_key(column[i]);
+  if constexpr (wanted <= 32 && In::rows > 64) order_of_few<In::rows, wanted>(keys, order);
+  else order_of<In::rows>(keys, order);
+  bool has_ties = false;
+  TD_EACH(i, wanted - 1) has_ties |= keys[order[i]] == keys[order[i + 1]];
+  return has_ties;
+}
+
 // The elements from number `first` on of the sorted column. A median is NaN if any element is.
 template <bool descending, int64_t first, bool is_median, class Out, class At, class In> TD_INLINE void sort(Out out, At at, In x) {
-  constexpr int64_t size = In::rows, wanted = first + Out::rows;
-  auto key_of = [](auto value) { return descending ? ~sort_key(value) : sort_key(value); };
-  constexpr bool is_few = wanted <= 32 && size > 64, is_stored = size <= 8192;
-  typename In::Element column[is_stored ? size : 1];
-  decltype(key_of(x(0))) keys[is_stored ? size : 1];
-  int32_t order[is_few ? wanted : size];
-  if constexpr (is_stored) {
-    TD_EACH(i, size) column[i] = x(i);
-    TD_SIMD TD_EACH(i, size) keys[i] = key_of(column[i]);
-  }
-  if constexpr (is_few) order_of_few<size, wanted>([&](int64_t i) { return is_stored ? keys[i] : key_of(x(i)); }, order);
-  else order_of<size>(keys, order);
-  for (int64_t i = size - 1; is_median && i >= 0; i--) order[first] = x(i) != x(i) ? i : order[first];
+  int32_t order[In::rows];
+  order_column<descending, first + Out::rows>(x, order);
+  for (int64_t i = In::rows - 1; is_median && i >= 0; i--) order[first] = x(i) != x(i) ? i : order[first];
   TD_EACH(i, Out::rows) out(i) = x(order[first + i]), at(i) = order[first + i];
 }
 

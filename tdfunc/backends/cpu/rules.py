@@ -717,14 +717,16 @@ def _sort(values: Values, name: str, given: Arguments, results: list[Buffer]) ->
     source, dim = given["self"], given.get("dim", 0)
     _only_if(_has_elements(source) and (len(results) == 2 or len(source.shape) == 1))
     size, column = source.shape[dim], _along(_loaded(values, source), dim)
-    _only_if(size <= _LONGEST_SORT or (name == "topk" and given["k"] <= 32 and size < 1 << 31))
-    _only_if(0 not in results[0].shape)
+    _only_if(size <= _LONGEST_SORT and 0 not in results[0].shape)
+    _only_if(name != "kthvalue" or not values.uses[results[1]])  # among equal elements, torch has its own choice
     targets = [_allocated(values, result) for result in results]
     targets += [_Array(Block(torch.int64, 1).laid_out(()), ())] * (len(results) == 1)
     targets = [_along(each, dim) if len(each.shape) == len(source.shape) else each.column.column for each in targets]
     first = {"kthvalue": given.get("k", 1) - 1, "median": (size - 1) // 2}.get(name, 0)
-    options = [given.get("descending", given.get("largest", False)), first, name == "median"]
-    _call(values, "sort", options, targets, [column], 20 * size)
+    if name == "topk":
+        _call(values, name, [given["largest"], given["sorted"]], targets, [column], 6 * size)
+    else:
+        _call(values, "sort", [given.get("descending", False), first, name == "median"], targets, [column], 20 * size)
 
 
 @_rule("searchsorted bucketize")

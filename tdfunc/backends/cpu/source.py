@@ -52,6 +52,10 @@ _HEADERS = ("scalars.h", "product.h", "routines.h", "runtime.h")
 _Strip: TypeAlias = Callable[[str], list[str]]
 
 
+def _header(name: str) -> str:
+    return Path(__file__).with_name(name).read_text(encoding="utf-8")
+
+
 def _memory_type(dtype: torch.dtype) -> str:
     """The C++ type of an element in memory."""
     return "uint8_t" if dtype == torch.bool else C_TYPES.get(dtype, f"td::Bytes<{dtype.itemsize}>")
@@ -369,6 +373,8 @@ class _Function:
 
     def _routine(self, routine: Routine) -> list[str]:
         batch, matrices = routine.batch_ndim, []
+        if routine.name == "topk":
+            self.definitions[_header("topk.h")] = None
         for i, access in enumerate(routine.targets + routine.loads):
             dims = slice(batch + 2 * i, batch + 2 * i + 2)
             layout = ", ".join(map(str, [_memory_type(access.dtype), *routine.shape[dims], *access.strides[dims]]))
@@ -411,13 +417,12 @@ class Source:
 
     def files(self, count: int) -> list[str]:
         """The program as files that can be compiled at the same time, and then linked."""
-        headers = [Path(__file__).with_name(name).read_text(encoding="utf-8") for name in _HEADERS]
         parts: list[list[str]] = [[self._run], *[[] for _ in range(count - 1)]]
         for text, name in self._functions.items():
             min(parts, key=lambda part: sum(map(_time_to_compile, part))).insert(0, f"TD_KERNEL {name}{text}")
         declarations = [f"TD_KERNEL {name}{text.partition(' {')[0]};" for text, name in self._functions.items()]
         parts[0].insert(0, "\n".join(declarations * (count > 1)))
-        return ["\n".join([*headers, *self._definitions, *part]) for part in parts]
+        return ["\n".join([*map(_header, _HEADERS), *self._definitions, *part]) for part in parts]
 
     @property
     def time_to_compile(self) -> float:
