@@ -71,7 +71,7 @@ template <int64_t size, class Key> TD_NOINLINE static void order_of(const Key* k
       TD_EACH(i, size) starts[digit(i) + 1]++;
       TD_EACH(i, 256) starts[i + 1] += starts[i];
       TD_EACH(i, size) to[starts[digit(from[i])]++] = from[i];
-      swap(from, to);
+      trade(from, to);
     }
   }
 }
@@ -160,7 +160,7 @@ template <class LU, class Pivots, class Info, class In> TD_INLINE void lu_factor
     int64_t pivot = k;
     for (int64_t i = k + 1; i < n; i++) pivot = abs(a[i][k]) > abs(a[pivot][k]) ? i : pivot;
     pivots(k) = pivot + 1;
-    TD_EACH(j, n) swap(a[k][j], a[pivot][j]);
+    TD_EACH(j, n) trade(a[k][j], a[pivot][j]);
     if (a[k][k] == 0) {
       info(0) = info(0) ? info(0) : k + 1;
       continue;
@@ -234,7 +234,7 @@ template <bool upper, bool unit, class Out, class A, class In> TD_INLINE void tr
 
 template <bool turned, class Out, class LU, class Pivots, class In> TD_INLINE void lu_solve(Out out, LU lu, Pivots pivots, In b) {
   by_columns(out, b, [&](auto& x) {
-    auto exchange = [&](int64_t k) { TD_EACH(j, int64_t(sizeof(x[0]) / sizeof(x[0][0]))) swap(x[k][j], x[pivots(k) - 1][j]); };
+    auto exchange = [&](int64_t k) { TD_EACH(j, int64_t(sizeof(x[0]) / sizeof(x[0][0]))) trade(x[k][j], x[pivots(k) - 1][j]); };
     if (!turned) TD_EACH(k, LU::rows) exchange(k);
     substitute<false, !turned, turned>(lu, x);
     substitute<true, turned, turned>(lu, x);

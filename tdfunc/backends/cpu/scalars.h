@@ -91,7 +91,7 @@ int64_t same_width_integer(double);
 // These make the compiler compute a number that nothing reads, and forget one that it knows.
 TD_INLINE void keep(int x) { asm volatile("" : : "r"(x)); }
 TD_INLINE int64_t hidden(int64_t x) { asm("" : "+r"(x)); return x; }
-template <class T> TD_INLINE void swap(T& a, T& b) { T old = a; a = b; b = old; }
+template <class T> TD_INLINE void trade(T& a, T& b) { T old = a; a = b; b = old; }
 
 template <class T> TD_INLINE T highest() {
   if constexpr (is_float<T>) return __builtin_inf();
