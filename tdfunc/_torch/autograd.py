@@ -41,6 +41,11 @@ def is_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
+def with_tangents() -> contextlib.AbstractContextManager[None]:
+    """A block whose operations compute tangents."""
+    return forward_ad._set_fwd_grad_enabled(True)
+
+
 @contextlib.contextmanager
 def only_up_to(level: int) -> Iterator[None]:
     """A block that runs outside the transforms whose level is higher."""

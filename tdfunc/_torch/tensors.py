@@ -54,3 +54,5 @@ def mark_as_parameter(tensor: Tensor) -> None:
 
 #: What a function mode is given when code asks for a tensor's base, or for how often it was written.
 READS_OF_HISTORY = (private("torch:Tensor._base.__get__", "jit"), private("torch:Tensor._version.__get__", "jit"))
+#: What `Module.to` asks before it assigns to a parameter's `data`.
+can_take_data_of = private("torch:_has_compatible_shallow_copy_type", "Module.to in nn.init")

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
+from tdfunc import _torch
 from tdfunc.core.numbers import widest_float
 from tdfunc.leaves.entry import with_ndim
 from tdfunc.random.arguments import ShapeLike, as_float_dtype, as_key, as_real, as_single_key, require, result_shape
@@ -132,7 +133,9 @@ class _Reparametrized(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, change: Tensor, _: Tensor) -> Tensor:
-        return change * _log_gamma_slope(*ctx.saved_tensors)
+        with _torch.with_tangents():  # torch switches them off here, even those of an outer `jvp`
+            a, log_x = [unpack_dual(x).primal for x in ctx.saved_tensors]
+            return change * _log_gamma_slope(a, log_x)
 
 
 def _log_gamma(key: Tensor, a: Tensor, shape: Shape, name: str) -> Tensor:

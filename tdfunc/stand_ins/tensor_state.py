@@ -65,6 +65,18 @@ def _data(original: Function, x: Tensor) -> Tensor:
     return x.detach() if _torch.is_vmapped(x) else original(x)
 
 
+@stand_in(Tensor.data.__set__, when=_eagerly_transformed)
+def _set_data(original: Function, x: Tensor, value: Tensor) -> None:
+    """`Module.to` assigns each parameter to itself, if it is where it should be."""
+    if value is not x:
+        original(x, value)
+
+
+@stand_in(_torch.can_take_data_of, when=_eagerly_transformed)
+def _can_take_data_of(original: Function, x: Tensor, value: Tensor) -> bool:
+    return value is x or original(x, value)
+
+
 @stand_in(Tensor.requires_grad_, when=_eagerly_transformed)
 def _set_requires_grad(_: Function, x: Tensor, requires_grad: bool = True) -> Tensor:
     """Transforms refuse the method. transformers calls it along with its checkpoints."""

@@ -78,6 +78,18 @@ def _clamp(original: Function, x: Tensor, min: Any = None, max: Any = None) -> T
     return x if max is None else x.clamp_max_(max)
 
 
+@stand_in(torch.isclose, Tensor.isclose, when=mapped)
+def _is_close(
+    original: Function, /, input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> Tensor:
+    """vmap would loop. Distributions check with this that a matrix is symmetric."""
+    if not input.is_floating_point() or input.dtype != other.dtype or min(rtol, atol) < 0:
+        return original(input, other, rtol, atol, equal_nan)
+    distance = (input - other).abs()
+    is_close = (input == other) | (distance.isfinite() & (distance <= atol + (rtol * other).abs()))
+    return is_close | (input.isnan() & other.isnan()) if equal_nan else is_close
+
+
 @stand_in(torch.tensor, torch.as_tensor, torch.asarray, when=unreadable)
 def _from_lists(original: Function, /, *args: Any, **kwargs: Any) -> Tensor:
     """torch would read each element, which also hides it from `grad`."""
@@ -122,9 +134,12 @@ def _read_constant(original: Function, x: Tensor, /, *args: Any, **kwargs: Any) 
     return result
 
 
-@stand_in(Tensor.__format__, when=traced)
+@stand_in(Tensor.__format__, when=unreadable)
 def _format(original: Function, x: Tensor, spec: str) -> str:
-    return _read_constant(original, x, spec) if spec else original(x, spec)
+    if not spec and _torch.is_vmapped(x):  # as in the error of a distribution, which shows what all members have
+        with _torch.without_transforms():
+            return str(at_level(x, 0))
+    return _read_constant(original, x, spec) if spec and traced() else original(x, spec)
 
 
 @stand_in(Tensor.__deepcopy__, when=traced)

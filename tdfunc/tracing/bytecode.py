@@ -31,6 +31,8 @@ class Uses(NamedTuple):
     imports: list[str]
     #: All names and strings in it.
     words: frozenset[str]
+    #: Whether it calls `id`, or applies `is` to anything but a constant such as `None`.
+    compares_identities: bool
 
 
 def _is_new_subscript(instruction: dis.Instruction) -> bool:
@@ -53,7 +55,8 @@ def uses_of(code: CodeType) -> Uses:
     """Read the instructions of `code`."""
     instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
     strings = [constant for constant in code.co_consts if type(constant) is str]
-    uses = Uses([], [], {}, [], frozenset([*code.co_names, *strings]))
+    has_is = any(b.opname == "IS_OP" and a.opname != "LOAD_CONST" for a, b in itertools.pairwise(instructions))
+    uses = Uses([], [], {}, [], frozenset([*code.co_names, *strings]), has_is or "id" in code.co_names)
     for i, each in enumerate(instructions):
         is_read = each.opname.startswith("LOAD_")
         use = each.argval, _route(instructions[i + 1 : i + 17]) if is_read else ()

@@ -7,6 +7,7 @@ import gc
 import os
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from types import FrameType, ModuleType
 from typing import Any
@@ -25,6 +26,9 @@ _ASIDE = frozenset({"importlib", "importlib._bootstrap", "logging", "warnings", 
 #: The parts of torch in which users and their libraries replace functions.
 _PATCHED = ("torch.nn.modules.", "torch.nn.functional", "torch.distributions.")
 _STARTS_A_THREAD = {id(fn.__code__) for fn in (threading.Thread.start, concurrent.futures.ThreadPoolExecutor.submit)}
+_HASHES_A_TENSOR = torch.Tensor.__hash__.__code__
+#: The functions of libraries whose start matters.
+_EVENTFUL = {*_STARTS_A_THREAD, id(_HASHES_A_TENSOR)}
 
 #: For each running trace, whether the garbage collector was on before the first of them.
 _collector_was_on: list[bool] = []
@@ -52,6 +56,12 @@ def _put_back(profiler: Any) -> None:
     else:
         sys.setprofile(None)
         profiler.enable()
+
+
+def _is_called_by_the_user(frame: FrameType) -> bool:
+    """Whether the user's code has made a call, directly or through a container of the standard library."""
+    modules = (str(caller.f_globals.get("__name__")) for caller, _ in traceback.walk_stack(frame.f_back))
+    return not is_library(next(name for name in modules if name not in ("collections", "weakref", "_weakrefset")))
 
 
 def _state_of(generator: torch.Generator) -> bytes:
@@ -126,7 +136,7 @@ class Observer:
             if event == "call":
                 if id(frame.f_code) not in uneventful and not self._is_paused:
                     module = frame.f_globals.get("__name__")
-                    if is_library(module) and module not in _ASIDE and id(frame.f_code) not in _STARTS_A_THREAD:
+                    if is_library(module) and module not in _ASIDE and id(frame.f_code) not in _EVENTFUL:
                         uneventful[id(frame.f_code)] = frame.f_code
                         if str(module).startswith(_PATCHED) and module != torch.nn.Module.__module__:
                             self._react(self.reaches[0].torch_code_starts, frame)
@@ -154,6 +164,9 @@ class Observer:
     def _code_starts(self, frame: FrameType) -> None:
         if id(frame.f_code) in _STARTS_A_THREAD:
             raise CannotTrace("it hands work to another thread, where jit cannot see it. Do that outside")
+        if frame.f_code is _HASHES_A_TENSOR:
+            self.reaches[0].compares_identities |= _is_called_by_the_user(frame)
+            return
         if frame.f_globals.get("__name__") in _ASIDE:
             self._is_paused = True
             self._awaited.append((frame, functools.partial(self._resume, frame.f_back)))

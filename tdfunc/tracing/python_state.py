@@ -62,6 +62,7 @@ class Watch(Opaque):
     Attributes:
         change: If the trace changed state, the reason to give. Those changes stay, since a call makes them too, so the
             graph is right for one call.
+        recognizable: By id, the closed-over tensors that the function could recognize among its arguments.
         paused: Makes a block in the trace that runs none of the user's code.
         note_draw: Is called for each random operation in the trace, with the generator that it was given.
     """
@@ -70,6 +71,7 @@ class Watch(Opaque):
         self._is_trial, self._observer = is_trial, Observer()
         self.paused, self.note_draw = self._observer.paused, self._observer.note_draw
         self.change: ChangesState | None = None
+        self.recognizable: dict[int, Tensor] = {}
         self._places: list[Place] = []
         self._is_as_it_was: Callable[[], bool] = lambda: False
         self._last_culprit: list[Place] = []
@@ -107,6 +109,7 @@ class Watch(Opaque):
             raise
         finally:
             self._places = list(reach.readable.values())
+            self.recognizable = reach.tensors if reach.compares_identities else {}
             for memo in [place for place in self._places if isinstance(place, Memo)]:
                 memo.seen = memo.now()
 

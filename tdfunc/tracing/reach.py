@@ -153,6 +153,8 @@ class Reach:
     Attributes:
         places: All of them, in the order in which they were found.
         readable: Those that the code can have read. The others only show whether it changed something.
+        tensors: By id, the real tensors that it has met.
+        compares_identities: Whether the code could tell one of those from another tensor with the same values.
         memoized: By the id of its code, the name of each function whose results a `functools.lru_cache` keeps.
     """
 
@@ -173,6 +175,8 @@ class Reach:
         self._used: dict[type, dict[tuple[str, Route], None]] = collections.defaultdict(dict)
         self._spied: list[object] = []
         self._distributions: list[tuple[object, dict[str, Any]]] = []
+        self.tensors: dict[int, Tensor] = {}
+        self.compares_identities = False
         self._size, self._sizes = 0, collections.Counter[str]()
 
     # What the watch calls.
@@ -192,6 +196,7 @@ class Reach:
                 for function in gc.get_referrers(code):
                     self._follow(function if type(function) is FunctionType else None, code.co_name)
             self._add_globals(code, scope)
+            self.compares_identities |= uses_of(code).compares_identities
             for event in (id(code), *uses_of(code).words):
                 self._happen(event, code)
             for module in uses_of(code).imports:
@@ -392,6 +397,7 @@ class Reach:
             self._add_function(value, name)
         elif issubclass(kind, Tensor):  # its values are read on every call
             if not _torch.is_fake(value):
+                self.tensors[id(value)] = value
                 self._add_entries(vars(value), name, are_attributes=True)
         elif issubclass(kind, type):
             self._add_class(value)

@@ -149,23 +149,8 @@ class _Local(threading.local):
 _patches, this_thread = _Patches(), _Local()
 
 
-class StandInMode(TorchFunctionMode):
-    """Calls the stand-ins that apply."""
-
-    def __enter__(self) -> "StandInMode":
-        if not torch.compiler.is_compiling():
-            this_thread.open_modes += 1
-            if this_thread.open_modes == 1:
-                _patches.add(1)
-        return super().__enter__()
-
-    def __exit__(self, *error: Any) -> None:
-        super().__exit__(*error)
-        if not torch.compiler.is_compiling():
-            this_thread.open_modes -= 1
-            if this_thread.open_modes == 0:
-                _patches.add(-1)
-                this_thread.notes.clear()
+class _TableLookup(TorchFunctionMode):
+    """Calls the stand-ins that apply. `torch.compile` gets just this, since a graph break may part enter from exit."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         key = func
@@ -185,17 +170,31 @@ class StandInMode(TorchFunctionMode):
         return resolved(key, func)(*args, **(kwargs or {}))
 
 
+class StandInMode(_TableLookup):
+    """Also has the table's `autograd.Function`s looked up, and drops the stand-ins' notes at its end."""
+
+    def __enter__(self) -> "StandInMode":
+        this_thread.open_modes += 1
+        if this_thread.open_modes == 1:
+            _patches.add(1)
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        this_thread.open_modes -= 1
+        if this_thread.open_modes == 0:
+            _patches.add(-1)
+            this_thread.notes.clear()
+
+
 _MODE, _NOTHING = StandInMode(), contextlib.nullcontext()
 
 
 def standing_in() -> contextlib.AbstractContextManager[object]:
     """A block in which this thread calls the stand-ins that apply."""
     if torch.compiler.is_compiling():
-        return (
-            StandInMode()
-            if _torch.COMPILER_FOLLOWS_FUNCTION_MODES and not _torch.is_open(StandInMode)
-            else contextlib.nullcontext()
-        )
+        is_needed = _torch.COMPILER_FOLLOWS_FUNCTION_MODES and not _torch.is_open(_TableLookup)
+        return _TableLookup() if is_needed else contextlib.nullcontext()
     return _NOTHING if _torch.is_open(StandInMode) else _MODE
 
 

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,6 +60,8 @@ class Trace:
         watch: Is filled with the state that `fn` reads besides.
         decompositions: For some operations, a function to record in their place.
         around: Makes a block in which `fn` runs.
+        recognized: By position, the ids of the arguments' tensors that `fn` gets as they are, since it could recognize
+            them. They count as closed over.
 
     Raises:
         CannotTrace: If no graph can stand for this call.
@@ -72,12 +74,14 @@ class Trace:
         watch: Watch,
         decompositions: Mapping[Any, Callable[..., Any]],
         around: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
+        recognized: Mapping[int, int] = {},
     ) -> None:
+        self._recognized = recognized
         self.watch, tracer, given = watch, Tracer(decompositions, watch), Flat(tuple(call))
         tables, is_grad_enabled = [SealedTable() for _ in given.tables], torch.is_grad_enabled()
         self._sealed = tables
         with torch.inference_mode(False), torch.set_grad_enabled(is_grad_enabled):
-            placeholders = _placeholders(tracer, given.tensors)
+            placeholders = _placeholders(tracer, given.tensors, recognized.values())
             args, kwargs, hidden = rebuilder(given.value, given.tables)(iter(placeholders), tables)
             copies = _Copies((args, kwargs), placeholders)
             with watch.tracing(_roots(fn, call)):
@@ -96,8 +100,8 @@ class Trace:
     def _link(self, tracer: Tracer, placeholders: list[Tensor], tensors: list[Tensor]) -> None:
         """Decide where each input comes from and where each output goes."""
         inputs = {buffer: placeholder for buffer, (placeholder, _) in tracer.inputs.items()}
-        first = {id(x): i for i, x in reversed(list(enumerate(placeholders)))}
-        #: The positions of the arguments' distinct tensors, if some are given twice.
+        first = {id(x): i for i, x in reversed(list(enumerate(placeholders))) if i not in self._recognized}
+        #: The positions of the arguments' distinct tensors, unless that is all of them.
         self._distinct = None if len(first) == len(placeholders) else sorted(first.values())
         self._closed = ClosedOver([real for _, real in tracer.inputs.values() if real is not None])
         written = [i for i, (buffer, x) in enumerate(inputs.items()) if tracer.buffer_of(x) is not buffer]
@@ -125,12 +129,20 @@ class Trace:
         )
         has_effects = any(isinstance(getattr(step, "op", None), Effect) for step in all_steps(steps))
         self._sealed = self._sealed if has_effects else []
-        self._needs_preparing = bool(self._distinct or self._flags or self._differentiated or self._sealed)
+        self._needs_preparing = self._distinct is not None or bool(self._flags or self._differentiated or self._sealed)
         self.has_callbacks, self.draws = self._first_callback is not None, any(step.is_random for step in steps)
 
-    def is_current(self) -> bool:
-        """Whether all that the function read, apart from its arguments, is as it was."""
-        return self.watch.is_current() and self._closed.still_fit()
+    def recognized_among(self, tensors: list[Tensor]) -> dict[int, int]:
+        """By position, the ids of those tensors of the arguments that the function could recognize."""
+        known = self.watch.recognizable
+        if not known or known.keys().isdisjoint(map(id, tensors)):
+            return {}
+        return {i: id(x) for i, x in enumerate(tensors) if id(x) in known}
+
+    def is_current(self, tensors: list[Tensor]) -> bool:
+        """Whether all that the function read besides the values of its arguments is as it was."""
+        is_same = self.recognized_among(tensors) == self._recognized
+        return is_same and self.watch.is_current() and self._closed.still_fit()
 
     def from_first_callback(self) -> tuple[object, list[Tensor]]:
         """What a call does from its first callback on: a value to compare, and the closed-over tensors it reads."""
@@ -144,6 +156,8 @@ class Trace:
         """The quickest way to call, if the tensors are like those of an earlier call, or else `NotImplemented`."""
         inputs = tensors + self._closed.tensors
         if self._guard is None or not self._guard(*inputs) or not self.watch.is_current():
+            return NotImplemented
+        if self.watch.recognizable and self.recognized_among(tensors):
             return NotImplemented
         outputs = self.function.program(inputs) if self.function.is_direct else self.function(inputs)
         return self.rebuild(iter(self._placed(inputs, outputs)), tables)
@@ -212,9 +226,9 @@ def _classes_among(key: object) -> list[type]:
     return [key] if isinstance(key, type) else []
 
 
-def _placeholders(tracer: Tracer, tensors: list[Tensor]) -> list[Tensor]:
-    """One for each tensor of the arguments. A tensor that is given twice gets the same one."""
-    made: dict[int, Tensor] = {}
+def _placeholders(tracer: Tracer, tensors: list[Tensor], kept_ids: Collection[int]) -> list[Tensor]:
+    """One for each tensor of the arguments that is not kept. A tensor that is given twice gets the same one."""
+    made = {id(x): x for x in tensors if id(x) in kept_ids}
     for x in tensors:
         if id(x) not in made:
             tracer.check_plain(x)

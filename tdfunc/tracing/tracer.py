@@ -287,6 +287,8 @@ class Tracer(Recorder):
             return op(*args, **kwargs)
         if op is aten.lift_fresh.default:
             return args[0] if _torch.is_fake(args[0]) else self._constant(args[0])
+        if op.overloadpacket is aten.set_ and context.current.vmaps:  # torch calls it on a view for each member
+            raise refusals.refusal("set_ is used under vmap, where it has no effect", "Use copy_, or a new tensor.")
         self._note_new_nodes()
         given = args[0] if args else None
         args, kwargs = map_arguments(lambda x: x if _torch.is_fake(x) else self.root.capture(x), Tensor, (args, kwargs))

@@ -159,6 +159,8 @@ def checkpoint(fn: Callable[P, R]) -> Callable[P, R]:
                 return traced_loops.once(lambda: fn(*cloned_if_mutable(args), **cloned_if_mutable(kwargs)))
             except CannotLoop:
                 return fn(*args, **kwargs)
+        if _torch.is_forward_mode():  # the replay would give values without their tangents
+            return fn(*args, **kwargs)
         tape, outer = _Tape(), context.current.is_checkpointing
         context.current.is_checkpointing = True
         try:

@@ -100,7 +100,7 @@ class CustomVJP(Generic[P, R]):
         present = context.present_members()
         kept += [] if present is None else [present]
         # Each member has a gradient of its own, also for a result that they all share.
-        output_kinds = [_mapped_in(inner, inputs + outputs + kept)] * len(outputs)
+        output_kinds = [Kind(frozenset(inner.sizes))] * len(outputs)
         kept_kinds = [_mapped_in(inner, [x]) for x in kept]
         layouts = [(x.shape, x.dtype, x.device) for x in outputs]
         # Only their forms are needed later, and the tensors must not be kept alive.

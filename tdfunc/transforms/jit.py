@@ -56,7 +56,7 @@ class _Untraceable(NamedTuple):
 
     watch: Watch
 
-    def is_current(self) -> bool:
+    def is_current(self, tensors: list[Tensor]) -> bool:
         return self.watch.is_current()
 
 
@@ -68,8 +68,8 @@ class _Signature:
     #: How many traces in a row have changed state. One may have filled a cache. After two, no more are made.
     changes: int = 0
 
-    def current_trace(self) -> Trace | _Untraceable | None:
-        return next((trace for trace in self.traces if trace.is_current()), None)
+    def current_trace(self, tensors: list[Tensor]) -> Trace | _Untraceable | None:
+        return next((trace for trace in self.traces if trace.is_current(tensors)), None)
 
     def add(self, trace: Trace | _Untraceable) -> None:
         self.traces = [trace, *self.traces][:MAX_TRACES_EACH]
@@ -158,7 +158,7 @@ class Traces(Opaque):
         """The result of the trace for this call, or `NotImplemented` if the function must run as it is."""
         key = (*flat.key, *map(form_of, flat.tensors), *map(strides_of, flat.tensors))
         signature = self._signatures.get(key)
-        trace = (signature and signature.current_trace()) or self._new_trace(key, call)
+        trace = (signature and signature.current_trace(flat.tensors)) or self._new_trace(key, call, flat.tensors)
         if not isinstance(trace, Trace):
             return NotImplemented
         if trace.watch.change is None:
@@ -215,17 +215,22 @@ class Traces(Opaque):
             "for its old value. Keep it in a tensor that the function computes, or change it between calls."
         )
 
-    def _new_trace(self, key: object, call: Call) -> Trace | _Untraceable | None:
+    def _new_trace(self, key: object, call: Call, tensors: list[Tensor]) -> Trace | _Untraceable | None:
         with self._lock:
             signature = self._signatures.setdefault(key, _Signature())
             if len(self._signatures) > MAX_SIGNATURES:
                 del self._signatures[next(iter(self._signatures))]
-            if (found := signature.current_trace()) is not None or signature.changes > 1:  # another thread was first
+            found = signature.current_trace(tensors)  # another thread may have been first
+            if found is not None or signature.changes > 1:
                 return found
             self._note_cause(signature, call)
             watch = Watch()
             try:
                 trace = Trace(self.fn, call, watch, self.backend.decompositions())
+                if recognized := trace.recognized_among(tensors):
+                    watch.undo()
+                    watch = Watch()
+                    trace = Trace(self.fn, call, watch, self.backend.decompositions(), recognized=recognized)
             except ChangesState as change:
                 signature.changes += 1
                 if signature.changes > 1 or not change.may_settle:

@@ -62,6 +62,22 @@ def _broadcast(x: Tensor, batch: Shape, event_dims: int) -> Tensor:
     return x.expand(shape) if fits and x.shape != shape else x
 
 
+def _without_repeats(x: Tensor, shape: Shape) -> Tensor:
+    """The tensor of `shape` that `vmap` has expanded to `x`, as it does with what all members share; or else `x`."""
+    dims = [dim for dim in range(x.ndim) if not x.stride(dim) and x.shape[dim] and _without(x.shape, dim) == shape]
+    return x.select(dims[0], 0) if dims else x
+
+
+def _without(shape: Shape, dim: int) -> Shape:
+    return (*shape[:dim], *shape[dim + 1 :])
+
+
+def _may_lack_batch_dims(x: Tensor, owner: Distribution) -> bool:
+    """Whether a tensor that its distribution does not declare could as well line up with the last dims of another."""
+    others = [y for y in attributes_of(owner).values() if isinstance(y, Tensor) and y.ndim > x.ndim]
+    return any(y.shape[y.ndim - x.ndim :] == x.shape for y in others) and x.numel() > 1
+
+
 @dataclasses.dataclass(frozen=True)
 class Outline:
     """The structure of a distribution around anything but tensors, as a walk may give. It opens as that one did."""
@@ -101,10 +117,13 @@ class _Parts:
             if not isinstance(tree, Node):
                 return Outline(names, items, rebuild, static)
             for name, x in shared.items():
-                if batch_of(tree) != old_batch or (isinstance(x, Tensor) and x.shape != shapes[name]):
+                if isinstance(x, Tensor) and x.ndim > len(shapes[name]):
+                    shared[name] = x = _without_repeats(x, shapes[name])
+                if x.shape != shapes[name] if isinstance(x, Tensor) else batch_of(tree) != old_batch:
                     raise MismatchError(
                         f"the {name} of a {kind.__name__} is one for its whole batch, so its batch dims cannot change. "
-                        "Pass its parameters instead, and make the distribution from them."
+                        "Pass its parameters instead, and make the distribution from them. If it does have the batch "
+                        "dims, list it in the class's arg_constraints."
                     )
             return build({**entries_of(tree), **shared}, batch_of(tree))
 
@@ -180,6 +199,8 @@ class _Parts:
             value_dims = len(owner.batch_shape + owner.event_shape) - len(self._batch)
         if isinstance(x, Tensor) and event_dims is not None and not is_shared:
             x = _broadcast(x, tuple(owner.batch_shape), event_dims)
+        elif isinstance(x, Tensor) and self._batch and key not in _constraints(owner):
+            is_shared = is_shared or _may_lack_batch_dims(x, owner)
         return self._part(x, name, is_shared=is_shared, value_dims=value_dims)
 
     def _transform(self, value: transforms.Transform, prefix: str, value_dims: int | None) -> _Build:

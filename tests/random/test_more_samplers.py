@@ -153,3 +153,14 @@ def test_jit_compiles_init_with_the_same_numbers(monkeypatch):
     monkeypatch.delattr("tdfunc.modules.initialize._run_operator")  # which would run Python for each key
     for keys, want in cases:
         tdfunc.testing.assert_close(replayed(init)(keys), want)
+
+
+def test_second_derivatives_of_gamma_draws_agree_in_every_mode():
+    def mean(a):
+        return tdfunc.random.gamma(tdfunc.random.key(3), a, (50,), torch.float64).mean()
+
+    a, modes = torch.tensor(2.0, dtype=torch.float64), (torch.func.jacfwd, torch.func.jacrev)
+    slope = (tdfunc.grad(mean)(a + 1e-5) - tdfunc.grad(mean)(a - 1e-5)) / 2e-5
+    found = [outer(inner(mean))(a) for outer in modes for inner in modes]
+    torch.testing.assert_close(found[1:], found[:1] * 3)
+    assert abs(found[0] - slope) < 0.05

@@ -402,3 +402,12 @@ def test_nested_tensors_are_refused_with_a_remedy():
     for draw in (keyed(functional.dropout), random.normal_like):
         with pytest.raises((TypeError, ValueError), match=r"values\(\)"):
             draw(KEY, rows)
+
+
+def test_a_module_that_is_moved_to_where_it_is_stays_compiled():
+    def population(keys):
+        return tdfunc.nn.init(lambda: torch.nn.Linear(3, 2).to("cpu").float(), keys)
+
+    keys = random.split(random.key(0), 2)
+    assert not tdfunc.debug.explain(population, keys).fallbacks
+    tdfunc.testing.assert_close(tdfunc.jit(population, compile=False)(keys), population(keys))

@@ -266,3 +266,16 @@ def test_rows_at_mapped_positions_are_not_kept():
     alive = weakref.ref(x)
     del x
     assert alive() is None
+
+
+def test_giving_a_member_other_memory_raises_inside_jit():
+    with pytest.raises(RuntimeError, match="set_"):
+        tdfunc.jit(tdfunc.vmap(lambda x: x.clone().set_(x * 2)))(torch.ones(2, 2))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("equal_nan", [False, True])
+def test_isclose_needs_no_loop(equal_nan):
+    values = torch.tensor([0.0, 1e-9, 1.0, 1.000001, 1.1, torch.inf, -torch.inf, torch.nan])
+    found = tdfunc.vmap(lambda x: torch.isclose(x, values, equal_nan=equal_nan))(values)
+    assert torch.equal(found, torch.isclose(values[:, None], values, equal_nan=equal_nan))

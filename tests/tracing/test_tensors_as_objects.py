@@ -89,3 +89,12 @@ def test_a_gradient_for_a_carry_alone_stays_a_loop():
         return tdfunc.scan(lambda c, _: (c - 0.1 * slope(c, c * w), None), x.clone().requires_grad_(), length=3)[0]
 
     check(descend, torch.ones(2))
+
+
+@pytest.mark.parametrize("gain", ["gains.get(p, 1)", "2 if p is a else 3", "2 + (p in {a})", "by_id[id(p) == id(b)]"])
+def test_an_argument_is_recognized_as_a_tensor_that_the_function_knows(gain):
+    a, b = torch.ones(2), torch.ones(2)
+    f = eval(f"lambda p: p * ({gain})", {"a": a, "b": b, "gains": {a: 2, b: 3}, "by_id": (4, 5)})
+    jitted = replayed(f)
+    for p in (torch.zeros(2) + 7, a, b, torch.ones(2), a, b):
+        assert_close(jitted(p.add_(1)), f(p))

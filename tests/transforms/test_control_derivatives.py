@@ -177,3 +177,11 @@ def test_a_carry_keeps_the_order_of_its_keys(kind):
     check(f, torch.ones(()))
     with pytest.raises(tdfunc.MismatchError, match="order"):
         replayed(lambda x: tdfunc.cond(x > 0, lambda: {"a": x, "b": x}, lambda: {"b": x, "a": x}))(torch.ones(()))
+
+
+def test_a_hessian_through_a_checkpoint():
+    def f(x):
+        return (2 * x).sin().sum()
+
+    x = torch.tensor([0.5, 1.0])
+    torch.testing.assert_close(torch.func.hessian(tdfunc.checkpoint(f))(x), torch.func.hessian(f)(x))

@@ -131,3 +131,11 @@ def test_autograd_does_not_take_residuals_for_constants():
 def test_a_rule_must_be_given():
     with pytest.raises(RuntimeError, match="defvjp"):
         tdfunc.custom_vjp(torch.sin)(torch.ones(1))
+
+
+def test_the_backward_of_a_shared_argument_runs_for_each_member():
+    clipped = tdfunc.custom_vjp(lambda x: x)
+    clipped.defvjp(lambda x: (x, None), lambda _, g: (g.clamp(-1, 1),))
+    xs, weight = torch.tensor([5.0, 5.0, -0.5]), torch.tensor(1.0)
+    mapped = tdfunc.grad(lambda w: tdfunc.vmap(lambda x: clipped(w) * x)(xs).sum())
+    assert mapped(weight) == tdfunc.jit(mapped, compile=False)(weight) == 1.5

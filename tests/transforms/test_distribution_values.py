@@ -119,7 +119,27 @@ def test_what_cannot_have_batch_dims_is_refused():
         return D.RelaxedOneHotCategorical(torch.tensor(2.0), logits=x)
 
     with pytest.raises(tdfunc.MismatchError, match="temperature"):
-        tdfunc.vmap(make)(torch.ones(3, 3))
+        tdfunc.vmap(lambda x: D.RelaxedOneHotCategorical(x[0], logits=x))(torch.ones(3, 3))
+    population = tdfunc.vmap(make)(torch.ones(4, 3))
+    assert population.batch_shape == (4,) and population.temperature.shape == ()
     with pytest.raises(IndexError):
         tdfunc.vmap(lambda d: d.probs, in_dims=1)(D.Categorical(torch.ones(3, 3)))
     assert replayed(make)(torch.ones(3, 3)).temperature == 2
+
+
+def test_an_undeclared_tensor_is_not_taken_for_a_batched_one_because_of_its_length():
+    class Returns(D.Categorical):
+        def __init__(self, logits, atoms):
+            self.atoms = atoms
+            super().__init__(logits=logits)
+
+    logits, atoms = torch.randn(3, 3), torch.tensor([-1.0, 0.0, 5.0])
+    with pytest.raises(tdfunc.MismatchError, match="atoms"):
+        tdfunc.vmap(lambda d: (d.probs * d.atoms).sum())(Returns(logits, atoms))
+    population = tdfunc.vmap(lambda x: Returns(x, atoms))(torch.randn(2, 3, 3))
+    assert population.batch_shape == (2, 3) and torch.equal(population.atoms, atoms)
+
+
+def test_a_bad_parameter_under_vmap_gives_the_distributions_own_error():
+    with pytest.raises(ValueError, match="scale"):
+        tdfunc.vmap(lambda x: D.Normal(x, x).mean)(torch.tensor([1.0, -1.0]))
