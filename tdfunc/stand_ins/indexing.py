@@ -179,10 +179,12 @@ def _select(original: Function, /, input: Tensor, dim: int, index: Any) -> Tenso
 
 @stand_in(Tensor.narrow, torch.narrow, when=unreadable)
 def _narrow(original: Function, /, input: Tensor, dim: int, start: Any, length: int) -> Tensor:
-    if not _is_unreadable(start):
+    if not isinstance(start, Tensor):
         return original(input, dim, start, length)
     if start.ndim or start.is_floating_point() or start.is_complex() or start.dtype == torch.bool:
         raise RuntimeError(f"narrow's start is an integer with no dims, not {start.dtype}{list(start.shape)}.")
+    if not _is_unreadable(start):  # vmap has no rule for a start that is a tensor
+        return original(input, dim, int(start), length)
     original(input, dim, 0, length)  # checks the other arguments
     size, start = input.size(dim), start.long()
     start = torch.where(start < 0, start + size, start)

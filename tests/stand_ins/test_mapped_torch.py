@@ -279,3 +279,8 @@ def test_isclose_needs_no_loop(equal_nan):
     values = torch.tensor([0.0, 1e-9, 1.0, 1.000001, 1.1, torch.inf, -torch.inf, torch.nan])
     found = tdfunc.vmap(lambda x: torch.isclose(x, values, equal_nan=equal_nan))(values)
     assert torch.equal(found, torch.isclose(values[:, None], values, equal_nan=equal_nan))
+
+
+def test_narrow_at_a_start_that_all_members_share():
+    x = torch.arange(8.0).view(2, 4)
+    assert torch.equal(tdfunc.vmap(lambda row: row.narrow(0, torch.tensor(1), 2))(x), x[:, 1:3])
