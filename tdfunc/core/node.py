@@ -17,8 +17,10 @@ N = TypeVar("N", bound="Node")
 class Buffered:
     """Stands in for the dict of a node whose tensors lie in a few buffers. `core/packed.py` has the one such class."""
 
-    #: The buffers, and the entries that fit in none. All have the node's batch dims, so any batch operation applies.
-    parts: dict[str, Any]
+    @property
+    def parts(self) -> dict[str, Any]:
+        """The buffers, and the entries that fit in none. All have the node's batch dims, so any operation applies."""
+        raise NotImplementedError
 
     def with_parts(self, parts: dict[str, Any], batch: Shape, names: Names | None, device: torch.device | None) -> Self:
         """The same layout over other buffers."""

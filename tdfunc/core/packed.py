@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import math
+import operator
 import threading
 from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping, Sequence, ValuesView
 from typing import Any
@@ -29,6 +30,14 @@ def own_views() -> Iterator[None]:
         _trace.reset(token)
 
 
+_requires_grad = operator.attrgetter("requires_grad")
+
+
+def _joined(leaves: Sequence[Tensor], batch: Shape) -> Tensor:
+    """One buffer of these leaves."""
+    return torch.cat([x.reshape((*batch, math.prod(x.shape[len(batch) :]))) for x in leaves], len(batch))
+
+
 class Layout:
     """Where each leaf of a packed tree lies. Trees whose layouts have equal `signature` pair up buffer by buffer.
 
@@ -48,9 +57,21 @@ class Packed(Buffered):
     """Stands in for the dict of a frozen node. `parts` has the tree's batch dims, so any batch operation applies."""
 
     def __init__(self, layout: Layout, parts: dict[str, Any], batch: Shape, names: Names | None, device: Any) -> None:
-        self.layout, self.parts = layout, parts
+        self.layout, self._parts = layout, parts
         self.batch, self.names, self.device = batch, names, device
         self._cache: tuple[object, dict[str, Any]] | None = None
+        #: The views that users have been given of each buffer that needs no gradient.
+        self._lent: dict[str, list[Tensor]] = {}
+
+    @property
+    def parts(self) -> dict[str, Any]:
+        """A buffer is joined anew from its views once one of them needs a gradient, as after `requires_grad_()`."""
+        parts = self._parts
+        if not torch.compiler.is_compiling():
+            for part, views in self._lent.items():
+                if any(map(_requires_grad, views)):
+                    parts = parts | {part: _joined(views, self.batch)}
+        return parts
 
     def with_parts(
         self, parts: dict[str, Any], batch: Shape, names: Names | None, device: torch.device | None
@@ -72,12 +93,15 @@ class Packed(Buffered):
         is_real = all([type(torch.func.debug_unwrap(views[0])) is Tensor for views in slices.values()])
         if is_real or trace is not None:  # the fake tensors of an unknown tracer must not outlive it
             self._cache = owner, entries
+            if owner is None:
+                self._lent = self._lent | {part: xs for part, xs in slices.items() if not xs[0].requires_grad}
         return entries
 
     def _slices(self) -> dict[str, list[Tensor]]:
         slices = {}
+        parts = self.parts
         for part, shapes in self.layout.shapes.items():
-            pieces = self.parts[part].split_with_sizes(self.layout.sizes[part], -1)
+            pieces = parts[part].split_with_sizes(self.layout.sizes[part], -1)
             slices[part] = [x if len(s) == 1 else x.view(self.batch + s) for x, s in zip(pieces, shapes, strict=True)]
         return slices
 
@@ -92,8 +116,8 @@ class Packed(Buffered):
                 data[key]._device = self.device
             elif place is not None:
                 data[key] = slices[source][place]
-            elif source in self.parts:
-                data[key] = self.parts[source]
+            elif source in self._parts:
+                data[key] = self._parts[source]
         return data
 
     def __getitem__(self, key: str) -> Any:
@@ -193,10 +217,7 @@ def pack_node(node: N) -> N:
     batch, n, packer = node._batch, len(node._batch), _Packer(node._batch)
     plan = packer.plan(node)
     shapes = {part: [tuple(x.shape[n:]) for x in group] for part, group in packer.groups.items()}
-    parts = {
-        part: torch.cat([x.reshape((*batch, math.prod(x.shape[n:]))) for x in group], n)
-        for part, group in packer.groups.items()
-    }
+    parts = {part: _joined(group, batch) for part, group in packer.groups.items()}
     layout = Layout(plan, shapes, repr(packer.signature))
     return node._like(Packed(layout, parts | packer.whole, batch, node._names, node._device), batch, node._names)
 

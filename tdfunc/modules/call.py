@@ -20,8 +20,8 @@ from tdfunc.core.packed import packed_as
 from tdfunc.core.traverse import from_paths
 from tdfunc.errors import MismatchError, show
 from tdfunc.keys import Path
-from tdfunc.leaves.plain import written_by
-from tdfunc.modules.copies import Binding, independent_copy
+from tdfunc.leaves.plain import may_be_differentiated, written_by
+from tdfunc.modules.copies import Binding, independent_copy, is_derived
 from tdfunc.modules.parameters import ModuleTensors, Place, distinct, locate, module_tensors, require_module
 from tdfunc.modules.recurrent import keep_unflattened
 from tdfunc.stand_ins.autocast import is_autocasting
@@ -49,6 +49,16 @@ def same_tensor(a: Tensor, b: Tensor) -> bool:
     return _torch.is_alias(a, b) and same_view(a, b)
 
 
+@_torch.untraced
+def _has_hooks(parameter: Tensor) -> bool:
+    return _torch.has_gradient_hooks(parameter)
+
+
+def _bypasses(new: Tensor, old: Tensor) -> bool:
+    """Whether a gradient may reach `new`, and not go on to `old`."""
+    return may_be_differentiated(new) and (new.grad_fn is None or not is_derived(new, old))
+
+
 def _replacements(places: list[Place]) -> dict[int, Tensor]:
     """The given tensors, by the id of the module's tensor that each stands in for."""
     if torch.compiler.is_compiling():
@@ -67,6 +77,11 @@ def _checked_replacements(places: list[Place]) -> dict[int, Tensor]:
             raise MismatchError(
                 f"{show(path)} has the shape {list(new.shape)}, and the module's is {list(old.shape)}. "
                 "For stacked parameters, call under tdfunc.vmap, or index one member."
+            )
+        if is_parameter and new is not old and _has_hooks(old) and _bypasses(new, old):
+            raise ValueError(
+                f"the module's {show(path)} has a gradient hook, which the tensor given in its place would not run. "
+                "Remove it, and register it on that tensor or apply it to the gradients."
             )
         if id(old) not in replaced:
             replaced[id(old)] = new
@@ -88,6 +103,10 @@ def _runs_other_code(layer: Module) -> bool:
     state = layer.__dict__
     is_changed = "forward" in state or any([state[hooks] for hooks in _torch.HOOKS])
     return is_changed or not type(layer).__module__.startswith("torch.nn.modules")
+
+
+def _has_other_code(module: Module) -> bool:
+    return any([_runs_other_code(layer) for layer in module.modules()])
 
 
 def _may_use_weight_norm(layer: Module) -> bool:
@@ -182,7 +201,7 @@ def _adapted(binding: Binding, inputs: Any, entry: Function, is_pure: bool) -> F
             _replace_forward(layer, resolved(type(layer).forward))
     if not runs_other_code and all([is_plain(layer) for layer in layers]) and not is_autocasting():
         return functools.partial(call_directly, entry) if transformed else entry
-    blocks: list[Block] = []
+    blocks: list[Block] = [binding.checking_hooks] if binding.held_by_hooks else []
     if transformed or (not compiling and torch.is_grad_enabled() and any(map(_may_use_weight_norm, layers))):
         blocks.append(standing_in)
     if not compiling and (transformed or runs_other_code):
@@ -199,7 +218,8 @@ def bind(
 
     If it `is_pure`, the call may not write into the parameters.
     """
-    binding = Binding(module, replaced)
+    unwatched = is_pure and torch.compiler.is_compiling()  # no mode sees a write coming there, so it goes to a clone
+    binding = Binding(module, replaced, clone_parameters=unwatched and (method is not None or _has_other_code(module)))
     entry = binding.module if method is None else functools.partial(_run_method, binding.module, method)
     return binding.module, _adapted(binding, inputs, entry, is_pure)
 

@@ -1,10 +1,11 @@
 """Shallow copies of a module that hold other tensors, with all that it holds pointed at the copy."""
 
+import contextlib
 import copy
 import functools
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
 from types import CellType, FunctionType, MethodType
 from typing import Any, NoReturn, TypeVar
 
@@ -264,6 +265,20 @@ def _is_sizes(value: object) -> bool:
     return type(value) is tuple and all([type(x) is int for x in value])
 
 
+def _contents(holder: Any) -> list[Any] | None:
+    """What a list, dict or plain object holds just now, or `None` for anything that code cannot store into."""
+    if isinstance(holder, (list, dict)):
+        return list(holder.values() if isinstance(holder, dict) else holder)
+    return list(attributes_of(holder).values()) if _is_plain_object(holder) else None
+
+
+def _lost_results(holder: object, verb: str) -> RuntimeError:
+    return RuntimeError(
+        f"a hook {verb} a {type(holder).__name__} that also refers to the module, and so is copied with it for each "
+        "call. The results would be lost. Collect them in a list or dict of their own, which holds no layer or weight."
+    )
+
+
 def _separate_parametrized_classes(layers: list[Any]) -> None:
     """Give each parametrized copy a class of its own. With the original's, they would share cached weights."""
     for layer in filter(is_parametrized, layers):
@@ -282,15 +297,19 @@ class Binding:
         module: The copy of the root.
     """
 
-    def __init__(self, module: Module, replaced: dict[int, Any], clone_buffers: bool = True) -> None:
+    def __init__(
+        self, module: Module, replaced: dict[int, Any], clone_buffers: bool = True, clone_parameters: bool = False
+    ) -> None:
         if not COMPILER_COPIES_MODULES and torch.compiler.is_compiling():
             raise RuntimeError(
                 "torch.compile needs torch 2.13 to trace nn.call or an Ensemble. Use tdfunc.jit instead."
             )
-        self.replaced, self.clone_buffers = replaced, clone_buffers
+        self.replaced, self.clone_buffers, self.clone_parameters = replaced, clone_buffers, clone_parameters
         self.layers: list[Module] = []
         self._cloned: set[int] = set()
         self._to_rebind: list[tuple[Module, list[str]]] = []
+        #: The copies that only hooks lead to, each with the name of those hooks' table and with its `_contents`.
+        self.held_by_hooks: list[tuple[str, Any, list[Any]]] = []
         given = set(replaced)
         self.module = self._copy(module)
         if caches_parametrizations():
@@ -341,7 +360,7 @@ class Binding:
             self._writable(parameters.get("weight"))
         state[PARAMETERS], state[BUFFERS], state[MODULES] = new_parameters, new_buffers, new_children = {}, {}, {}
         for key, x in parameters.items():
-            new_parameters[key] = replaced.get(id(x), x)
+            new_parameters[key] = self._writable(x) if self.clone_parameters else replaced.get(id(x), x)
         for key, x in buffers.items():
             new_buffers[key] = x if isinstance(x, LAZY) else self._writable(x)
         for key, x in children.items():
@@ -356,10 +375,25 @@ class Binding:
             state["forward"] = state[MODULES][COMPILED_CHILD].__call__
             names = [name for name in names if name in HOOKS]
         for name in names:
-            value = state[name]
+            value, known = state[name], len(rebinder.copies)
             state[name] = None if name == COMPILED_CALL else rebinder.attribute(value, f"{type(layer).__name__}.{name}")
             if isinstance(value, Tensor) and state[name] is value:
                 state[name] = self._writable(value)
+            if name in HOOKS and not torch.compiler.is_compiling():
+                for holder in list(rebinder.copies.values())[known:]:
+                    if holder is not state[name] and (contents := _contents(holder)) is not None:
+                        self.held_by_hooks.append((name, holder, contents))
+
+    @contextlib.contextmanager
+    def checking_hooks(self) -> Iterator[None]:
+        """A block that raises if a hook stores into a copy, which nobody will see again."""
+        for name, holder, _ in self.held_by_hooks:
+            if name in (_torch.BACKWARD_HOOKS, _torch.BACKWARD_PRE_HOOKS) and torch.is_grad_enabled():
+                raise _lost_results(holder, "for the backward pass could store into")
+        yield
+        for _, holder, before in self.held_by_hooks:
+            if list(map(id, _contents(holder) or ())) != list(map(id, before)):
+                raise _lost_results(holder, "has stored into")
 
 
 def _copied(value: Any, memo: dict[int, Any]) -> Any:

@@ -84,7 +84,7 @@ def as_stored(value: object) -> Node:
 
 def as_given(tree: Node) -> Any:
     """What was saved: a tree, or the tuple, list or single leaf that it stands for."""
-    if sequence_kind(tree) is not None:
+    if sequence_kind(tree) in (tuple, list):
         return unwrap(tree)
     return unwrap(entries[_BARE]) if len(entries := parts_of(tree)) == 1 and _BARE in entries else tree
 

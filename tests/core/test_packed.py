@@ -71,3 +71,13 @@ def test_trees_enter_compile_regions_and_checkpoints(prepare):
 
     tree = prepare(freeze({"h": torch.randn(3, 2), "tag": "t"}, [3]))
     torch.testing.assert_close(torch.compile(run, backend="aot_eager", fullgraph=True)(tree), run(tree))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, tdfunc.jit])
+def test_a_leaf_that_is_told_to_require_a_gradient_gets_one(wrap):
+    packed, double = tdfunc.pack(tdfunc.freeze({"a": torch.ones(2, 3), "b": torch.ones(2)}, [2])), wrap(lambda t: t * 2)
+    assert not double(packed)["a"].requires_grad
+    leaf = packed["a"].requires_grad_()
+    for _ in range(2):
+        double(packed)[0]["a"].sum().backward()
+    assert leaf.grad.tolist() == [[4, 4, 4], [0, 0, 0]] and packed["b"].grad is None

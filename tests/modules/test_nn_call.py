@@ -1,6 +1,7 @@
 """`nn.parameters`, `nn.buffers`, `nn.call` and `nn.call_with_state`."""
 
 import collections
+import contextlib
 import copy
 import gc
 import threading
@@ -319,3 +320,42 @@ def test_a_backward_hook_is_not_skipped_under_vmap():
     layer.register_full_backward_hook(lambda _, inputs, outputs: (inputs[0] * 0,))
     with pytest.raises(RuntimeError, match="autograd.Function"):
         tdfunc.vmap(lambda row: tdfunc.nn.call(layer, {}, row))(x)
+
+
+def test_a_compiled_forward_writes_into_a_copy_of_its_parameter():
+    class Clipped(nn.Linear):
+        def forward(self, x):
+            with torch.no_grad():
+                self.weight.clamp_(-0.5, 0.5)
+            return super().forward(x)
+
+    module, params = Clipped(1, 1, bias=False), tdfunc.freeze({"weight": torch.ones(1, 1)})
+    run = torch.compile(lambda p: tdfunc.nn.call(module, p, torch.ones(1)), backend="aot_eager")
+    with contextlib.suppress(RuntimeError):  # an older torch runs the call uncompiled, which refuses the write
+        assert run(params).item() == 0.5
+    assert params["weight"].item() == 1
+
+
+def test_a_gradient_hook_of_the_module_is_not_bypassed():
+    layer, x = nn.Linear(1, 1), torch.ones(1)
+    layer.weight.register_hook(lambda grad: grad * 0)
+    params = tdfunc.nn.parameters(layer)
+    assert tdfunc.nn.call(layer, params, x) == layer(x)
+    with pytest.raises(ValueError, match="'weight' has a gradient hook"):
+        tdfunc.grad(lambda p: tdfunc.nn.call(layer, p, x).sum())(params)
+    tdfunc.nn.call(layer, {"weight": layer.weight * 2}, x).backward()
+    assert layer.weight.grad.item() == 0
+
+
+@pytest.mark.parametrize("register", ["register_forward_hook", "register_full_backward_hook"])
+def test_what_a_hook_stores_beside_a_layer_is_not_lost(register):
+    class Probe:
+        def __init__(self, layer):
+            self.layer, self.last = layer, None
+            getattr(layer, register)(self.keep)
+
+        def keep(self, layer, inputs, output):
+            self.last = output
+
+    with pytest.raises(RuntimeError, match="a Probe that also refers to the module"):
+        tdfunc.nn.call(Probe(nn.Linear(1, 1)).layer, {}, torch.ones(1))

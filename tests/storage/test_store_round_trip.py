@@ -321,3 +321,11 @@ def test_a_store_does_not_take_the_name_of_a_file(tmp_path, name):
     with pytest.raises(ValueError, match="export"):
         tdfunc.save({"x": torch.ones(1)}, tmp_path / name)
     assert not list(tmp_path.iterdir())
+
+
+def test_integer_keys_at_the_top_come_back(tmp_path):
+    numbered = {3: torch.ones(1), 0: torch.zeros(1)}
+    torch.save(numbered, tmp_path / "a.pt")
+    tdfunc.save(numbered, tmp_path / "a")
+    for tree in map(tdfunc.load, (tmp_path / "a.pt", tmp_path / "a")):
+        assert tree.to_dict() == numbered and tree["3"] == 1

@@ -37,7 +37,7 @@ def _entry(value: Any, depth: int = 1) -> Any:
     entries = {key if isinstance(key, str) else str(key): convert(item, depth + 1) for key, item in value.items()}
     if len(entries) != len(value):
         raise KeyMismatchError(f"the keys {list(value)[:10]} are not distinct as strings. Use torch.load.")
-    return as_sequence(freeze(entries), dict) if depth > 1 and are_positions(value) else freeze(entries)
+    return as_sequence(freeze(entries), dict) if are_positions(value) else freeze(entries)
 
 
 def _item(value: Any, depth: int) -> Any:
