@@ -40,7 +40,7 @@ unwrap_for_grad = _of_grad("_unwrap_for_grad")
 _autograd_grad = _of_grad("_autograd_grad")
 
 
-def autograd_grad(outputs: list[Tensor], inputs: list[Tensor], **options: bool) -> Sequence[Tensor]:
+def autograd_grad(outputs: list[Tensor], inputs: list[Tensor], **options: Any) -> Sequence[Tensor]:
     """The gradients as `torch.func.grad` takes them. That imports `torch.compile`, only to keep it out."""
     if torch.compiler.is_compiling() or "torch._dynamo" in sys.modules or not all(x.requires_grad for x in outputs):
         return _autograd_grad(outputs, inputs, **options)

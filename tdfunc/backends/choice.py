@@ -4,8 +4,9 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from tdfunc.backends.cpu.building import CompilerError
 from tdfunc.backends.cpu.decompositions import decompositions
-from tdfunc.backends.cpu.program import CompilerError, NativeProgram
+from tdfunc.backends.cpu.program import NativeProgram
 from tdfunc.backends.device.machine import inductor_program
 from tdfunc.errors import warn
 from tdfunc.graph.replay import ReplayedProgram

@@ -6,7 +6,6 @@ A key is an integer tensor whose last dim is 2. Use each key once, and make more
 from tdfunc._public import publish as _publish
 from tdfunc.random import keyed  # noqa: F401 (it adds rows to the table of stand-ins)
 from tdfunc.random.keying import fold_in, key, split
-from tdfunc.random.native import register as _register_native_code
 from tdfunc.random.redirect import use
 from tdfunc.random.rejection import beta, dirichlet, gamma, poisson
 from tdfunc.random.samplers import (
@@ -54,4 +53,3 @@ __all__ = [
 ]
 
 _publish(globals(), __all__)
-_register_native_code()

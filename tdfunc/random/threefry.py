@@ -5,7 +5,7 @@ The rounds are written once, and run on several kinds of word:
 
 - On a CPU, NumPy arrays, or for a few counters one long Python integer that holds them side by side.
 - On other devices, int32 tensors.
-- In `jit` (see `native.py`) and in torch.compile, symbols for one element, so that the hash is fused with what follows.
+- Symbols for one element, which give C++ for `jit` and for large draws (see `native.py`), or code for torch.compile.
 """
 
 import functools
@@ -20,6 +20,7 @@ from torch import Tensor
 
 from tdfunc import _torch
 from tdfunc.leaves.entry import with_ndim
+from tdfunc.random import native
 from tdfunc.tracing.context import is_recording
 from tdfunc.typing import Shape
 
@@ -29,6 +30,8 @@ _PARITY = 0x1BD11BDA
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 #: Up to this many counters, a Python integer is quicker than NumPy.
 _FEW = 256
+#: From this many numbers on, an eager draw is worth compiling the hash, once for each machine.
+_MANY = 1 << 15
 #: NumPy takes this many counters at a time, so that its arrays stay in the cache.
 _BLOCK = 65536
 
@@ -133,7 +136,8 @@ def _define(name: str, wide: bool) -> Any:
     _library.impl(name, functools.partial(_hash_with_torch, wide), "CompositeExplicitAutograd")
     torch.library.register_fake(f"tdfunc::{name}", functools.partial(_trace, wide), lib=_library)
     torch.library.register_vmap(f"tdfunc::{name}", functools.partial(_hash_members, wide), lib=_library)
-    return getattr(torch.ops.tdfunc, name).default
+    native.register(rounds, operator := getattr(torch.ops.tdfunc, name).default, wide)
+    return operator
 
 
 _library = torch.library.Library("tdfunc", "FRAGMENT")
@@ -149,12 +153,22 @@ def threefry(key: Tensor, counters: Tensor, wide: bool) -> Tensor:
     return OPERATORS[wide](*key.unbind(-1), counters)
 
 
+def _is_eager(key: Tensor) -> bool:
+    """Whether a key is plain memory of the CPU, and nothing has to see the operations on it."""
+    if is_recording() or _torch.is_intercepted() or type(key) is not Tensor:
+        return False
+    return key.is_cpu and torch.func.debug_unwrap(key) is key
+
+
 def random_bits(key: Tensor, shape: Shape, wide: bool = False) -> Tensor:
     """`threefry` for each element of `shape`, numbered in order. The batch dims of `key` come first."""
     if math.prod(shape) >= 2**31:
         raise ValueError(
             f"one key gives fewer than 2**31 numbers at once, not {list(shape)}. Split it, and draw parts."
         )
+    if _is_eager(key) and key.dtype == torch.int64 and math.prod(shape) * key.numel() >= 2 * _MANY:
+        if (bits := native.many_bits(rounds, key, math.prod(shape), wide)) is not None:
+            return bits.view((*key.shape[:-1], *shape))
     counters = torch.arange(math.prod(shape), dtype=torch.int32, device=key.device).view(shape)
     return threefry(key if key.ndim == 1 else with_ndim(key, key.ndim + len(shape), key.ndim - 1), counters, wide)
 
@@ -164,9 +178,7 @@ def few_bits(key: Tensor, shape: Shape, wide: bool) -> NDArray[np.int64] | None:
 
     Each of torch's operations would cost such a draw as much as the hash does, so its caller goes on with NumPy.
     """
-    if is_recording() or _torch.is_intercepted() or type(key) is not Tensor:
-        return None
-    if key.ndim > 1 or not key.is_cpu or math.prod(shape) > _FEW or torch.func.debug_unwrap(key) is not key:
+    if not _is_eager(key) or key.ndim > 1 or math.prod(shape) > _FEW:
         return None
     return _hash_few(key, math.prod(shape), wide)
 

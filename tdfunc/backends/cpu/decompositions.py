@@ -6,7 +6,7 @@ accepts in a trial, and leave the others to torch, which then raises its own err
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -80,11 +80,13 @@ def torch_accepts(op: Any, args: Any, kwargs: dict[str, Any], is_elementwise: bo
 
 #: Those for which torch's own decomposition is used.
 _FROM_TORCH = """
-    _log_softmax_backward_data _prelu_kernel _prelu_kernel_backward _softmax_backward_data
-    binary_cross_entropy_backward binary_cross_entropy_with_logits glu glu_backward hardsigmoid hardsigmoid_backward
-    hardswish hardswish_backward huber_loss huber_loss_backward log_sigmoid_backward log_sigmoid_forward logit
-    logit_backward mish mish_backward mse_loss mse_loss_backward native_batch_norm_backward native_dropout_backward
-    native_group_norm_backward native_layer_norm_backward smooth_l1_loss smooth_l1_loss_backward _safe_softmax
+    _log_softmax_backward_data _prelu_kernel _prelu_kernel_backward _safe_softmax _softmax_backward_data aminmax
+    binary_cross_entropy_backward binary_cross_entropy_with_logits block_diag count_nonzero deg2rad glu glu_backward
+    hardsigmoid hardsigmoid_backward hardswish hardswish_backward heaviside huber_loss huber_loss_backward im2col
+    log_sigmoid_backward log_sigmoid_forward logit logit_backward mish mish_backward mse_loss mse_loss_backward mvlgamma
+    native_batch_norm_backward native_dropout_backward native_group_norm_backward native_layer_norm_backward
+    pixel_shuffle pixel_unshuffle rad2deg rot90 sinc smooth_l1_loss smooth_l1_loss_backward softshrink
+    softshrink_backward special_entr take
 """.split()
 
 
@@ -139,6 +141,29 @@ def _nll_loss_backward(
     labels, counts, weights = _labels(x, target, weight, ignored)
     slopes = torch.where(counts, -weights * (gradient / total if reduction == 1 else gradient), 0)
     return x.new_zeros(x.shape).scatter(min(1, x.ndim - 1), labels, slopes.reshape(labels.shape))
+
+
+#: The most differences that `cdist` lays out.
+_MOST_DIFFERENCES = 1 << 22
+
+
+def _differences(a: Tensor, b: Tensor, p: float) -> Tensor | None:
+    differences = max(a.numel() * b.shape[-2], b.numel() * a.shape[-2])
+    return a.unsqueeze(-2) - b.unsqueeze(-3) if p in (1, 2) and 0 < differences <= _MOST_DIFFERENCES else None
+
+
+def _exact_distances(a: Tensor, b: Tensor, p: float, mode: int | None) -> Any:
+    differences = _differences(a, b, p)
+    return NotImplemented if differences is None else _vector_norm(differences, p, -1)
+
+
+def _exact_distances_backward(gradient: Tensor, a: Tensor, b: Tensor, p: float, distances: Tensor) -> Any:
+    if (differences := _differences(a, b, p)) is None:
+        return NotImplemented
+    slopes = (
+        differences.sign() if p == 1 else torch.where(distances[..., None] == 0, 0, differences / distances[..., None])
+    )
+    return (slopes * gradient[..., None]).sum(-2)
 
 
 def _distances(a: Tensor, b: Tensor) -> Tensor:
@@ -334,6 +359,47 @@ def _pad(x: Tensor, widths: list[int], value: float = 0) -> Any:
     return result
 
 
+def _edge_sources(x: Tensor, widths: list[int], reflects: bool) -> Iterator[tuple[int, Tensor]]:
+    """For each dim that is padded from its edges, the position in `x` of each element of the result."""
+    for back, (before, after) in enumerate(zip(widths[::2], widths[1::2], strict=True), 1):
+        last = x.shape[-back] - 1
+        positions = torch.arange(-before, last + 1 + after, device=x.device)
+        yield -back, last - (last - positions.abs()).abs() if reflects else positions.clamp(0, last)
+
+
+def _pad_from_edges(x: Tensor, widths: list[int], reflects: bool) -> Any:
+    if min(widths) < 0 or not x.is_contiguous():
+        return NotImplemented
+    return functools.reduce(lambda y, source: y.index_select(*source), _edge_sources(x, widths, reflects), x)
+
+
+def _pad_from_edges_backward(gradient: Tensor, x: Tensor, widths: list[int], reflects: bool) -> Any:
+    if min(widths) < 0:
+        return NotImplemented
+    for dim, positions in _edge_sources(x, widths, reflects):
+        shape = list(gradient.shape)
+        shape[dim] = x.shape[dim]
+        gradient = gradient.new_zeros(shape).index_add(dim, positions, gradient)
+    return gradient
+
+
+def _kernel_for(x: Tensor, places: Sequence[int]) -> list[int] | None:
+    """The size of the windows of adaptive pooling, if they are all alike."""
+    pairs = list(zip(x.shape[-2:], places, strict=True))
+    return (
+        [size // count for size, count in pairs] if all(count and not size % count for size, count in pairs) else None
+    )
+
+
+def _adaptive_max_pool(x: Tensor, places: list[int]) -> Any:
+    kernel = _kernel_for(x, places)
+    return NotImplemented if kernel is None else aten.max_pool2d_with_indices(x, kernel)
+
+
+def _adaptive_max_pool_backward(gradient: Tensor, x: Tensor, indices: Tensor) -> Tensor:
+    return x.new_zeros(x.shape).flatten(-2).scatter_add(-1, indices.flatten(-2), gradient.flatten(-2)).view(x.shape)
+
+
 def _roll(x: Tensor, shifts: list[int], dims: Any = ()) -> Any:
     if not dims:
         return _roll(x.flatten(), shifts, [0]).view(x.shape)
@@ -404,6 +470,22 @@ _OWN: dict[Any, Callable[..., Any]] = {
     aten.nll_loss_backward.default: _nll_loss_backward,
     aten.nll_loss2d_backward.default: _nll_loss_backward,
     aten._euclidean_dist.default: _distances,
+    aten._cdist_forward.default: _exact_distances,
+    aten._cdist_backward.default: _exact_distances_backward,
+    aten.adaptive_max_pool2d.default: _adaptive_max_pool,
+    aten.adaptive_max_pool2d_backward.default: _adaptive_max_pool_backward,
+    aten.nansum.default: lambda x, *args, **kwargs: torch.where(x != x, x.new_zeros(()), x).sum(
+        *args or [None], **kwargs
+    ),
+    aten.norm.Scalar: _vector_norm,
+    aten.reflection_pad1d.default: functools.partial(_pad_from_edges, reflects=True),
+    aten.reflection_pad2d.default: functools.partial(_pad_from_edges, reflects=True),
+    aten.replication_pad1d.default: functools.partial(_pad_from_edges, reflects=False),
+    aten.replication_pad2d.default: functools.partial(_pad_from_edges, reflects=False),
+    aten.reflection_pad1d_backward.default: functools.partial(_pad_from_edges_backward, reflects=True),
+    aten.reflection_pad2d_backward.default: functools.partial(_pad_from_edges_backward, reflects=True),
+    aten.replication_pad1d_backward.default: functools.partial(_pad_from_edges_backward, reflects=False),
+    aten.replication_pad2d_backward.default: functools.partial(_pad_from_edges_backward, reflects=False),
     aten.var.correction: _spread(torch.clone, with_mean=False),
     aten.std.correction: _spread(torch.sqrt, with_mean=False),
     aten.var_mean.correction: _spread(torch.clone, with_mean=True),

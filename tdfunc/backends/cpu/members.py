@@ -85,6 +85,23 @@ def _effect(statement: Statement) -> str | None:
     )
 
 
+def _filled_by_rows(statements: Sequence[Statement]) -> set[Block]:
+    """The blocks of which some statements write one row, for the step of a loop around them."""
+    inside = list(walk(statements))
+    own = {each.counter for each in inside if isinstance(each, Repeat)}
+    targets = [target for each in inside if not isinstance(each, Nest) for target in each.targets]
+    return set(blocks_of([target for target in targets if not own.issuperset(dict(target.counters))]))
+
+
+def _writes(statements: Sequence[Statement]) -> collections.Counter[Block]:
+    leaves = [each for each in walk(statements) if not isinstance(each, Nest)]
+    return collections.Counter(block for each in leaves for block in blocks_of(each.targets))
+
+
+def _reads(statements: Sequence[Statement]) -> collections.Counter[Block]:
+    return collections.Counter(block for each in walk(statements) for block in blocks_of(each.loads))
+
+
 def _is_any_member(statement: Statement) -> bool:
     return isinstance(statement, Kernel) and statement.reduction == "any_member"
 
@@ -172,6 +189,8 @@ class _Members:
             elif not isinstance(each, Nest) and (each not in self.cuts or _is_any_member(each)):
                 if any(block in self.strides for block in blocks_of(each.targets)):
                     return False
+        if _filled_by_rows([statement]) - self.strides.keys():  # each share would copy all rows, in every step
+            return False
         return self.read_across(statement).isdisjoint(written_by(statement))
 
     def stages(self, statements: Sequence[Statement], may_run_again: bool) -> list[list[Statement]]:
@@ -224,9 +243,26 @@ def _differing_among_shares(statements: Sequence[Statement]) -> set[Block]:
 # Costs, in rough cycles
 
 
+def _reached(shape: Sequence[float], access: Access) -> float:
+    """How many elements an access reaches."""
+    return math.prod([size for size, step in zip(shape, access.strides, strict=True) if step])
+
+
 def _vectors(run: float) -> float:
     """How many rounds a loop over so many elements takes."""
     return run // LANES + min(run % LANES, 1 + run % LANES / LANES, 2)
+
+
+def _run(kernel: Kernel, shape: list[float], main: Access) -> float:
+    """How many elements in a row all accesses reach evenly in a part of a kernel, starting as `main` does."""
+    dims = [dim for dim, size in enumerate(shape) if size > 1 and main.strides[dim]]
+    dims.sort(key=lambda dim: abs(main.strides[dim]))
+    run = shape[dims[0]] if dims else 1
+    for inner, outer in itertools.pairwise(dims):
+        if any(each.strides[outer] != each.strides[inner] * kernel.shape[inner] for each in _accesses(kernel)):
+            break
+        run *= shape[outer]
+    return run
 
 
 class _Cost:
@@ -235,25 +271,11 @@ class _Cost:
     def __init__(self, statement: Statement, cut: _Cut | None, count: int) -> None:
         self.statement, self.cut, self.count = statement, cut, count
         self.work = work_of(statement)
-        if isinstance(statement, Kernel) and self.work:
-            self.accesses, self.elements = statement.targets + statement.loads, math.prod(statement.shape)
-
-    def _run(self, shape: list[float], main: Access) -> float:
-        """How many elements in a row all accesses reach evenly, starting from the least stride of `main`."""
-        dims = sorted(
-            [d for d, size in enumerate(shape) if size > 1 and main.strides[d]], key=lambda d: abs(main.strides[d])
-        )
-        run = shape[dims[0]] if dims else 1
-        for inner, outer in itertools.pairwise(dims):
-            if any(each.strides[outer] != each.strides[inner] * self.statement.shape[inner] for each in self.accesses):  # type: ignore[union-attr]
-                break
-            run *= shape[outer]
-        return run
 
     def __call__(self, size: int, in_lanes: bool) -> float:
         kernel, part = self.statement, 1 if self.cut is None else size / self.count
         if not isinstance(kernel, Kernel) or not self.work:
-            return _CALL + self.work * part / 4
+            return _CALL + self.work * part / (3 if in_lanes else 4)
         shape: list[float] = list(kernel.shape)
         if self.cut is not None:
             shape[self.cut.dim] *= part
@@ -261,20 +283,17 @@ class _Cost:
         if kernel.collides and any(each.position for each in target.lookups):
             return _CALL + work / 3
         if in_lanes and self.cut is not None:
+            work += 4 * math.prod(shape) * sum(bool(each.lookups) for each in kernel.loads)  # each lane looks elsewhere
             is_tiled = kernel.reduction == "dot" and any(not each.strides[self.cut.dim] for each in kernel.loads)
             return _CALL + work / size * _vectors(size) * (1.2 if kernel.reduction == "dot" and not is_tiled else 0.5)
         if kernel.reduction is None:
-            run = self._run(shape, target)
+            run = _run(kernel, shape, target)
             return _CALL + work / run * _vectors(run) / 2
         if kernel.reduction == "dot" and shape[2] >= 4:
             _, rows, columns, depth = shape
             return 3 * _CALL + work / rows / columns * max(rows, 2) * tile_vectors(int(columns)) / 2 * (1 + 4 / depth)
-        main = max(
-            kernel.loads or [target],
-            key=lambda x: math.prod([n for n, step in zip(shape, x.strides, strict=True) if step]),
-        )
-        run = self._run(shape, main)
-        results = math.prod([n for n, step in zip(shape, target.strides, strict=True) if step])
+        main = max(kernel.loads or [target], key=lambda access: _reached(shape, access))
+        run, results = _run(kernel, shape, main), _reached(shape, target)
         return _CALL + work / run * _vectors(run) * (1.2 if kernel.reduction == "dot" else 0.5) + 4 * results
 
 
@@ -386,7 +405,8 @@ class _Share:
         def change(access: Access) -> Access:
             step = access.strides[dim]
             access = access._replace(strides=inserted(access.strides, step * inner * count, step, step * inner))
-            return self._private(access, at) if access.block in self.own else self._in_share(access, at)
+            has_only_share = access.block in self.own and access.block in self.members.strides
+            return self._private(access, at) if has_only_share else self._in_share(self._private(access), at)
 
         return statement.changed(change, inserted(shape, shape[dim] // inner // count, inner, self.size))
 
@@ -406,54 +426,46 @@ class _Share:
 
     def transfer(self, block: Block, inwards: bool) -> Kernel:
         """The copy of a share's part of a block into its own, or back."""
-        if block in self.members.strides:
-            stride, count = self.members.strides[block], self.members.count
-            shape, whole = (
-                (block.size // stride // count, self.size, stride),
-                Access(block, (stride * count, stride, 1)),
-            )
-            shared, own = self._in_share(whole, 1), self._private(whole, 1)
-        else:
-            shape, shared, own = (block.size,), Access(block, (1,)), Access(self.own[block], (1,))  # type: ignore[assignment]
+        if block not in self.members.strides:
+            return _copy(block, self.own[block]) if inwards else _copy(self.own[block], block)
+        stride, count = self.members.strides[block], self.members.count
+        whole = Access(block, (stride * count, stride, 1))
+        shared, own = self._in_share(whole, 1), self._private(whole, 1)
+        shape = block.size // stride // count, self.size, stride
         return Kernel(shape, [Store(own, shared) if inwards else Store(shared, own)])
 
 
 class _Planner:
     def __init__(self, lowered: Lowered, threads: int) -> None:
-        self.threads, self.fixed = threads, {*lowered.inputs, *lowered.outputs}
-        self.inputs, self.outputs = set(lowered.inputs), set(lowered.outputs)
-        everything = list(walk(lowered.statements))
-        self.reads = collections.Counter(block for each in everything for block in blocks_of(each.loads))
-        self.writes = collections.Counter(b for each in everything for b in blocks_of(getattr(each, "targets", ())))
-        calls = [each for each in everything if isinstance(each, TorchCall)]
+        self.threads, self.inputs, self.outputs = threads, set(lowered.inputs), set(lowered.outputs)
+        self.reads, self.writes = _reads(lowered.statements), _writes(lowered.statements)
+        calls = [each for each in walk(lowered.statements) if isinstance(each, TorchCall)]
         #: A failure must see all members, so then the program runs again without shares. That may repeat no effect.
         self.may_run_again = not any(call.step.is_random or _effect(call) == "callback" for call in calls)
 
-    def _outside(self, stage: Sequence[Statement]) -> tuple[set[Block], set[Block], set[Block]]:
-        """The blocks that a stage uses, and of those the ones that something else reads, and writes."""
-        inside = list(walk(stage))
-        reads = collections.Counter(block for each in inside for block in blocks_of(each.loads))
-        writes = collections.Counter(block for each in inside for block in blocks_of(getattr(each, "targets", ())))
+    def _outside(self, stage: Sequence[Statement], carried: set[Block]) -> tuple[set[Block], set[Block]]:
+        """Of the blocks that a stage uses, those that something else reads, and writes. A loop reads the `carried`."""
+        reads, writes = _reads(stage), _writes(stage)
         used = {*reads, *writes}
-        read = {block for block in used if reads[block] < self.reads[block] or block in self.outputs}
-        return used, read, {block for block in used if writes[block] < self.writes[block] or block in self.inputs}
+        read = {block for block in used if reads[block] < self.reads[block]} | used & (self.outputs | carried)
+        return read, {block for block in used if writes[block] < self.writes[block] or block in self.inputs}
 
-    def _way(self, stage: Sequence[Statement], members: _Members) -> _Way | None:
-        _, read, written = self._outside(stage)
+    def _way(self, stage: Sequence[Statement], members: _Members, carried: set[Block]) -> _Way | None:
+        read, written = self._outside(stage, carried)
         if not stage or any(block in read and block not in members.strides for block in _differing_among_shares(stage)):
             return None
         way = _best_way(stage, members, self.threads, read | written)
         return way if way.saving > 0 else None
 
-    def _in_shares(self, stage: list[Statement], members: _Members, way: _Way) -> list[Statement]:
-        _, read, written = self._outside(stage)
+    def _in_shares(self, stage: list[Statement], members: _Members, way: _Way, carried: set[Block]) -> list[Statement]:
+        read, written = self._outside(stage, carried)
         changed = {block for each in stage for block in written_by(each)}
-        across = {block for each in stage for block in members.read_across(each)}
-        traffic: dict[Block, float] = collections.defaultdict(float)
+        stay = {block for each in stage for block in members.read_across(each)} | _filled_by_rows(stage)
+        traffic: dict[Block | None, float] = collections.defaultdict(float)
         for each, times in _weighted(stage):
-            for access in _accesses(each) if each in members.cuts and times > 1 else ():
-                reached = math.prod([n for n, step in zip(each.shape, access.strides, strict=True) if step])  # type: ignore[union-attr]
-                traffic[access.block] += times * reached  # type: ignore[index]
+            if isinstance(each, (Kernel, Routine)) and each in members.cuts and times > 1:
+                for access in _accesses(each):
+                    traffic[access.block] += times * _reached(each.shape, access)
 
         def is_private(block: Block) -> bool:
             if block not in members.strides:
@@ -462,7 +474,7 @@ class _Planner:
                 return True
             # A block that is used again and again is worth a copy: in the layout of lanes, or away from other threads.
             is_crowded = block in changed and members.strides[block] * way.size * block.dtype.itemsize < 1024
-            return (way.in_lanes or is_crowded) and block not in across and traffic[block] >= 3 * block.size
+            return (way.in_lanes or is_crowded) and block not in stay and traffic[block] >= 3 * block.size
 
         private = [block for each in walk(stage) for block in blocks_of(_accesses(each))]
         private = [block for block in dict.fromkeys(private) if is_private(block)]
@@ -505,10 +517,11 @@ class _Planner:
         work = {each: sum(work_of(inner) * times for inner, times in _weighted([each])) for each in statements}
         if sum(work.values()) < _LEAST_WORK:
             return statements
+        carried = {block for block, count in _writes(statements).items() if count < self.writes[block]}
         best: tuple[float, _Members | None, list[tuple[list[Statement], _Way | None]]] = 0, None, [(statements, None)]
         for members in self._guesses(statements):
             stages = members.stages(statements, self.may_run_again)
-            ways = [(stage, self._way(stage, members) if i % 2 else None) for i, stage in enumerate(stages)]
+            ways = [(stage, self._way(stage, members, carried) if i % 2 else None) for i, stage in enumerate(stages)]
             if (saving := sum(way.saving for _, way in ways if way)) > best[0]:
                 best = saving, members, ways
             if max([sum(map(work.__getitem__, stage)) for stage in stages[1::2]], default=0) > 0.9 * sum(work.values()):
@@ -516,11 +529,12 @@ class _Planner:
         result: list[Statement] = []
         for stage, way in best[2]:
             if way is not None and best[1] is not None:
-                result += self._in_shares(stage, best[1], way)
+                result += self._in_shares(stage, best[1], way, carried)
                 continue
             for each in stage:
-                is_nest = isinstance(each, (Repeat, Choose))
-                result.append(each.changed(lambda x: x, list(map(self.planned, each.bodies))) if is_nest else each)  # type: ignore[union-attr,call-arg]
+                if isinstance(each, (Repeat, Choose)):
+                    each = each.changed(lambda access: access, list(map(self.planned, each.bodies)))
+                result.append(each)
         return result
 
 

@@ -20,6 +20,7 @@ from tdfunc.backends.cpu.statements import (
     Lowered,
     Nest,
     Repeat,
+    Routine,
     Shares,
     Statement,
     Store,
@@ -130,7 +131,7 @@ def without_copies(lowered: Lowered) -> Lowered:
             elif isinstance(statement, (Repeat, Choose)):
                 yield statement.changed(at_home, [list(rewritten(body)) for body in statement.bodies])
             else:
-                assert isinstance(statement, Leaf)
+                assert isinstance(statement, (Kernel, Routine, TorchCall))
                 is_moved = any(access.block in moved for access in statement.loads + statement.targets)
                 yield statement.changed(at_home) if is_moved else statement
 

@@ -42,6 +42,8 @@ _OF_TORCH = [
     *_functions("softplus", 40, "{0}, {1}, {2}"),
     *_functions("elu softplus_backward", 30, "{0}, {1}, {2}, {3}"),
     *_functions("elu_backward", 30, "{0}, {1}, {2}, {3}, {4}, {5}"),
+    *_functions("special_erfcx special_log_ndtr special_ndtri", 59),
+    *_functions("nextafter", 8, "{0}, {1}"),
     Operation("addcdiv", "{0} + {3} * {1} / {2}", 8),
     Operation("addcmul", "{0} + {3} * {1} * {2}", 3),
     Operation("bitwise_and", "{0} & {1}"),
@@ -83,6 +85,7 @@ _PARTS = [
         each._replace(is_serial=True)
         for each in _functions("floor_divide fmod remainder truncated_divide", 60, "{0}, {1}")
     ],
+    Operation("whole_power", "td::whole_power({0}, {1})", 30, is_serial=True),
     Operation("multiply_add", "td::multiply_add({0}, {1}, {2})"),
     *_functions("round", 1),
     *_functions("trigamma", 60),
@@ -203,7 +206,7 @@ class _Elementwise:
                 result = self.apply("mul", result, x)
             return result
         if not self.dtype.is_floating_point:
-            raise Unsupported
+            return self.apply("whole_power", base, exponent)
         if not isinstance(exponent, View) and exponent == 0.5:
             return self.apply("sqrt", base)
         if not isinstance(exponent, View) and exponent in (-0.5, -1, -2):

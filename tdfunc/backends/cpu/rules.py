@@ -861,9 +861,15 @@ def _cholesky(values: Values, name: str, given: Arguments, results: list[Buffer]
         _require_success(values, info, name)
 
 
-@_rule("cholesky_solve")
-def _cholesky_solve(values: Values, _: str, given: Arguments, results: list[Buffer]) -> None:
-    factor, x = _small_matrices(values, given["input2"]), _allocated(values, results[0])
+@_rule("cholesky_solve cholesky_inverse")
+def _cholesky_solve(values: Values, name: str, given: Arguments, results: list[Buffer]) -> None:
+    factor, x = _small_matrices(values, given.get("input2") or given["self"]), _allocated(values, results[0])
+    if name == "cholesky_inverse":
+        *batch, row, column = factor.access.strides
+        diagonal = restrided(factor.access, [*batch, row + column])
+        problem = torch.linalg.LinAlgError, f"{name}: the matrix is singular"
+        require(values, factor.shape[:-1], apply("ne", diagonal, 0), *problem)
+    known = _loaded(values, given["self"]) if name == "cholesky_solve" else _identity(values, given["self"])
     lower, halfway = factor.turned if given["upper"] else factor, _scratch(x.shape, results[0].dtype)
-    _solve(values, "triangular_solve", [False, False], halfway, lower, _loaded(values, given["self"]))
+    _solve(values, "triangular_solve", [False, False], halfway, lower, known)
     _solve(values, "triangular_solve", [True, False], x, lower.turned, halfway)

@@ -263,6 +263,18 @@ template <class T> TD_INLINE T floor_divide(T a, T b) {
   }
 }
 
+template <class T> TD_INLINE T whole_power(T base, T exponent) {
+  if (exponent < 0) return base == 1 ? 1 : base == -1 ? 1 - 2 * (exponent & 1) : 0;
+  T result = 1;
+  for (; exponent; exponent >>= 1, base *= base) result *= exponent & 1 ? base : 1;
+  return result;
+}
+template <class T> TD_INLINE T nextafter(T x, T goal) {
+  const T next = same_bits<T>(same_bits<decltype(same_width_integer(x))>(x) + ((x < goal) == (x > 0) ? 1 : -1));
+  const T least = copysign(same_bits<T>(decltype(same_width_integer(x))(1)), goal);
+  return (x != x) | (goal != goal) ? x + goal : x == goal ? goal : x == 0 ? least : next;
+}
+
 template <class T, class... Rest> TD_INLINE T polynomial(T x, double constant, Rest... rest) {
   if constexpr (sizeof...(rest) == 0) return T(constant);
   else return multiply_add(x, polynomial(x, rest...), T(constant));
@@ -376,6 +388,31 @@ template <class T> TD_INLINE T erfinv(T x) {
     y -= step / (1 + y * step);
   }
   return copysign(size == 1 ? highest<T>() : y, x);
+}
+
+// The tails of the normal distribution, in float64.
+
+// exp(x * x) * erfc(x). Beyond 25, where those would leave the range, it follows its asymptotic series.
+template <class T> TD_INLINE T special_erfcx(T number) {
+  const double x = number, high = same_bits<double>(same_bits<int64_t>(x) & -(1ll << 27));  // whose square is exact
+  const double near = exp(high * high) * exp((x - high) * (x + high)) * erfc(x);
+  const double far = 0.5641895835477563 / x * polynomial(0.5 / (x * x), 1, -1, 3, -15, 105, -945, 10395, -135135);
+  return either(x > 25, far, either(x < -27, highest<double>(), near));
+}
+template <class T> TD_INLINE T special_log_ndtr(T number) {
+  const double t = number * 0.7071067811865476;
+  return either(number < -1, log(special_erfcx(-t) / 2) - t * t, log1p(-erfc(t) / 2));
+}
+// From a rough rational guess (Abramowitz and Stegun, 26.2.23), by two steps of Halley's method.
+template <class T> TD_INLINE T special_ndtri(T number) {
+  const double p = number, tail = p < 0.5 ? p : 1 - p, logarithm = log(tail), t = sqrt(-2 * logarithm);
+  double x = either(tail > 0.49, (0.5 - tail) * 2.5066, t - polynomial(t, 2.515517, 0.802853, 0.010328) / polynomial(t, 1, 1.432788, 0.189269, 0.001308));
+  TD_UNROLLED for (int i = 0; i < 2; i++) {
+    const double y = x * 0.7071067811865476, excess = either(tail > 0.25, 0.5 - tail - erf(y) / 2, erfc(y) / 2 - tail);
+    const double step = excess / tail * exp(y * y + logarithm) * 2.5066282746310007;
+    x += step / (1 - x * step / 2);
+  }
+  return copysign(tail == 0 ? highest<double>() : x, p - 0.5);
 }
 
 // The logarithm of the gamma function, and its derivatives, in float64. A negative x is reflected to 1 - x. That is

@@ -3,11 +3,11 @@
 import collections
 import math
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import TypeAlias
 
 import torch
 
+from tdfunc.backends.cpu.building import header
 from tdfunc.backends.cpu.members import WORTH_THREADS
 from tdfunc.backends.cpu.passes import ALIGNMENT, place
 from tdfunc.backends.cpu.pointwise import C_TYPES
@@ -50,10 +50,6 @@ _REDUCTIONS = {"sum": "Sum", "dot": "Sum", "prod": "Prod", "max": "Max", "min": 
 _HEADERS = ("scalars.h", "product.h", "routines.h", "runtime.h")
 #: Gives the lines for one strip of a row, from the C++ for its length.
 _Strip: TypeAlias = Callable[[str], list[str]]
-
-
-def _header(name: str) -> str:
-    return Path(__file__).with_name(name).read_text(encoding="utf-8")
 
 
 def _memory_type(dtype: torch.dtype) -> str:
@@ -374,7 +370,7 @@ class _Function:
     def _routine(self, routine: Routine) -> list[str]:
         batch, matrices = routine.batch_ndim, []
         if routine.name == "topk":
-            self.definitions[_header("topk.h")] = None
+            self.definitions[header("topk.h")] = None
         for i, access in enumerate(routine.targets + routine.loads):
             dims = slice(batch + 2 * i, batch + 2 * i + 2)
             layout = ", ".join(map(str, [_memory_type(access.dtype), *routine.shape[dims], *access.strides[dims]]))
@@ -422,7 +418,7 @@ class Source:
             min(parts, key=lambda part: sum(map(_time_to_compile, part))).insert(0, f"TD_KERNEL {name}{text}")
         declarations = [f"TD_KERNEL {name}{text.partition(' {')[0]};" for text, name in self._functions.items()]
         parts[0].insert(0, "\n".join(declarations * (count > 1)))
-        return ["\n".join([*map(_header, _HEADERS), *self._definitions, *part]) for part in parts]
+        return ["\n".join([*map(header, _HEADERS), *self._definitions, *part]) for part in parts]
 
     @property
     def time_to_compile(self) -> float:
