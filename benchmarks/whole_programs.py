@@ -77,7 +77,7 @@ def cross_entropy(lib, logits, labels):
 
 
 def gibbs_sampler(side):
-    """A mixture of three Gaussians. The two sides draw other numbers from the same distributions."""
+    """A mixture of three Gaussians, with the distributions of each library."""
     lib = library(side)
     xp, random, points, eye = lib.xp, lib.random, data(lib, 120, 2), lib.xp.eye(2)
 

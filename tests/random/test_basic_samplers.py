@@ -275,3 +275,13 @@ def test_what_is_no_key_is_refused(wrong):
 def test_senseless_arguments_are_refused(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_large_draws_continue_small_ones(dtype):
+    """The large ones are hashed by compiled code, and the small ones by NumPy."""
+    keys = tdfunc.random.split(tdfunc.random.key(3), (2, 3)).transpose(0, 1)
+    for key in (keys, keys[1, 1]):
+        large, small = [tdfunc.random.uniform(key, (rows, 7), dtype) for rows in (4801, 700)]
+        assert torch.equal(large[..., :700, :], small)
+        assert torch.equal(large, tdfunc.jit(tdfunc.random.uniform, compile=False)(key, (4801, 7), dtype))

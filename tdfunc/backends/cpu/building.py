@@ -34,7 +34,7 @@ def _output_of(command: list[str], text: str = "") -> str:
     try:
         return subprocess.run(command, input=text, capture_output=True, encoding="utf-8", check=True).stdout
     except subprocess.CalledProcessError as error:
-        lines = [line for line in error.stderr.splitlines() if "error" in line]
+        lines = [line for line in error.stderr.splitlines() if "error" in line and "linker" not in line]
         raise CompilerError(f"{command[0]} failed: {(lines or [error.stderr])[0][:300]}") from None
 
 

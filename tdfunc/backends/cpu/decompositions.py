@@ -80,10 +80,10 @@ def torch_accepts(op: Any, args: Any, kwargs: dict[str, Any], is_elementwise: bo
 
 #: Those for which torch's own decomposition is used.
 _FROM_TORCH = """
-    _log_softmax_backward_data _prelu_kernel _prelu_kernel_backward _safe_softmax _softmax_backward_data aminmax
-    binary_cross_entropy_backward binary_cross_entropy_with_logits block_diag count_nonzero deg2rad glu glu_backward
-    hardsigmoid hardsigmoid_backward hardswish hardswish_backward heaviside huber_loss huber_loss_backward im2col
-    log_sigmoid_backward log_sigmoid_forward logit logit_backward mish mish_backward mse_loss mse_loss_backward mvlgamma
+    _prelu_kernel _prelu_kernel_backward _safe_softmax aminmax binary_cross_entropy_backward
+    binary_cross_entropy_with_logits block_diag count_nonzero deg2rad glu glu_backward hardsigmoid hardsigmoid_backward
+    hardswish hardswish_backward heaviside huber_loss huber_loss_backward im2col log_sigmoid_backward
+    log_sigmoid_forward logit logit_backward mish mish_backward mse_loss mse_loss_backward mvlgamma
     native_batch_norm_backward native_dropout_backward native_group_norm_backward native_layer_norm_backward
     pixel_shuffle pixel_unshuffle rad2deg rot90 sinc smooth_l1_loss smooth_l1_loss_backward softshrink
     softshrink_backward special_entr take
@@ -108,6 +108,14 @@ def _softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
 def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     shifted = x - x.amax(dim, keepdim=True)
     return (shifted - shifted.exp().sum(dim, keepdim=True).log()).contiguous()
+
+
+def _softmax_backward(gradient: Tensor, out: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+    return ((gradient - (gradient * out).sum(dim, keepdim=True)) * out).contiguous()
+
+
+def _log_softmax_backward(gradient: Tensor, out: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+    return (gradient - out.exp() * gradient.sum(dim, keepdim=True)).contiguous()
 
 
 def _logsumexp(x: Tensor, dim: list[int], keepdim: bool = False) -> Any:
@@ -464,6 +472,8 @@ _OWN: dict[Any, Callable[..., Any]] = {
     aten.upsample_nearest2d_backward.default: _upsample_backward,
     aten._softmax.default: _softmax,
     aten._log_softmax.default: _log_softmax,
+    aten._softmax_backward_data.default: _softmax_backward,
+    aten._log_softmax_backward_data.default: _log_softmax_backward,
     aten.logsumexp.default: _logsumexp,
     aten.nll_loss_forward.default: _nll_loss,
     aten.nll_loss2d_forward.default: _nll_loss,

@@ -324,11 +324,8 @@ def _best_way(stage: Sequence[Statement], members: _Members, threads: int, elsew
     count, weighted = members.count, list(_weighted(stage))
     costs = [(_Cost(each, members.cuts.get(each), count), times) for each, times in weighted]
     memory = place(stage, elsewhere)[1]
-    traffic = memory + sum(
-        b.size * b.dtype.itemsize
-        for b in elsewhere & members.strides.keys()
-        if any(b in read_by(s) for s in stage if isinstance(s, Nest))
-    )
+    in_loops = set[Block]().union(*[read_by(each) for each in stage if isinstance(each, Nest)])
+    traffic = memory + sum(block.nbytes for block in elsewhere & members.strides.keys() & in_loops)
     unshared, even = _cost_without_shares(stage, threads, traffic), math.ceil(count / threads)
     has_progress = any(_effect(each) == "progress" for each, _ in weighted)  # a bar follows the first share
     near = [max(n for n in range(1, most + 1) if count % n == 0) for most in (8, 16, 64, 256)]

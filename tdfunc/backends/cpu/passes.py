@@ -263,8 +263,7 @@ def fused(lowered: Lowered) -> Lowered:
         for block in blocks_of(each.loads + each.targets)
     }
     for block in users.keys() - {*lowered.inputs, *lowered.outputs, *seen}:
-        if block.dtype == torch.bool and block.size <= _LARGEST_WIDE_MASK:
-            block.dtype = torch.int32
+        block.is_wide = block.dtype == torch.bool and block.size <= _LARGEST_WIDE_MASK
     return lowered._replace(statements=statements)
 
 
@@ -309,7 +308,7 @@ def place(statements: Sequence[Statement], elsewhere: Collection[Block]) -> tupl
     for block, (first, last) in _lifetimes(statements).items():
         if block.is_local or block in elsewhere:
             continue
-        length = math.ceil(block.size * block.dtype.itemsize / ALIGNMENT) * ALIGNMENT
+        length = math.ceil(block.nbytes / ALIGNMENT) * ALIGNMENT
         length += ALIGNMENT * (length % 512 == 0)  # or blocks would compete for the same sets of the cache
         alive, offset = [each for each in alive if each[2] >= first], 0
         for start, end, _ in alive:

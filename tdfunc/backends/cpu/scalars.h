@@ -72,8 +72,8 @@ template <class T, int bytes> struct VectorOf {
 template <int size> struct Bytes { char bytes[size]; };
 
 template <class T> constexpr bool is_float = false;
-template <> constexpr bool is_float<float> = true;
-template <> constexpr bool is_float<double> = true;
+template <> inline constexpr bool is_float<float> = true;
+template <> inline constexpr bool is_float<double> = true;
 
 template <class To, class From> TD_INLINE To same_bits(From x) {
   union { From from; To to; } both = {x};

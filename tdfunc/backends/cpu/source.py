@@ -15,6 +15,7 @@ from tdfunc.backends.cpu.rules import LANES
 from tdfunc.backends.cpu.statements import (
     Access,
     Apply,
+    Block,
     Choose,
     Constant,
     Counter,
@@ -52,9 +53,14 @@ _HEADERS = ("scalars.h", "product.h", "routines.h", "runtime.h")
 _Strip: TypeAlias = Callable[[str], list[str]]
 
 
-def _memory_type(dtype: torch.dtype) -> str:
-    """The C++ type of an element in memory."""
-    return "uint8_t" if dtype == torch.bool else C_TYPES.get(dtype, f"td::Bytes<{dtype.itemsize}>")
+def _value_type(dtype: torch.dtype) -> str:
+    return C_TYPES.get(dtype, f"td::Bytes<{dtype.itemsize}>")
+
+
+def _memory_type(block: Block | None) -> str:
+    """The C++ type of a block's elements."""
+    assert block is not None
+    return "int32_t" if block.is_wide else "uint8_t" if block.dtype == torch.bool else _value_type(block.dtype)
 
 
 def _constant(value: float, dtype: torch.dtype) -> str:
@@ -161,7 +167,7 @@ class _Function:
         parameters = ["int64_t begin", "int64_t end"] * bool(self.jobs)
         for i, (block, *_) in enumerate(self.places):
             is_alone = block not in self._written or sum(each.block is block for each in self.places) == 1
-            kind = "int64_t" if block is None else f"{_memory_type(block.dtype)}*{' __restrict' * is_alone}"
+            kind = "int64_t" if block is None else f"{_memory_type(block)}*{' __restrict' * is_alone}"
             parameters.append(f"{kind} p{i}")
         self.text = "\n".join([f"({', '.join(parameters)}) {{", "int failed = 0;", *lines, "return failed;", "}"])
 
@@ -201,8 +207,7 @@ class _Function:
             self.definitions[expression.operation.definitions] = None
         if (key := (expression.dtype, code)) not in self._variables:
             self._variables[key] = f"v{len(self._lines)}"
-            kind = C_TYPES.get(expression.dtype) or _memory_type(expression.dtype)
-            self._lines.append(f"const {kind} {self._variables[key]} = {code};")
+            self._lines.append(f"const {_value_type(expression.dtype)} {self._variables[key]} = {code};")
         return self._variables[key]
 
     def _store(self, target: Access, value: Expression) -> None:
@@ -373,7 +378,7 @@ class _Function:
             self.definitions[header("topk.h")] = None
         for i, access in enumerate(routine.targets + routine.loads):
             dims = slice(batch + 2 * i, batch + 2 * i + 2)
-            layout = ", ".join(map(str, [_memory_type(access.dtype), *routine.shape[dims], *access.strides[dims]]))
+            layout = ", ".join(map(str, [_memory_type(access.block), *routine.shape[dims], *access.strides[dims]]))
             matrices.append(
                 f"td::Matrix<{layout}>{{&{self._element(access._replace(strides=access.strides[:batch]))}}}"
             )
@@ -429,7 +434,7 @@ class Source:
         offset = _sum([(self._counters[counter], stride) for counter, stride in access.counters], access.offset)
         if access.block is None:
             return offset
-        pointer = f"({_memory_type(access.block.dtype)}*){self._pointers.get(access.block, 'workspace')}"
+        pointer = f"({_memory_type(access.block)}*){self._pointers.get(access.block, 'workspace')}"
         return pointer if offset == "0" else f"({pointer} + {offset})"
 
     def _statements(self, statements: Sequence[Statement]) -> list[str]:

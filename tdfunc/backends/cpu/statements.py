@@ -24,6 +24,12 @@ class Block:
     size: int
     #: Whether only one kernel uses it, so that it needs no memory.
     is_local: bool = False
+    #: Whether its booleans are stored as int32.
+    is_wide: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * (4 if self.is_wide else self.dtype.itemsize)
 
     def laid_out(self, shape: Shape) -> "Access":
         """This block as a contiguous tensor."""

@@ -65,6 +65,8 @@ def _through(expression: Expression, view: View) -> Expression | None:
     buffer = view.buffer
     if view.shape == buffer.shape and not view.offset and _same_layout(view.shape, view.strides, buffer.strides):
         return expression
+    if 0 in view.shape:
+        return with_accesses(expression, lambda access: restrided(access, [0] * len(view.shape)))
     inner = accesses_in(expression)
     runs: list[list[int]] = []  # the innermost dim and the size of each run of dims that all accesses treat as one
     for dim in sorted([d for d, size in enumerate(buffer.shape) if size > 1], key=buffer.strides.__getitem__):
@@ -76,7 +78,7 @@ def _through(expression: Expression, view: View) -> Expression | None:
     reach, moves = dict(start), []
     for count, stride in zip(view.shape, view.strides, strict=True):
         move = None
-        if count > 1 and stride and 0 not in view.shape:
+        if count > 1 and stride:
             dim = next((dim for dim, size in runs if stride < buffer.strides[dim] * size), -1)
             if dim < 0 or stride % buffer.strides[dim]:
                 return None
@@ -118,8 +120,8 @@ class Values:
         self.statements: list[Statement] = []
         #: For each buffer, each distinct view of it that a step reads, with that step. An output has `None`.
         self.uses: dict[Buffer, list[tuple[Step | None, View]]] = collections.defaultdict(list)
-        for step, views in [*[(step, step.reads()) for step in steps], (None, outputs)]:
-            for view in dict.fromkeys(views):
+        for step, views in [*[(step, list(dict.fromkeys(step.reads()))) for step in steps], (None, outputs)]:
+            for view in views:
                 self.uses[view.buffer].append((step, view))
         self._values: dict[Buffer, _Value] = {}
         self._begun: set[Step] = set()
