@@ -86,7 +86,7 @@ _FROM_TORCH = """
     log_sigmoid_forward logit logit_backward mish mish_backward mse_loss mse_loss_backward mvlgamma
     native_batch_norm_backward native_dropout_backward native_group_norm_backward native_layer_norm_backward
     pixel_shuffle pixel_unshuffle rad2deg rot90 sinc smooth_l1_loss smooth_l1_loss_backward softshrink
-    softshrink_backward special_entr take
+    softshrink_backward special_entr
 """.split()
 
 
@@ -464,6 +464,7 @@ _OWN: dict[Any, Callable[..., Any]] = {
     aten.slice_scatter.default: _written_into(aten.slice.Tensor),
     aten.diagonal_scatter.default: _written_into(aten.diagonal.default),
     aten.diag_embed.default: _diagonal_matrices,
+    aten.take.default: lambda x, index: x.flatten()[index.flatten()].view(index.shape),
     aten.trace.default: lambda x: x.diagonal().sum(),
     aten.constant_pad_nd.default: _pad,
     aten.roll.default: _roll,
