@@ -101,7 +101,8 @@ def _ignores_values(op: Any) -> bool:
     """Whether zeros give an operation's results the layouts that any values would, and it has no other effect."""
     tags = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.nondeterministic_seeded}
     tags.add(torch.Tag.inplace_view)
-    return op.namespace in ("aten", "tdfunc") and tags.isdisjoint(op.tags) and op.__name__ != "_print.default"
+    is_known = op.namespace == "aten" or (op.namespace == "tdfunc" and torch.Tag.pointwise in op.tags)
+    return is_known and tags.isdisjoint(op.tags) and op.__name__ != "_print.default"
 
 
 def _extent(op: Any, values: Sequence[Any], layouts: Sequence[_Layout]) -> float:

@@ -131,7 +131,7 @@ def _hash_members(wide: bool, info: Any, in_dims: tuple[int | None, ...], *opera
 
 
 def _define(name: str, wide: bool) -> Any:
-    _library.define(f"{name}(Tensor key0, Tensor key1, Tensor counters) -> Tensor")
+    _library.define(f"{name}(Tensor key0, Tensor key1, Tensor counters) -> Tensor", tags=[torch.Tag.pointwise])
     _library.impl(name, functools.partial(_hash_with_numpy, wide), "CPU")
     _library.impl(name, functools.partial(_hash_with_torch, wide), "CompositeExplicitAutograd")
     torch.library.register_fake(f"tdfunc::{name}", functools.partial(_trace, wide), lib=_library)

@@ -5,7 +5,9 @@ import sys
 
 import pytest
 import torch
+from jit_checks import check
 
+import tdfunc
 from tdfunc import _torch
 from tdfunc.backends.cpu import building
 
@@ -69,3 +71,12 @@ def test_a_long_compile_says_that_it_is_working(monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(building, "_PATIENCE", 0.001)
     assert building.library(lambda _: ['extern "C" int answer() { return 42; }']).answer() == 42
     assert "still compiling" in capsys.readouterr().err
+
+
+def test_an_operator_that_runs_the_users_code_is_not_tried():
+    def make():
+        layer = torch.nn.Linear(4, 4)
+        torch.nn.init.trunc_normal_(layer.weight)
+        return layer
+
+    check(lambda key: tdfunc.nn.init(make, key), tdfunc.random.key(0))

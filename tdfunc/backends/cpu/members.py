@@ -327,6 +327,7 @@ def _best_way(stage: Sequence[Statement], members: _Members, threads: int, elsew
     in_loops = set[Block]().union(*[read_by(each) for each in stage if isinstance(each, Nest)])
     traffic = memory + sum(block.nbytes for block in elsewhere & members.strides.keys() & in_loops)
     unshared, even = _cost_without_shares(stage, threads, traffic), math.ceil(count / threads)
+    turning = 1.5 * sum(block.size for block in elsewhere if members.strides.get(block, 1) > 1)  # to and from lanes
     has_progress = any(_effect(each) == "progress" for each, _ in weighted)  # a bar follows the first share
     near = [max(n for n in range(1, most + 1) if count % n == 0) for most in (8, 16, 64, 256)]
     ways = []
@@ -335,6 +336,7 @@ def _best_way(stage: Sequence[Statement], members: _Members, threads: int, elsew
         if size == even or (size < even and is_light):
             for in_lanes in [False, True][: 1 + (4 <= size <= 256 or has_progress)]:
                 one = sum(times * cost(size, in_lanes) for cost, times in costs) * _slowdown(traffic * size / count)
+                one += turning * size / count * in_lanes
                 one *= 1.2 if count % size else 1  # a smaller last share doubles the time of compiling
                 shares = math.ceil(count / size)
                 ways.append(

@@ -4,6 +4,7 @@ namespace td {
 template <class T, int64_t R, int64_t C, int64_t row_step, int64_t column_step> struct Matrix {
   typedef T Element;
   static constexpr int64_t rows = R, columns = C;
+  static constexpr bool is_contiguous = row_step == 1;  // each of its columns
   T* start;
   TD_METHOD T& operator()(int64_t i, int64_t j = 0) const { return start[i * row_step + j * column_step]; }
 };
@@ -88,26 +89,23 @@ template <int64_t size, int64_t wanted, class Key> TD_INLINE void order_of_few(c
   int32_t ranking[groups];
   order_of<groups>(least, ranking);
   const Key bound = least[ranking[wanted - 1]];
-  for (int64_t first = 0, found = 0; first < size; first += 8) {
-    int32_t is_any = first + 8 > size;
-    if (!is_any) {
-      _Pragma("omp simd reduction(|: is_any)") TD_EACH(j, 8) is_any |= keys[first + j] <= bound ? 1 : 0;
-    }
-    for (int64_t i = first; is_any && i < min(first + 8, size); i++) {
-      const Key own = keys[i];
-      if (own > bound || (found == wanted && own >= best[wanted - 1])) continue;
-      int64_t j = found < wanted ? found++ : wanted - 1;
-      for (; j > 0 && best[j - 1] > own; j--) best[j] = best[j - 1], order[j] = order[j - 1];
-      best[j] = own, order[j] = i;
-    }
+  int32_t candidates[size], count = 0;
+  _Pragma("GCC unroll 4") TD_EACH(i, size) candidates[count] = i, count += keys[i] <= bound;
+  for (int64_t next = 0, found = 0; next < count; next++) {
+    const Key own = keys[candidates[next]];
+    if (found == wanted && own >= best[wanted - 1]) continue;
+    int64_t j = found < wanted ? found++ : wanted - 1;
+    for (; j > 0 && best[j - 1] > own; j--) best[j] = best[j - 1], order[j] = order[j - 1];
+    best[j] = own, order[j] = candidates[next];
   }
 }
 
 // Fills `order`, at least up to `wanted`, with the positions in the sorted column. Tells whether any of those are equal.
 template <bool descending, int64_t wanted, class In> TD_INLINE bool order_column(In x, int32_t* order) {
-  typename In::Element column[In::rows];
+  typename In::Element copy[In::rows];
+  const auto* column = In::is_contiguous ? x.start : copy;
   decltype(sort_key(x(0))) keys[In::rows];
-  TD_EACH(i, In::rows) column[i] = x(i);
+  if (!In::is_contiguous) TD_EACH(i, In::rows) copy[i] = x(i);
   TD_SIMD TD_EACH(i, In::rows) keys[i] = descending ? ~sort_key(column[i]) : sort_key(column[i]);
   if constexpr (wanted <= 32 && In::rows > 64) order_of_few<In::rows, wanted>(keys, order);
   else order_of<In::rows>(keys, order);
