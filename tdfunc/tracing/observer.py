@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import functools
 import gc
+import importlib
 import os
 import sys
 import threading
@@ -62,6 +63,15 @@ def _is_called_by_the_user(frame: FrameType) -> bool:
     """Whether the user's code has made a call, directly or through a container of the standard library."""
     modules = (str(caller.f_globals.get("__name__")) for caller, _ in traceback.walk_stack(frame.f_back))
     return not is_library(next(name for name in modules if name not in ("collections", "weakref", "_weakrefset")))
+
+
+def _import_ahead(frame: FrameType) -> None:
+    """If a frame is about to import a part of torch, do that here in the hook, where it takes half the time."""
+    if frame.f_code.co_name in ("_find_and_load", "import_module"):
+        name, package = frame.f_locals.get("name"), frame.f_locals.get("package")
+        if isinstance(name, str) and (name.startswith("torch.") or package == "torch"):
+            with contextlib.suppress(ImportError):  # the frame will raise it
+                importlib.import_module(name, package)
 
 
 def _state_of(generator: torch.Generator) -> bytes:
@@ -168,6 +178,7 @@ class Observer:
             self.reaches[0].compares_identities |= _is_called_by_the_user(frame)
             return
         if frame.f_globals.get("__name__") in _ASIDE:
+            _import_ahead(frame)
             self._is_paused = True
             self._awaited.append((frame, functools.partial(self._resume, frame.f_back)))
             return
