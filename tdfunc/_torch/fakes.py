@@ -37,6 +37,9 @@ def is_fake(tensor: Tensor) -> bool:
 class _LateMode(FakeTensorMode):
     """Is set up, which imports `torch.compile`, only when more is asked of it than making a fake tensor asks."""
 
+    def __new__(cls) -> "_LateMode":
+        return object.__new__(cls)
+
     def __init__(self) -> None:
         self.in_kernel_invocation = self._is_set_up = False
         self._allow_unsafe_data_ptr_access = self.allow_meta = True
