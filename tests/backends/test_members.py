@@ -56,12 +56,12 @@ def meeting(x):
     """The members meet in each step, so that shares lie inside the loop, along with what is the same for all."""
 
     def step(carry, _):
-        x, phase = carry
+        x, phase, count = carry
         ramp = torch.arange(7.0).cumsum(0) * phase
-        x = tdfunc.scan(lambda y, _: ((y + ramp[:, None] + phase).sin(), None), x, None, length=4)[0]
-        return (x, phase.cos() + 1), ((x - x.mean(0)).sort(0).values[0], phase * 2)
+        x = tdfunc.scan(lambda y, _: ((y + ramp[:, None] + phase + count).sin(), None), x, None, length=4)[0]
+        return (x, phase.cos() + 1, count + 1), ((x - x.mean(0)).flatten().sort().values, phase * 2)
 
-    return tdfunc.scan(step, (x, torch.ones(())), None, length=3)[1]
+    return tdfunc.scan(step, (x, torch.ones(()), torch.ones(())), None, length=3)[1]
 
 
 def overwriting(x):
