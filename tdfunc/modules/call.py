@@ -27,7 +27,7 @@ from tdfunc.modules.recurrent import keep_unflattened
 from tdfunc.stand_ins.autocast import is_autocasting
 from tdfunc.stand_ins.second_order import is_recorded, recorded_by_autograd
 from tdfunc.tracing.context import is_recording
-from tdfunc.tracing.stand_in_table import TABLE, Function, call_directly, resolved, standing_in
+from tdfunc.tracing.stand_in_table import Function, call_directly, has_stand_in, resolved, standing_in
 from tdfunc.tree.frozen import FrozenTensorDict
 from tdfunc.tree.pytrees import tensors_of
 
@@ -197,7 +197,7 @@ def _adapted(binding: Binding, inputs: Any, entry: Function, is_pure: bool) -> F
     runs_other_code = entry is not binding.module or any([_runs_other_code(layer) for layer in layers])
     for layer in layers:
         keep_unflattened(layer)
-        if transformed and type(layer).forward in TABLE and "forward" not in layer.__dict__:
+        if transformed and has_stand_in(type(layer).forward) and "forward" not in layer.__dict__:
             _replace_forward(layer, resolved(type(layer).forward))
     if not runs_other_code and all([is_plain(layer) for layer in layers]) and not is_autocasting():
         return functools.partial(call_directly, entry) if transformed else entry

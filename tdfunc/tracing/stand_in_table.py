@@ -54,7 +54,9 @@ class Row(NamedTuple):
 
 
 #: The rows for each function. Where several apply, the last is called, and its `original` leads to the one before.
-TABLE: dict[Any, list[Row]] = {}
+_TABLE: list[list[Row]] = []
+#: Where in the table each function has its rows.
+_positions: dict[Any, int] = {}
 #: For each `autograd.Function` that has rows, which are under its `forward`, the `apply` that looks them up.
 _patched_apply: dict[Any, Any] = {}
 
@@ -71,16 +73,31 @@ def stand_in(*functions: Any, when: Callable[[], bool]) -> Callable[[F], F]:
             key = function
             if isinstance(function, type) and issubclass(function, torch.autograd.Function):
                 key, _patched_apply[function] = function.forward, classmethod(functools.partial(_apply, function))
-            TABLE.setdefault(key, []).append(Row(replacement, when))
+            if key not in _positions:
+                _positions[key] = len(_TABLE)
+                _TABLE.append([])
+            _TABLE[_positions[key]].append(Row(replacement, when))
         return replacement
 
     return add
 
 
+@_torch.untraced
+def has_stand_in(function: object) -> bool:
+    """Whether a function is in the table."""
+    return function in _positions
+
+
+@_torch.untraced
+def _position_of(function: object) -> int:
+    """`torch.compile` takes this for a constant. In a dict it would look at every key, and cannot compare some."""
+    return _positions[function]
+
+
 def resolved(function: Any, original: Function | None = None) -> Function:
     """What to call here and now for a function of the table."""
     found = original or function
-    for row in TABLE[function]:
+    for row in _TABLE[_position_of(function)]:
         if row.when():
             found = functools.partial(row.stand_in, found)
     return found
@@ -161,7 +178,7 @@ class _TableLookup(TorchFunctionMode):
                 func = torch.unflatten
             elif torch.compiler.is_compiling() and any([isinstance(arg, Tree) for arg in args]):  # nor `tree / x`
                 return Tree.__torch_function__(func, types, args, kwargs)
-        if key not in TABLE:
+        if not has_stand_in(key):
             return func(*args, **kwargs) if kwargs else func(*args)
         for kind in types:
             if issubclass(kind, Tree):
