@@ -65,7 +65,7 @@ def _data(original: Function, x: Tensor) -> Tensor:
     return x.detach() if _torch.is_vmapped(x) else original(x)
 
 
-@stand_in(Tensor.data.__set__, when=_eagerly_transformed)
+@stand_in(_DATA.__self__.__set__, when=_eagerly_transformed)
 def _set_data(original: Function, x: Tensor, value: Tensor) -> None:
     """`Module.to` assigns each parameter to itself, if it is where it should be."""
     if value is not x:
