@@ -322,7 +322,8 @@ class Ensemble(Module):
         tensors = {".".join(path): x for path, x in distinct(module_tensors(self.stacked)).items()}
         buffers = distinct(module_tensors(self.stacked, (_torch.BUFFERS,)))
 
-        def run(row: Node, key: Any, call: tuple[Any, Any]) -> tuple[Any, Node]:
+        def run(row: Node, key: Any, call: tuple[Any, Any] | None = None) -> tuple[Any, Node]:
+            call = call or (protected(args), protected(kwargs) if kwargs else {})
             replaced = {id(x): entries_of(row)[name] for name, x in tensors.items()}
             module, member = bind(self.stacked, replaced, call, is_pure=False)
             inputs, keywords = call
@@ -342,11 +343,12 @@ class Ensemble(Module):
 
         rows = FrozenTensorDict._make(tensors, (self.size,))
         shared_key = None if torch.compiler.is_compiling() else key_in_use()
-        keys, dims = None if shared_key is None else split(shared_key, self.size), (0, 0, input_dims)
+        keys = None if shared_key is None else split(shared_key, self.size)
+        dims: Any = (0, 0, input_dims)
         if self.vectorize:
-            output, new = vmap(run, dims, randomness="different", chunk_size=self.chunk_size)(
-                rows, keys, (args, kwargs)
-            )
+            # Inputs that all members share are closed over, which spares vmap a walk over them.
+            given, dims = ((rows, keys), 0) if in_dims is None else ((rows, keys, (args, kwargs)), dims)
+            output, new = vmap(run, dims, randomness="different", chunk_size=self.chunk_size)(*given)
         else:
             output, new = _loop(run, dims, rows, keys, (args, kwargs))
         for key, value in entries_of(new).items():

@@ -14,7 +14,7 @@ from torch.nn import functional
 from tdfunc import _torch
 from tdfunc.stand_ins.autocast import is_autocasting
 from tdfunc.stand_ins.second_order import is_recorded
-from tdfunc.tracing.context import captured, current
+from tdfunc.tracing.context import captured, current, is_recording
 from tdfunc.tracing.effects import require
 from tdfunc.tracing.stand_in_table import Function, look_inside, mapped, stand_in, traced, transformed
 
@@ -55,6 +55,17 @@ def _grid_sampler(original: Function, input: Tensor, *args: Any) -> Tensor:
 
 
 look_inside(functional.grid_sample, when=traced)
+
+
+@stand_in(functional.mse_loss, when=lambda: mapped() and not is_recording())
+def _mean_squared_error(original: Function, /, input: Tensor, target: Tensor, *args: Any, **options: Any) -> Tensor:
+    """vmap's rule for the gradient is written in Python, and takes as long as a small model's whole backward pass."""
+    is_usual = not args and {name: x for name, x in options.items() if x is not None} in ({}, {"reduction": "mean"})
+    is_precise = input.dtype == target.dtype and input.dtype in (torch.float32, torch.float64)
+    if not (is_usual and is_precise and input.shape == target.shape):
+        return original(input, target, *args, **options)
+    error = input - target
+    return (error * error).mean()
 
 
 @stand_in(functional.normalize, when=transformed)

@@ -284,3 +284,10 @@ def test_isclose_needs_no_loop(equal_nan):
 def test_narrow_at_a_start_that_all_members_share():
     x = torch.arange(8.0).view(2, 4)
     assert torch.equal(tdfunc.vmap(lambda row: row.narrow(0, torch.tensor(1), 2))(x), x[:, 1:3])
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_the_mean_squared_error_and_its_gradients(reduction):
+    both = tdfunc.value_and_grad(lambda x, y: torch.nn.functional.mse_loss(x, y, reduction=reduction), (0, 1))
+    x, y = torch.randn(2, 3, 4, 2)
+    torch.testing.assert_close(tdfunc.vmap(both)(x, y), tdfunc.stack([both(*row) for row in zip(x, y, strict=True)]))
