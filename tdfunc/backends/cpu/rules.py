@@ -347,6 +347,8 @@ def _product(values: Values, _: str, given: Arguments, results: list[Buffer]) ->
     (batch, rows, depth), columns = left.shape, right.shape[2]
     if depth <= 4 or max(rows, columns) < 4:  # a factor that is not repeated need not be stored
         factors = [values.read(x) if others == 1 else values.load(x) for x, others in [(left, columns), (right, rows)]]
+        if rows > 1 and columns >= LANES:  # vectors run along its rows, as in the first layer of a small network
+            factors[1] = _with_rows(values, right, at_any_cost=rows >= 8)
         value = _dot(values, (batch, rows, columns, depth), *factors)
     else:
         # The kernel holds runs of columns in its registers. With the factors swapped, it holds runs of rows.
