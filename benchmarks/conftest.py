@@ -1,4 +1,4 @@
-"""Benchmarks run on one thread, on the device given by `--device`. Compare figures only within one run."""
+"""Benchmarks run on `--cores` cores, by default one, and on the `--device`. Compare figures only within one run."""
 
 import os
 import re
@@ -8,9 +8,7 @@ import time
 import pytest
 import torch
 
-os.environ.setdefault("XLA_FLAGS", "--xla_cpu_multi_thread_eigen=false intra_op_parallelism_threads=1")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-torch.set_num_threads(1)
 
 # Collecting doctests would import this before its benchmark has put the examples on the path.
 collect_ignore = ["ppo_in_jax.py"]
@@ -19,6 +17,13 @@ collect_ignore = ["ppo_in_jax.py"]
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the tensors live, such as cpu or cuda")
     parser.addoption("--sides", default="", help="a regular expression for the sides to time")
+    parser.addoption("--cores", type=int, default=1, help="how many cores each side may use")
+
+
+def pytest_configure(config):
+    torch.set_num_threads(cores := config.getoption("--cores"))
+    if cores == 1:
+        os.environ.setdefault("XLA_FLAGS", "--xla_cpu_multi_thread_eigen=false intra_op_parallelism_threads=1")
 
 
 def pytest_benchmark_update_machine_info(config, machine_info):
@@ -34,13 +39,13 @@ def device(request):
 
 
 @pytest.fixture
-def one_core():
-    """Keeps JAX's thread pools to the one core that torch uses."""
+def same_cores(request):
+    """Keeps JAX's thread pools to the cores that torch uses."""
     if not hasattr(os, "sched_setaffinity"):
         yield
         return
     cores = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, [max(cores)])
+    os.sched_setaffinity(0, sorted(cores)[-request.config.getoption("--cores") :])
     yield
     os.sched_setaffinity(0, cores)
 
@@ -52,7 +57,7 @@ def wanted(request):
 
 
 @pytest.fixture
-def measure(benchmark, device, one_core):
+def measure(benchmark, device, same_cores):
     """`measure(sides, table, row)` times each function in `sides`. They take turns, since a machine's speed drifts."""
 
     def seconds(fn, calls):

@@ -15,7 +15,7 @@ def compiled(program, side):
 
 
 @pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.__name__)
-def test_whole_programs(measure, wanted, device, one_core, program):
+def test_whole_programs(measure, wanted, device, same_cores, program):
     if device.type != "cpu":
         pytest.skip("these programs run on the CPU")
     sides = {name: compiled(program, SIDES[name]) for name in wanted(SIDES)}

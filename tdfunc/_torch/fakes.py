@@ -159,12 +159,13 @@ class Faker:
             meta = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
             return fake_tensor.FakeTensor(self._mode, meta, device)
 
-    def run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """`op(*args, **kwargs)`. An error is only raised, where torch would also log it."""
+    def run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], may_try: bool = True) -> Any:
+        """`op(*args, **kwargs)`, if need be without a trial. An error is only raised, where torch would also log it."""
         if op is torch.ops.aten._local_scalar_dense.default:
             raise fake_tensor.DataDependentOutputException(op)
         with contextlib.suppress(Exception), without_transforms(), torch._C._DisableTorchDispatch():
-            return self._run_quickly(op, args, kwargs)
+            if may_try:
+                return self._run_quickly(op, args, kwargs)
         self._mode.set_up()
         disabled, fake_tensor.log.disabled = fake_tensor.log.disabled, True
         try:

@@ -203,7 +203,8 @@ def eval_shape(fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         flat = Flat(value)
         blanks = [_empty(x, device) for x, device in zip(flat.tensors, devices, strict=True)]
         args, kwargs = _moved(flat.with_tensors(blanks), "meta", default)
-        return fn(*args, **kwargs)
+        with context.setting("wants_only_shapes", True):
+            return fn(*args, **kwargs)
 
     hidden = context.hidden_values()
     if (tracer := context.current.tracer) is not None:  # the steps go into a scope that no graph gets

@@ -42,6 +42,8 @@ class _Local(threading.local):
         self.only_some: OnlySomeMembers | None = None
         #: Whether a call is being run again, to find where it failed.
         self.is_diagnosing = False
+        #: Whether `eval_shape` is running, so that no operation may be tried on real tensors.
+        self.wants_only_shapes = False
 
 
 current = _Local()

@@ -167,7 +167,7 @@ class Tracer(Recorder):
 
     def _run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         try:
-            result = self._fake.run(op, args, kwargs)
+            result = self._fake.run(op, args, kwargs, may_try=not context.current.wants_only_shapes)
         except Exception as error:
             raise _explained(error, op) from None
         if any(x.layout != torch.strided for x in tensors_among(result)):

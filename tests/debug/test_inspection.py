@@ -102,3 +102,11 @@ def test_a_cause_says_what_changed_in_an_argument():
         "the argument t changed at 'x' from float32[2] to float32[3]",
         "the argument t changed at 'unit' from 'm' to 'cm'",
     ]
+
+
+def test_eval_shape_tries_no_operation_on_real_tensors(monkeypatch):
+    tried = []
+    monkeypatch.setattr("tdfunc._torch.fakes._trial", lambda op, *args, **kwargs: tried.append(op) or 1 / 0)
+    assert tdfunc.eval_shape(lambda x: x @ x.T, torch.ones(2, 3)).shape == (2, 2) and not tried
+    debug.explain(lambda x: x @ x.T, torch.ones(2, 3))
+    assert tried
