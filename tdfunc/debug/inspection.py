@@ -201,9 +201,9 @@ def eval_shape(fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
 
     def run(value: PyTree) -> PyTree:
         flat = Flat(value)
-        blanks = [_empty(x, device) for x, device in zip(flat.tensors, devices, strict=True)]
-        args, kwargs = _moved(flat.with_tensors(blanks), "meta", default)
         with context.setting("wants_only_shapes", True):
+            blanks = [_empty(x, device) for x, device in zip(flat.tensors, devices, strict=True)]
+            args, kwargs = _moved(flat.with_tensors(blanks), "meta", default)
             return fn(*args, **kwargs)
 
     hidden = context.hidden_values()

@@ -84,6 +84,7 @@ def _scan(fn, carry, xs, reverse=False):
 
 
 def _while_loop(goes_on, step, carry, max_steps=None):
+    carry = tuple([x.clone() for x in carry])  # so that, as the manual says, a loop of no steps gives a copy
     while goes_on(carry):
         carry = step(carry)
     return carry
@@ -137,11 +138,12 @@ class _Block:
         """Add `lines`, which define the float tensors `new`, unless they fail or give values that are too large."""
         try:
             exec("\n".join(lines), self.values)
+            sizes = [self.values[name].abs() for name in new]  # autograd refuses to read some views after a write
         except (RuntimeError, IndexError, TypeError, ValueError, ZeroDivisionError):
             return False
-        for x in map(self.values.get, new):
+        for x in sizes:
             is_empty = not x.numel() and self.choose.random() < 0.9
-            if is_empty or x.numel() > MOST_ELEMENTS or x.ndim > 4 or not (x.abs() < 100).all():
+            if is_empty or x.numel() > MOST_ELEMENTS or x.ndim > 4 or not (x < 100).all():
                 return False
         self.lines += lines
         self.floats += new
