@@ -218,3 +218,14 @@ def test_errors_in_values_name_the_line(compile):
             jitted(x, torch.tensor(i), torch.tensor(scale))
         assert line in str(caught.value) + "".join(getattr(caught.value, "__notes__", []))
     assert jitted(x, torch.tensor(2), torch.tensor(1.0)) == pytest.approx(f(x, torch.tensor(2), torch.tensor(1.0)))
+
+
+def test_an_index_that_is_a_comparison(all_native):
+    ways = [lambda m: m.long(), lambda m: m.int(), lambda m: m.long() * 1, lambda m: torch.where(m, 1, 0)]
+
+    def look_up(x, table):
+        """Each has another length, and so a vectorized loop of its own."""
+        cases = enumerate(itertools.product(ways, [table, table.double()]))
+        return [own[way(x[: 16 + i] > 0)] for i, (way, own) in cases]
+
+    check(look_up, torch.randn(41), torch.arange(1.0, 10), compile=True)

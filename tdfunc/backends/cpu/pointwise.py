@@ -97,7 +97,7 @@ _PARTS = [
     Operation("signbit", "td::is_negative({0})"),
     Operation("where", "{0} ? {1} : {2}"),
     Operation("checked_divisor", "td::checked_divisor({0}, {report})", 3),
-    Operation("checked_index", "td::checked_index({0}, {1}, {2}, {report})", 5),
+    Operation("checked_index", "td::checked_index({0} ^ hidden_zero, {1}, {2}, {report})", 5),
     Operation("require", "{report}.unless({0})", 2),
 ]
 OPERATIONS = {operation.name: operation for operation in _OF_TORCH + _PARTS}

@@ -237,6 +237,12 @@ struct Report {
   TD_METHOD int unless(bool valid) const { return failed |= valid ? 0 : bit, 0; }
 };
 template <class T> TD_INLINE T checked_divisor(T x, Report report) { return report.unless(x != 0), x == 0 ? T(1) : x; }
+// A zero that the compiler cannot see. If g++ 12 can tell that an index is a comparison, it gathers at -1 instead of 1.
+TD_INLINE int64_t opaque_zero() {
+  int64_t zero = 0;
+  asm("" : "+r"(zero));
+  return zero;
+}
 TD_INLINE int64_t checked_index(int64_t index, int64_t size, bool wraps, Report report) {
   index += wraps && index < 0 ? size : 0;
   const bool is_inside = uint64_t(index) < uint64_t(size);

@@ -169,7 +169,8 @@ class _Function:
             is_alone = block not in self._written or sum(each.block is block for each in self.places) == 1
             kind = "int64_t" if block is None else f"{_memory_type(block)}*{' __restrict' * is_alone}"
             parameters.append(f"{kind} p{i}")
-        self.text = "\n".join([f"({', '.join(parameters)}) {{", "int failed = 0;", *lines, "return failed;", "}"])
+        start = "int failed = 0; const int64_t hidden_zero = td::opaque_zero();"
+        self.text = "\n".join([f"({', '.join(parameters)}) {{", start, *lines, "return failed;", "}"])
 
     def _base(self, access: Access) -> tuple[str, int]:
         """The parameter that an access starts from, and how far from it."""
