@@ -128,7 +128,9 @@ def test_errors_and_callbacks(shares_of):
     assert totals == [total for total in (1, 2, 3, 4) for _ in range(6)]
 
 
-def test_ctrl_c_ends_a_loop_that_only_another_thread_is_in(shares_of):
+def test_ctrl_c_ends_a_loop_that_only_another_thread_is_in(shares_of, request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     shares_of(1)
     run = tdfunc.jit(tdfunc.vmap(lambda x: tdfunc.while_loop(lambda y: y[0] > 0, lambda y: y.abs().sqrt(), x)))
     assert not run(torch.zeros(3, 8)).any()
