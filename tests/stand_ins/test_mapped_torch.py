@@ -278,7 +278,7 @@ def test_giving_a_member_other_memory_raises_inside_jit():
 def test_isclose_needs_no_loop(equal_nan):
     values = torch.tensor([0.0, 1e-9, 1.0, 1.000001, 1.1, torch.inf, -torch.inf, torch.nan])
     found = tdfunc.vmap(lambda x: torch.isclose(x, values, equal_nan=equal_nan))(values)
-    assert torch.equal(found, torch.isclose(values[:, None], values, equal_nan=equal_nan))
+    assert torch.equal(found, torch.isclose(values[:, None].expand(8, 8), values, equal_nan=equal_nan))
 
 
 def test_narrow_at_a_start_that_all_members_share():
