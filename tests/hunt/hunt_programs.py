@@ -1,5 +1,6 @@
 """Random programs with views, writes, mapped indices, odd sizes and nested control flow. A seed gives one program."""
 
+import contextlib
 import dataclasses
 import math
 import random
@@ -310,8 +311,9 @@ def generate(seed):
     """The program for a seed, and its `wanted` results."""
     choose = random.Random(seed)
     while True:
-        if (program := _attempt(seed, choose)) and (wanted := program.wanted()):
-            return program, wanted
+        with contextlib.suppress(RuntimeError):  # a write may have spoiled an earlier view for autograd
+            if (program := _attempt(seed, choose)) and (wanted := program.wanted()):
+                return program, wanted
 
 
 def fault(program, wrap):
